@@ -1,6 +1,13 @@
 """Gradient transformations for JAX, with compiled training loops and sweeps."""
 
+from gradx import schedules, tree, tree_utils
+from gradx.core import *
 from gradx.losses import *
+from gradx.optimizers import *
+from gradx.rules import *
+from gradx.schedules import *
 from gradx.solvers import *
 from gradx.sweeps import *
+from gradx.tracking import *
 from gradx.training import *
+from gradx.wrappers import *

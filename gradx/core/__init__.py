@@ -1,0 +1,65 @@
+"""What every transformation shares: the pytree type, the tree walk, precision, validation and state."""
+
+from gradx.core.chain import chain
+from gradx.core.context import Context
+from gradx.core.foreign import as_stage, to_optax, with_extra_args_support
+from gradx.core.inspection import eval_params, hyperparams, replace
+from gradx.core.module import child, decay, hyper, named
+from gradx.core.numerics import safe_increment
+from gradx.core.pair import GradientTransformation, GradientTransformationExtraArgs
+from gradx.core.rule import At, Elementwise, PerLeaf
+from gradx.core.selectors import by_path
+from gradx.core.stage import Stage
+from gradx.core.state import State
+from gradx.core.types import (
+    ArrayTree,
+    EmptyState,
+    Hyper,
+    MaskOrFn,
+    OptState,
+    Params,
+    ScalarOrSchedule,
+    Schedule,
+    TransformInitFn,
+    TransformUpdateExtraArgsFn,
+    TransformUpdateFn,
+    Updates,
+)
+from gradx.core.updates import apply_updates
+
+__all__ = [
+    "ArrayTree",
+    "At",
+    "Context",
+    "Elementwise",
+    "EmptyState",
+    "GradientTransformation",
+    "GradientTransformationExtraArgs",
+    "Hyper",
+    "MaskOrFn",
+    "OptState",
+    "Params",
+    "PerLeaf",
+    "ScalarOrSchedule",
+    "Schedule",
+    "Stage",
+    "State",
+    "TransformInitFn",
+    "TransformUpdateExtraArgsFn",
+    "TransformUpdateFn",
+    "Updates",
+    "apply_updates",
+    "as_stage",
+    "by_path",
+    "chain",
+    "child",
+    "decay",
+    "eval_params",
+    "hyper",
+    "hyperparams",
+    "named",
+    "replace",
+    "safe_increment",
+    "to_optax",
+    "with_extra_args_support",
+]

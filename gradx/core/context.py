@@ -1,0 +1,97 @@
+"""What a stage may know about the step that it takes part in."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from gradx.core import norms
+from gradx.core.layout import Layout
+from gradx.core.types import Array, Leaves
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """One call of `init` or `update`, as one stage sees it.
+
+    Attributes:
+        layout: The structure of the params.
+        like: For each leaf that the stage acts on, an array of its shape and its type for arithmetic: the
+            param if `has_params`, else the gradient. `None` for masked and non-float leaves.
+        has_params: Whether the caller passed params.
+        count: The steps that this stage's clock has taken before this one.
+        extra: The extra keywords of `update`.
+        replay: Whether the state has been advanced already, so that a stage must only emit.
+    """
+
+    layout: Layout
+    like: Leaves
+    has_params: bool
+    count: Any
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict)
+    replay: bool = False
+    _norms: list[tuple[Leaves, Array]] = dataclasses.field(default_factory=list)
+
+    @property
+    def dtype(self) -> Any:
+        """The real type for scalars that all leaves share: that of the most precise leaf."""
+        return jnp.finfo(jnp.result_type(jnp.float32, *(x for x in self.like if x is not None))).dtype
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with some fields changed. It remembers no norms, so a branch of a `cond` may use it."""
+        return dataclasses.replace(self, _norms=[], **changes)
+
+    def only(self, chosen: Sequence[bool], covers_extra: bool = False) -> Self:
+        """A copy that acts on the chosen leaves alone, and perhaps hides the rest in extra keywords too."""
+        like = [leaf if keep else None for leaf, keep in zip(self.like, chosen, strict=True)]
+        inner = dataclasses.replace(self, like=like)
+        if not covers_extra:
+            return inner
+        trees = {
+            name: layout
+            for name, value in self.extra.items()
+            if (layout := Layout(value)).paths == self.layout.paths
+        }
+        return inner.but(
+            extra=self.extra | {name: tree.tree(inner.select(tree.leaves)) for name, tree in trees.items()}
+        )
+
+    def params(self, asker: str) -> Leaves:
+        """The params, in 32 bits or more. `asker` is named if they were not passed."""
+        if not self.has_params:
+            raise ValueError(f"{asker} needs the params. Call update(grads, state, params).")
+        return self.like
+
+    def keyword(self, name: str, asker: str) -> Any:
+        """One extra keyword of `update`. `asker` is named if it was not passed."""
+        if name not in self.extra:
+            raise TypeError(f"{asker} needs {name!r}. Call update(grads, state, params, {name}=...).")
+        return self.extra[name]
+
+    def select(self, leaves: Iterable[Any]) -> Leaves:
+        """`leaves`, with `None` for those that this stage does not act on."""
+        return [None if like is None else leaf for like, leaf in zip(self.like, leaves, strict=True)]
+
+    def merge(self, ours: Leaves, others: Leaves) -> Leaves:
+        """`ours` for the leaves that this stage acts on, and `others` for the rest."""
+        return [b if like is None else a for like, a, b in zip(self.like, ours, others, strict=True)]
+
+    def filled(self, updates: Leaves) -> Leaves:
+        """`updates`, with zeros for leaves that have no gradient."""
+        pairs = zip(self.like, updates, strict=True)
+        return [jnp.zeros_like(like) if leaf is None and like is not None else leaf for like, leaf in pairs]
+
+    def norm(self, updates: Leaves) -> Array:
+        """The global norm of `updates`, computed once however many stages ask."""
+        for seen, result in self._norms:
+            if all(a is b for a, b in zip(seen, updates, strict=True)):
+                return result
+        self._norms.append((updates, norms.global_norm(updates)))
+        return self._norms[-1][1]
+
+
+def each(function: Any, *columns: Leaves) -> Leaves:
+    """Map `function` over the leaves at which no column is `None`."""
+    rows = zip(*columns, strict=True)
+    return [None if any(value is None for value in row) else function(*row) for row in rows]

@@ -1,0 +1,142 @@
+"""The way in and out of the outermost transformation: from trees to wide leaves and back."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradx.core import precision
+from gradx.core.context import Context, each
+from gradx.core.layout import Layout
+from gradx.core.roles import Role, check_coverage, has_role
+from gradx.core.state import State
+from gradx.core.types import Leaves, Params, Updates
+
+if TYPE_CHECKING:
+    from gradx.core.stage import Stage
+
+
+@contextlib.contextmanager
+def lenient_promotion() -> Iterator[None]:
+    """Let rules mix real with complex and broadcast freely, whatever the user's settings. Results are cast."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def is_concrete(tree: Any) -> bool:
+    """Whether `tree` holds only values that `jit` takes, none of them traced: the sign of an eager call."""
+    return all(
+        issubclass(kind, jax.Array | np.ndarray | np.generic | float)
+        and not issubclass(kind, jax.core.Tracer)
+        for kind in set(map(type, jax.tree.leaves(tree)))
+    )
+
+
+def floats(leaves: Leaves) -> Leaves:
+    """`leaves`, with `None` for those that an optimizer leaves alone."""
+    return [leaf if precision.is_float(leaf) else None for leaf in leaves]
+
+
+def open_params(params: Params, state: State | None = None) -> Context:
+    """A context over `params`, which for 16-bit leaves includes what the carry still owes them."""
+    layout = Layout(params)
+    like = each(precision.widen, floats(layout.leaves))
+    if isinstance(state, State) and state.carry is not None:
+        owed = each(jnp.add, like, layout.read(state.carry))
+        like = [plain if exact is None else exact for plain, exact in zip(like, owed, strict=True)]
+    return Context(layout, like, has_params=True, count=getattr(state, "count", 0))
+
+
+def init(stage: "Stage", params: Params, *, whole_optimizer: bool = True) -> State:
+    """`stage.init`. With `whole_optimizer=False`, stages that are out of sight may step some leaves."""
+    with lenient_promotion():
+        ctx = open_params(params).but(count=np.int32(0))
+        marks = stage.pipeline.marks(ctx)
+        if whole_optimizer:
+            check_coverage(marks, ctx)
+        carry = [
+            jnp.zeros_like(like)
+            if has_role(roles, Role.SETS_STEP, Role.MAY_SET_STEP)
+            and precision.is_narrow(precision.dtype_of(param))
+            else None
+            for param, like, roles in zip(ctx.layout.leaves, ctx.like, marks, strict=True)
+        ]
+        state = stage.pipeline.start(ctx, jnp.zeros((), jnp.int32))
+        if any(leaf is not None for leaf in carry):
+            state = state._replace(carry=ctx.layout.slot(carry))
+        return _unaliased(state, params)
+
+
+def _unaliased(state: State, params: Params) -> State:
+    """Copy any slot that is a param or another slot, since one buffer cannot be donated twice."""
+    seen = {id(leaf) for leaf in jax.tree.leaves(params)}
+
+    def own(leaf: Any) -> Any:
+        shared = id(leaf) in seen and isinstance(leaf, jax.Array)
+        seen.add(id(leaf))
+        return jnp.copy(leaf) if shared else leaf
+
+    return jax.tree.map(own, state)
+
+
+def update(
+    stage: "Stage", gradients: Updates, state: State, params: Params | None, extra: dict[str, Any]
+) -> tuple[Updates, State]:
+    """`stage.update`."""
+    with lenient_promotion():
+        ctx, grads = _open_gradients(stage, gradients, state, params)
+        layout = ctx.layout
+        wide = each(lambda grad, like: precision.cast(grad, like.dtype), grads, ctx.like)
+        steps, new_state = stage.pipeline.step(wide, state, ctx.but(extra=extra))
+        steps = each(lambda step, like: precision.cast(step, like.dtype), steps, ctx.like)
+
+        settled: Leaves = [None] * len(steps)
+        if state.carry is not None:
+            settled = each(precision.compensate, steps, layout.leaves, layout.read(state.carry))
+            new_state = new_state._replace(
+                carry=layout.write(state.carry, each(lambda pair: pair[1], settled))
+            )
+        # Without params and without a carry, a stepped leaf is known to have 32 bits or more.
+        narrow = any(
+            w is not None and w.dtype != precision.dtype_of(g) for w, g in zip(wide, grads, strict=True)
+        )
+        marks = stage.pipeline.marks(ctx) if narrow and params is None else [frozenset()] * len(steps)
+        updates = [
+            pair[0]
+            if pair is not None
+            else _finish(step, leaf, grad, has_role(roles, Role.SETS_STEP, Role.MAY_SET_STEP))
+            for pair, step, leaf, grad, roles in zip(settled, steps, layout.leaves, grads, marks, strict=True)
+        ]
+        return layout.tree(updates), new_state
+
+
+def _open_gradients(
+    stage: "Stage", gradients: Updates, state: State, params: Params
+) -> tuple[Context, Leaves]:
+    if params is None:
+        if state.carry is not None:
+            raise ValueError(
+                "With 16-bit params, update must see them to make up for what rounding drops. "
+                "Call update(grads, state, params)."
+            )
+        layout = Layout(gradients)
+        grads = floats(layout.leaves)
+        return Context(layout, each(precision.widen, grads), has_params=False, count=state.count), grads
+    ctx = open_params(params, state)
+    grads = ctx.select(ctx.layout.align(gradients, f"{stage.title}: the tree of gradients"))
+    grads = [None if getattr(grad, "dtype", None) == jax.dtypes.float0 else grad for grad in grads]
+    ctx.layout.check_like(grads, stage.title, "gradient")
+    return ctx, grads
+
+
+def _finish(step: Any, leaf: Any, grad: Any, stays_wide: bool) -> Any:
+    """The update of a leaf that has no carry."""
+    if step is None:
+        numeric = hasattr(leaf, "dtype") and (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
+        # Adding -0.0 changes no bit, whereas adding 0.0 turns a param of -0.0 into 0.0.
+        return jnp.full_like(leaf, -0.0) if numeric or precision.is_float(leaf) else None
+    stays_wide = stays_wide or grad is None or precision.dtype_of(grad) != precision.dtype_of(leaf)
+    return step if stays_wide else precision.cast(step, precision.dtype_of(leaf))

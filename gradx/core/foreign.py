@@ -1,0 +1,103 @@
+"""Other people's transformations inside ours, and ours inside theirs."""
+
+import functools
+import sys
+from typing import Any, ClassVar
+
+import jax
+
+from gradx.core import entry
+from gradx.core.context import Context, each
+from gradx.core.module import call_repr, show
+from gradx.core.pair import GradientTransformation, GradientTransformationExtraArgs
+from gradx.core.roles import Role
+from gradx.core.stage import Stage
+from gradx.core.types import Leaves, TransformInitFn, TransformUpdateFn
+
+
+class Foreign(Stage):
+    """An `(init, update)` pair as a stage. It sees float32 trees, with `None` for leaves out of play."""
+
+    init_fn: TransformInitFn
+    update_fn: TransformUpdateFn
+
+    may_keep_nothing: ClassVar[bool] = True
+    calls_user_code: ClassVar[bool] = True
+    name: ClassVar[str] = "custom"
+
+    def role(self) -> Role:
+        return Role.UNKNOWN
+
+    def start(self, ctx: Context) -> Any:
+        state = self.init_fn(ctx.layout.tree(ctx.like))
+        return state if jax.tree.leaves(state) else None
+
+    def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, Any]:
+        like = ctx.layout.tree(ctx.like)
+        state = self.init_fn(like) if slots is None else slots
+        if slots is None and jax.tree.leaves(state):
+            raise ValueError(f"This state has no slots for {self!r}. Pass the state that init made.")
+        tree, state = self.update_fn(
+            ctx.layout.tree(ctx.filled(updates)),
+            state,
+            like if ctx.has_params else None,
+            **(ctx.extra if self.keywords else {}),
+        )
+        results = ctx.select(ctx.layout.align(tree, f"What {self!r} returns"))
+        ctx.layout.check_like(results, repr(self), "update")
+        return each(lambda result, _: result, results, updates), state if jax.tree.leaves(state) else None
+
+    def __repr__(self) -> str:
+        return call_repr("GradientTransformation", [show(self.init_fn), show(self.update_fn)])
+
+
+class ForeignExtraArgs(Foreign):
+    """A pair that is given every extra keyword."""
+
+    keywords = ("value", "grad", "value_fn")
+
+
+def as_stage(tx: Any) -> Stage:
+    """Any transformation as a gradx pytree: one of ours, one of Optax's, or an `(init, update)` pair."""
+    if isinstance(tx, Stage):
+        return tx
+    functions = (tx.init, tx.update) if hasattr(tx, "init") and hasattr(tx, "update") else tx
+    if isinstance(tx, type) or not (
+        isinstance(functions, tuple) and list(map(callable, functions)) == [True, True]
+    ):
+        remedy = (
+            " Call it to make one."
+            if callable(tx)
+            else " Pass each one as its own argument." * isinstance(tx, list)
+        )
+        raise TypeError(f"Expected a gradient transformation, but got {show(tx)}.{remedy}")
+    optax_type = getattr(sys.modules.get("optax"), "GradientTransformationExtraArgs", ())
+    takes_extra = isinstance(tx, (GradientTransformationExtraArgs, optax_type))
+    return (ForeignExtraArgs if takes_extra else Foreign)(*functions)
+
+
+def with_extra_args_support(tx: GradientTransformation) -> GradientTransformationExtraArgs:
+    """`tx`, with an `update` that accepts extra keywords and ignores those that it does not take."""
+    if isinstance(tx, Stage):
+        return tx
+    stage = as_stage(tx)
+    assert isinstance(stage, Foreign)
+    update = stage.update_fn if stage.keywords else functools.partial(_without_extra, stage.update_fn)
+    return GradientTransformationExtraArgs(stage.init_fn, update)
+
+
+def _without_extra(update: TransformUpdateFn, updates: Any, state: Any, params: Any = None, **_: Any) -> Any:
+    return update(updates, state, params)
+
+
+def to_optax(tx: GradientTransformation) -> Any:
+    """`tx` as an instance of Optax's own type, for libraries that check it, such as NumPyro.
+
+    `init` then allows leaves that get no step size, since a later stage of an Optax chain may give them one.
+    """
+    import optax
+
+    stage = as_stage(tx)
+    return optax.GradientTransformationExtraArgs(
+        functools.partial(entry.init, stage, whole_optimizer=False), stage.update
+    )

@@ -1,0 +1,131 @@
+"""Reading and changing an optimizer while it runs."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from gradx.core import entry, precision
+from gradx.core.foreign import as_stage
+from gradx.core.numerics import Decay
+from gradx.core.pair import GradientTransformation
+from gradx.core.stage import Stage
+from gradx.core.state import State
+from gradx.core.types import OptState, Params
+
+
+class _Setting(NamedTuple):
+    names: tuple[str, ...]  # From the shortest to the one that is sure to be unique.
+    stage: Stage
+    field: str
+    value: Any
+
+
+def _settings(
+    tx: Stage, state: State | None, count: Any, labels: tuple[str, ...] = (), route: tuple[str, ...] = ()
+) -> Iterator[_Setting]:
+    pipeline = tx.pipeline
+    all_slots = pipeline.slots(state)
+    count = count if state is None or state.count is None else state.count
+    for key, part, slots in zip(pipeline.keys, pipeline.parts, all_slots, strict=True):
+        for field, value in part.stage.settings(slots, count).items():
+            name = part.stage.public_name(field)
+            scopes = (), labels, (*labels, key), (*route, key)
+            yield _Setting(tuple("/".join((*scope, name)) for scope in scopes), part.stage, field, value)
+        for inner in part.stage.nested(slots):
+            label = () if inner.label is None else (inner.label,)
+            yield from _settings(inner.stage, inner.state, count, labels + label, (*route, key, *label))
+
+
+def _by_name(settings: list[_Setting]) -> dict[str, _Setting]:
+    """Each setting under its shortest name that no other has."""
+    uses = collections.Counter(name for setting in settings for name in set(setting.names))
+    return {
+        next((n for n in setting.names if uses[n] == 1), setting.names[-1]): setting for setting in settings
+    }
+
+
+def _spellings(table: dict[str, _Setting]) -> tuple[tuple[str, tuple[str, ...], str], ...]:
+    return tuple((key, setting.names, setting.field) for key, setting in table.items())
+
+
+def _look_up(
+    name: str, spellings: tuple[tuple[str, tuple[str, ...], str], ...], error: type[Exception]
+) -> str:
+    found = [key for key, names, _ in spellings if name in names]
+    found = found or [key for key, _, field in spellings if name == field]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise error(f"{name!r} is ambiguous in this optimizer. Use one of {found}.")
+    raise error(f"This optimizer has no hyperparameter {name!r}. It has {[key for key, _, _ in spellings]}.")
+
+
+@jax.tree_util.register_pytree_node_class
+class Hyperparams(dict[str, Any]):
+    """Values by name. A name that is unknown or ambiguous raises a KeyError that lists the names."""
+
+    spellings: tuple[tuple[str, tuple[str, ...], str], ...] = ()
+
+    def __missing__(self, name: str) -> Any:
+        return self[_look_up(name, self.spellings, KeyError)]
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return list(self.values()), (tuple(self), self.spellings)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, values: Any) -> "Hyperparams":
+        table = cls(zip(static[0], values, strict=True))
+        table.spellings = static[1]
+        return table
+
+
+def hyperparams(tx: GradientTransformation, state: OptState) -> dict[str, Any]:
+    """The values that the next update will use, by name, with schedules evaluated.
+
+    A name that several stages share is prefixed with its group or stage, as in "encoder/learning_rate".
+    """
+    if not isinstance(tx, Stage):
+        return Hyperparams()
+    with entry.lenient_promotion():
+        table = _by_name(list(_settings(tx, state, None)))
+    values = [s.value.value if isinstance(s.value, Decay) else s.value for s in table.values()]
+    return Hyperparams.tree_unflatten((tuple(table), _spellings(table)), values)
+
+
+def replace(tx: GradientTransformation, /, **values: Any) -> Stage:
+    """A transformation with some hyperparameters changed, which carries on from the same state.
+
+    Names are those of `hyperparams`. Pass a prefixed one as `**{"encoder/learning_rate": 1e-4}`.
+    """
+    # Rebuilding the tree makes every stage a fresh object, which can be changed in place.
+    copy = jax.tree.map(lambda leaf: leaf, as_stage(tx))
+    table = _by_name(list(_settings(copy, None, None)))
+    for name, value in values.items():
+        _, stage, field, _ = table[_look_up(name, _spellings(table), ValueError)]
+        if value is None:
+            raise TypeError(f"replace: {name} must be a number or a schedule, but is None.")
+        stage.assign(**vars(stage.with_setting(field, value)))
+    return jax.tree.map(lambda leaf: leaf, copy)
+
+
+def eval_params(tx: GradientTransformation, state: OptState, params: Params) -> Params:
+    """The weights to evaluate and to keep.
+
+    `params` is always the point where the next gradient is taken. Under look-ahead Nesterov, Lookahead,
+    Schedule-Free or weight averaging the result is another point. Under any other optimizer it is `params`.
+    """
+    if not isinstance(tx, Stage):
+        return params
+    tx.pipeline.slots(state)
+    with entry.lenient_promotion():
+        ctx = entry.open_params(params, state)
+        reported = tx.pipeline.report(ctx.like, state, ctx)
+        if all(new is old for new, old in zip(reported, ctx.like, strict=True)):
+            return params
+        leaves = [
+            param if new is old or new is None else precision.cast(new, precision.dtype_of(param))
+            for param, old, new in zip(ctx.layout.leaves, ctx.like, reported, strict=True)
+        ]
+        return ctx.layout.tree(leaves)

@@ -1,0 +1,76 @@
+"""Euclidean norms that neither overflow nor underflow, and the test for non-finite entries."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.numerics import abs_square, divide, sqrt
+from gradx.core.types import Array
+
+
+def norm(x: Array, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Array:
+    """The norm of one array, or of its slices along `axis`."""
+    info = jnp.finfo(x.dtype)
+    magnitude = jnp.sum(jnp.abs(jax.lax.stop_gradient(x)), axis, keepdims=True)
+    unit = jnp.clip(magnitude, info.tiny * 2**8, 2**-8 / info.tiny)
+    result = unit * sqrt(jnp.sum(abs_square(x * (1 / unit)), axis, keepdims=True))
+    return result if keepdims else jnp.squeeze(result, axis)
+
+
+def rms(x: Array) -> Array:
+    """The root mean square of an array's entries, and 0 if it has none."""
+    return norm(x) * max(x.size, 1) ** -0.5
+
+
+def global_norm(leaves: Sequence[Array | None]) -> Array:
+    """The norm of all entries of all leaves, which must be of 32 bits or more."""
+    present = [leaf for leaf in leaves if leaf is not None]
+    if not present:
+        return jnp.zeros((), jnp.float32)
+    dtype = jnp.finfo(jnp.result_type(*present)).dtype
+    return _global_norm([leaf.astype(jnp.promote_types(leaf.dtype, dtype)) for leaf in present])
+
+
+@jax.custom_jvp
+@jax.jit
+def _global_norm(leaves: list[Array]) -> Array:
+    """Sum the squares once, and again on a shifted scale only if that sum left the safe range.
+
+    A loop rather than a `cond`: the pass is compiled once, and under `vmap` it repeats only if some lane
+    needs it.
+    """
+    info = jnp.finfo(leaves[0].dtype)
+    shift, smallest_accurate = 2.0 ** (info.maxexp * 5 // 8), 2.0 ** (-info.maxexp * 9 // 16)
+
+    def sum_squares(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        scale = loop[1]
+        total: Any = sum(_scaled_squares(leaf, scale) for leaf in leaves)
+        rescale = jnp.where(total > info.max, 1 / shift, jnp.where(total < smallest_accurate, shift, 1))
+        again = (scale == 1) & (rescale != 1)
+        return again, jnp.where(again, rescale.astype(info.dtype), scale), total
+
+    # Made from a leaf, so that inside `shard_map` the loop's values vary over the same axes as the data.
+    one = jnp.ones_like(leaves[0], info.dtype, shape=())
+    _, scale, total = jax.lax.while_loop(lambda loop: loop[0], sum_squares, (one == 1, one, one))
+    return jnp.sqrt(total) / scale
+
+
+@jax.jit
+def _scaled_squares(leaf: Array, scale: Array) -> Array:
+    # Without the barrier, leaves of one shape share the broadcast scale, and XLA writes it out in full.
+    return jnp.sum(abs_square(leaf * jax.lax.optimization_barrier(scale)))
+
+
+@_global_norm.defjvp
+def _global_norm_jvp(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[Array, Any]:
+    result = _global_norm(*primals)
+    pairs = zip(primals[0], tangents[0], strict=True)
+    return result, sum(jnp.sum((divide(leaf, result).conj() * tangent).real) for leaf, tangent in pairs)
+
+
+def all_finite(leaves: Sequence[Array | None]) -> Array:
+    """Whether no leaf holds a NaN or an infinity."""
+    # x - x is 0 for finite x and NaN otherwise. Summing that is four times as fast as `isfinite(x).all()`.
+    return jnp.isfinite(sum(jnp.sum(leaf - leaf).real for leaf in leaves if leaf is not None))

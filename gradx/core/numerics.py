@@ -1,0 +1,98 @@
+"""Arithmetic that stays finite and accurate at the edges, in value and in derivative."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.types import Array
+
+COUNT_LIMIT = 2**31 - 1
+
+
+class Decay(NamedTuple):
+    """The decay of a moving average, with the quantities that lose digits if derived in float32."""
+
+    value: Any
+    rest: Any
+    """1 - value."""
+    mass: Any = None
+    """1 - value**k at step k = 1, 2, ...: the weight that an average started at zero has gathered."""
+
+
+@jax.jit
+def gathered_mass(value: Array, rest: Array, steps: Array) -> Array:
+    """1 - value**steps, without cancellation when `value` is near 1."""
+    near_one = value > 0.5
+    return jnp.where(
+        near_one, -jnp.expm1(steps * jnp.log1p(-jnp.where(near_one, rest, 0.5))), 1 - value**steps
+    )
+
+
+def ema(average: Array, sample: Array, decay: Decay) -> Array:
+    """One step of a moving average. Only `decay.rest` is read, so the two weights sum to exactly 1."""
+    return (average - decay.rest * average) + decay.rest * sample
+
+
+def debiased(average: Array, decay: Decay) -> Array:
+    """A moving average, corrected for having started at zero."""
+    return average * (1 / decay.mass)
+
+
+def abs_square(x: Array) -> Array:
+    """|x|², real even for complex `x`."""
+    return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
+
+
+def saturate(x: Array) -> Array:
+    """Limit entries so that a few of their squares can be added: to about 2e18 in float32."""
+    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 3)
+    if jnp.iscomplexobj(x):
+        return x * (limit / jnp.maximum(jnp.abs(x), limit))
+    return jnp.clip(x, -limit, limit)
+
+
+def below_overflow(total: Array) -> Array:
+    """Keep a running sum of saturated squares from reaching infinity."""
+    return jnp.minimum(total, jnp.finfo(total.dtype).max / 2)
+
+
+@jax.custom_jvp
+def sqrt(x: Array) -> Array:
+    """The square root, with derivative 0 instead of infinity at 0."""
+    return jnp.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    root = sqrt(*primals)
+    return root, divide(0.5 * tangents[0], root)
+
+
+def divide(numerator: Any, denominator: Any) -> Array:
+    """The quotient, or 0 where the denominator is 0. Its derivative never squares the denominator."""
+    # Dividing by infinity, rather than selecting afterwards, keeps a NaN numerator visible.
+    return _quotient(numerator, jnp.where(denominator == 0, jnp.inf, denominator))
+
+
+@jax.custom_jvp
+def _quotient(numerator: Array, denominator: Array) -> Array:
+    return numerator / denominator
+
+
+@_quotient.defjvp
+def _quotient_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    quotient = _quotient(*primals)
+    return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
+
+
+def sign(x: Array) -> Array:
+    """x / |x|, and 0 at 0. Unlike `jnp.sign`, it has the right derivative for complex `x`."""
+    return divide(x, jnp.abs(x)) if jnp.iscomplexobj(x) else jnp.sign(x)
+
+
+def safe_increment(count: Any) -> Array:
+    """`count + 1`, stopping at the largest value of its type instead of wrapping round."""
+    count = jnp.asarray(count)
+    info = jnp.iinfo if jnp.issubdtype(count.dtype, jnp.integer) else jnp.finfo
+    return jnp.minimum(count, info(count.dtype).max - 1) + 1

@@ -1,0 +1,47 @@
+"""Which leaves are given a step size. That decides who gets a carry, and catches a half-masked optimizer."""
+
+import enum
+from typing import TypeAlias
+
+from gradx.core.context import Context
+from gradx.core.layout import show_paths
+
+
+class Role(enum.Enum):
+    """What a stage does to the size of the step."""
+
+    SETS_STEP = enum.auto()
+    MAY_SET_STEP = enum.auto()  # It scales by a value whose sign is not known yet.
+    UNKNOWN = enum.auto()  # It is someone else's code.
+    HOLDS_STILL = enum.auto()
+
+
+# The role and the identity of each stage that one leaf passes through.
+Marks: TypeAlias = frozenset[tuple[Role | None, int]]
+
+
+def has_role(marks: Marks, *roles: Role) -> bool:
+    """Whether any of a leaf's stages has one of `roles`."""
+    return any(role in roles for role, _ in marks)
+
+
+def check_coverage(marks: list[Marks], ctx: Context) -> None:
+    """Raise if some leaves get a step size while others would get their raw gradient, and climb."""
+    stepped = frozenset().union(*(leaf for leaf in marks if has_role(leaf, Role.SETS_STEP)))
+    if not stepped:
+        return
+    # A doubtful stage may be some leaf's optimizer, unless it also acts on leaves that have another.
+    uphill = [
+        index
+        for index, leaf in enumerate(marks)
+        if ctx.like[index] is not None
+        and not has_role(leaf, Role.SETS_STEP, Role.HOLDS_STILL)
+        and not has_role(leaf - stepped, Role.MAY_SET_STEP, Role.UNKNOWN)
+    ]
+    if uphill:
+        raise ValueError(
+            f"No stage gives a step size to {show_paths(ctx.layout.paths[index] for index in uphill)}, so the "
+            "raw gradient would be added there, moving uphill: masked passes the leaves that it excludes "
+            "through unchanged. Use gradx.frozen(tx, selector) to hold them still, or gradx.partition to give "
+            "them an optimizer of their own."
+        )

@@ -1,0 +1,254 @@
+"""Rules: arithmetic written once, for one array, and lifted to trees here.
+
+A rule has two halves. `advance` makes the new slots, and `emit` makes the update from the new slots alone.
+That order lets XLA overwrite the state in place, and lets a wrapper skip a step without copying anything.
+"""
+
+import functools
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core import precision
+from gradx.core.context import Context, each
+from gradx.core.module import Module, Spec
+from gradx.core.numerics import Decay, gathered_mass, saturate
+from gradx.core.stage import Stage
+from gradx.core.types import Array, Leaves
+
+
+class At(NamedTuple):
+    """Where and when a rule is applied."""
+
+    param: Any
+    """The parameter, if the rule sets `reads_params`."""
+    step: Array
+    """The number of this step, k = 1, 2, ..., as a float."""
+    common: Any = None
+    """What the rule's `common` returned for this step."""
+    old_slots: bool = False
+    """Whether `emit` is given the slots from before this step."""
+
+
+def resolve(module: Module, count: Any, dtype: Any) -> Any:
+    """A copy of `module` whose hyperparameters are scalars of `dtype`, or `Decay`s, at step `count`."""
+    current, steps = module.at(count), jnp.asarray(count, dtype) + 1
+    values = {}
+    for field, spec in module.specs.items():
+        if (value := getattr(current, field)) is None:
+            continue
+        if not isinstance(value, Decay) and jnp.ndim(value):
+            raise ValueError(
+                f"{module.title}: {module.public_name(field)} has shape {jnp.shape(value)}, but a step needs a "
+                "scalar. Use jax.vmap over the optimizer to run many values, or partition for one per group."
+            )
+        values[field] = _decay(value, spec, steps) if spec.is_decay else precision.cast(value, dtype)
+    return current.unchecked(**values)
+
+
+def _decay(given: Any, spec: Spec, steps: Array) -> Decay:
+    # For a Python float the subtraction is in float64, which keeps every digit of a decay near 1.
+    value, rest = (
+        precision.cast(x, steps.dtype)
+        for x in (given[:2] if isinstance(given, Decay) else (given, 1 - given))
+    )
+    if spec.within.endswith(")") and not isinstance(given, float):
+        # A decay just below 1 may have been rounded up to it, which would make the mass 0.
+        rest = jnp.where(rest == 0, jnp.finfo(steps.dtype).epsneg / 2, rest)
+    return Decay(value, rest, gathered_mass(value, rest, steps))
+
+
+class Rule(Stage):
+    """Arithmetic on one leaf. Subclass `Elementwise` or `PerLeaf`.
+
+    Arrays arrive in 32 bits or more, and hyperparameters as scalars of the same precision. Slots return to
+    the types that `init_slots` gave them.
+    """
+
+    reads_params: ClassVar[bool] = False
+    squares_gradient: ClassVar[bool] = False
+    """Whether to limit huge gradients to what can be squared."""
+    real_only: ClassVar[bool] = False
+    """Whether the rule needs an order, and so refuses complex leaves."""
+    shared: ClassVar[tuple[str, ...]] = ()
+    """Slots that are the same for every leaf, and are stored once."""
+
+    def init_slots(self, param: Array) -> Any:
+        """One leaf's first slots, as a NamedTuple, or `None`."""
+        return None
+
+    def slot_axes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """For slots that are reductions of the param, the axes that they keep."""
+        return {}
+
+    def advance(self, grad: Array, slots: Any, at: At) -> Any:
+        """The slots after seeing `grad`."""
+        return slots
+
+    def emit(self, grad: Array, slots: Any, at: At) -> Array:
+        """The update, from the advanced slots."""
+        raise NotImplementedError
+
+    @property
+    def emits_from_old_slots(self) -> bool:
+        """Whether `emit` must be given the slots from before `advance`, at the cost of a copy of them."""
+        return False
+
+    def common(self, step: Array) -> Any:
+        """Scalars that every leaf needs at this step, worked out once and passed on as `at.common`."""
+        return None
+
+    @property
+    def stateful(self) -> bool:
+        return type(self).init_slots is not Rule.init_slots
+
+    def start(self, ctx: Context) -> Any:
+        rule = self.at(ctx.count)
+        self._check_real(ctx.like, ctx)
+        rows = [None if param is None else rule.init_slots(param) for param in ctx.like]
+        example = _widest(rows, ctx.like) or rule.init_slots(jnp.zeros((), jnp.float32))
+        axes = [{} if param is None else self.slot_axes(param.shape) for param in ctx.like]
+        return type(example)(
+            *(
+                getattr(example, field)
+                if field in self.shared
+                else ctx.layout.slot(_column(rows, field), [kept.get(field) for kept in axes])
+                for field in example._fields
+            )
+        )
+
+    def rows(self, slots: Any, ctx: Context) -> list[Any]:
+        """Each leaf's own slots, or `None` for a leaf that has none."""
+        if slots is None:
+            return [None] * len(ctx.like)
+        own = {
+            field: ctx.layout.read(tree)
+            for field, tree in slots._asdict().items()
+            if field not in self.shared
+        }
+        rows = [{field: column[index] for field, column in own.items()} for index in range(len(ctx.like))]
+        return [
+            slots._replace(**row) if not row or any(v is not None for v in row.values()) else None
+            for row in rows
+        ]
+
+    def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, Any]:
+        self._check_real(updates, ctx)
+        params = ctx.params(self.title) if self.reads_params else [None] * len(updates)
+
+        @functools.cache
+        def resolved(dtype: Any) -> tuple[Rule, Array, Any]:
+            rule, step = resolve(self, ctx.count, dtype), jnp.asarray(ctx.count, dtype) + 1
+            return rule, step, rule.common(step)
+
+        from_old = self.emits_from_old_slots
+        results: Leaves = [None] * len(updates)
+        rows: list[Any] = [None] * len(updates)
+        for index, (grad, old) in enumerate(zip(updates, self.rows(slots, ctx), strict=True)):
+            if grad is None or (slots is not None and old is None and not ctx.has_params):
+                continue
+            if slots is not None:
+                self._check_slots(grad, old, index, ctx)
+            rule, *when = resolved(jnp.finfo(grad.dtype).dtype)
+            results[index], rows[index] = _apply(
+                rule, grad, old, (params[index], *when), ctx.replay, from_old
+            )
+        if slots is None or ctx.replay:
+            return results, slots
+        example = _widest(rows, updates) or slots
+        return results, type(slots)(
+            *(
+                getattr(example, field)
+                if field in self.shared
+                else ctx.layout.write(tree, _column(rows, field))
+                for field, tree in slots._asdict().items()
+            )
+        )
+
+    def _check_real(self, leaves: Leaves, ctx: Context) -> None:
+        for index, leaf in enumerate(leaves if self.real_only else ()):
+            if leaf is not None and jnp.iscomplexobj(leaf):
+                raise TypeError(
+                    f"{self.title} compares entries, so it cannot take the complex leaf at "
+                    f"{ctx.layout.name(index)}. Keep the real and imaginary parts as two real leaves."
+                )
+
+    def _check_slots(self, grad: Array, slots: Any, index: int, ctx: Context) -> None:
+        if slots is None:
+            fault = "has no state"
+        else:
+            shapes = {
+                jnp.shape(slot)
+                for field, slot in slots._asdict().items()
+                if field not in self.shared and hasattr(slot, "shape")
+            }
+            allowed = {
+                tuple(grad.shape[axis] for axis in axes) for axes in self.slot_axes(grad.shape).values()
+            }
+            if not (strange := shapes - allowed - {grad.shape}):
+                return
+            fault = f"has shape {grad.shape}, but its state has shape {strange.pop()}"
+        raise ValueError(
+            f"{self.title}: the gradient at {ctx.layout.name(index)} {fault}. "
+            "Pass gradients taken with respect to the params that init saw, under the same masks."
+        )
+
+
+class Elementwise(Rule):
+    """A rule under which each entry's result depends on that entry alone."""
+
+    @property
+    def replayable(self) -> bool:
+        return not self.emits_from_old_slots
+
+
+class PerLeaf(Rule):
+    """A rule that reduces over one leaf, such as a trust ratio."""
+
+
+class TreeScale(Stage):
+    """A rule that multiplies every leaf by one factor, which depends on their global norm."""
+
+    replayable: ClassVar[bool] = True
+
+    def factor(self, norm: Array, ctx: Context) -> Array:
+        """The factor. Hyperparameters are scalars here, as in a `Rule`."""
+        raise NotImplementedError
+
+    def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
+        norm = ctx.norm(updates)
+        return scaled(updates, resolve(self, ctx.count, norm.dtype).factor(norm, ctx)), None
+
+
+def scaled(updates: Leaves, factor: Any) -> Leaves:
+    """Each leaf times one real `factor`, in the leaf's own precision."""
+    as_type = functools.cache(lambda dtype: precision.cast(factor, dtype))
+    return each(lambda leaf: leaf * as_type(leaf.dtype), updates)
+
+
+def _column(rows: list[Any], field: str) -> Leaves:
+    return [None if row is None else getattr(row, field) for row in rows]
+
+
+def _widest(rows: list[Any], leaves: Leaves) -> Any:
+    """The row of the most precise leaf, from which the shared slots are taken."""
+    present = [
+        (jnp.finfo(leaf.dtype).bits, row) for row, leaf in zip(rows, leaves, strict=True) if row is not None
+    ]
+    return max(present, key=lambda pair: pair[0])[1] if present else None
+
+
+# Jitted, so that all leaves of one shape are traced once.
+@functools.partial(jax.jit, static_argnames=("replay", "from_old"))
+def _apply(
+    rule: Rule, grad: Array, old: Any, where: tuple[Any, Array, Any], replay: bool, from_old: bool
+) -> tuple[Array, Any]:
+    at = At(*where, from_old)
+    grad = saturate(grad) if rule.squares_gradient else grad
+    new = old
+    if not replay:
+        advanced = rule.advance(grad, jax.tree.map(precision.widen, old), at)
+        new = jax.tree.map(lambda slot, kept: precision.cast(slot, kept.dtype), advanced, old)
+    update = rule.emit(grad, jax.tree.map(precision.widen, old if from_old else new), at)
+    return precision.cast(update, grad.dtype), new

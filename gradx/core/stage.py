@@ -1,0 +1,186 @@
+"""The base of gradx's own transformations.
+
+Users call `init` and `update`, which do the common work once: they walk the tree, check it, widen 16-bit
+values, count steps and compensate rounding. A subclass says only what is its own, on flat lists of leaves,
+in `start` and `step`.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from gradx.core import entry
+from gradx.core.context import Context
+from gradx.core.module import FunctionSchedule, Module, value_at
+from gradx.core.numerics import Decay
+from gradx.core.pair import GradientTransformationExtraArgs
+from gradx.core.pipeline import Part, Pipeline
+from gradx.core.roles import Marks, Role
+from gradx.core.state import State
+from gradx.core.types import Leaves, OptState, Params, Updates
+
+
+class Nested(NamedTuple):
+    """A transformation inside a wrapper."""
+
+    stage: "Stage"
+    state: State | None
+    label: str | None = None
+
+
+class Stage(Module, GradientTransformationExtraArgs):
+    """A transformation whose numeric hyperparameters are pytree leaves."""
+
+    keywords: ClassVar[tuple[str, ...]] = ()
+    """The extra keywords of `update` that this stage reads."""
+    may_keep_nothing: ClassVar[bool] = False
+    """Whether `start` may return `None` although the stage is `stateful`."""
+    found_by_position: ClassVar[bool] = False
+    """Whether `state[i]` finds this stage's slots when it is member i of a chain."""
+
+    def init(self, params: Params) -> OptState:
+        """The state before the first step."""
+        return entry.init(self, params)
+
+    def update(
+        self, updates: Updates, state: OptState, params: Params | None = None, **extra: Any
+    ) -> tuple[Updates, OptState]:
+        """Turn gradients into updates for `apply_updates`, and advance the state."""
+        if extra and (clashes := sorted(extra.keys() & self._hyperparameter_names - self.needs)):
+            raise TypeError(
+                f"update got {clashes[0]}=, which is a hyperparameter and not an input. "
+                f"Use gradx.replace(tx, {clashes[0]}=...) and carry on with the same state."
+            )
+        for part, slots in zip(self.pipeline.parts, self.pipeline.slots(state, required=True), strict=True):
+            part.stage.check_inputs(slots, extra)
+        if self._packed is not None and (params is not None or not self._reads_params):
+            inputs = updates, state, params, {name: extra[name] for name in self.needs if name in extra}
+            if entry.is_concrete(inputs):
+                return _compiled_update(*self._packed, *inputs)
+        return entry.update(self, updates, state, params, extra)
+
+    # What a subclass may define.
+
+    def start(self, ctx: Context) -> Any:
+        """The stage's first slots, as a NamedTuple, or `None` if it keeps none."""
+        return None
+
+    def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, Any]:
+        """Transform `updates`, where `None` marks a leaf that must not move, and return the next slots."""
+        raise NotImplementedError
+
+    def report(self, params: Leaves, slots: Any, ctx: Context) -> Leaves:
+        """The point to evaluate, where that is not the point at which gradients are taken."""
+        return params
+
+    @property
+    def name(self) -> str:
+        """The key of this stage's slots in the state, and so in a checkpoint."""
+        return self.title
+
+    @property
+    def stateful(self) -> bool:
+        """Whether `start` returns slots."""
+        return type(self).start is not Stage.start
+
+    @property
+    def reads_params(self) -> bool:
+        """Whether `step` asks for the params."""
+        return False
+
+    @property
+    def replayable(self) -> bool:
+        """Whether `step` honours `ctx.replay`, and emitting is cheap enough to do on a skipped step."""
+        return False
+
+    @property
+    def calls_user_code(self) -> bool:
+        """Whether `step` runs a Python function that may not be traceable, or may read mutable values."""
+        return any(isinstance(part, FunctionSchedule) for part in _modules(self))
+
+    def check_inputs(self, slots: Any, extra: dict[str, Any]) -> None:
+        """Check values that come with each call, while they are still concrete."""
+
+    def role(self) -> Role | None:
+        """What this stage does to the size of the step."""
+        return None
+
+    def marks(self, ctx: Context) -> list[Marks]:
+        """For each leaf, the roles of the stages that it passes through."""
+        return [frozenset({(self.role(), id(self))})] * len(ctx.like)
+
+    def parts(self) -> Iterator[Part]:
+        """The stages that do this one's work. A mere grouping, such as a chain, yields its members."""
+        yield Part(self)
+
+    def nested(self, slots: Any) -> list[Nested]:
+        """The transformations that this one wraps, each with its state unless `slots` is `None`."""
+        return []
+
+    def settings(self, slots: Any, count: Any) -> dict[str, Any]:
+        """Each hyperparameter by field: its value at step `count`, or as it was given if `count` is `None`."""
+        given = {field: value for field in self.specs if (value := getattr(self, field)) is not None}
+        return given if count is None else {field: value_at(value, count) for field, value in given.items()}
+
+    def with_setting(self, field: str, value: Any) -> Self:
+        """A copy with one of `settings` changed."""
+        return self.checked(**{field: value})
+
+    # Derived from the above.
+
+    @functools.cached_property
+    def pipeline(self) -> Pipeline:
+        """This stage's parts, ready to run."""
+        return Pipeline(list(self.parts()))
+
+    def descendants(self) -> Iterator["Stage"]:
+        """Every working stage, at any depth."""
+        for part in self.pipeline.parts:
+            yield part.stage
+            for inner in part.stage.nested(None):
+                yield from inner.stage.descendants()
+
+    @functools.cached_property
+    def needs(self) -> frozenset[str]:
+        """The extra keywords of `update` that this transformation may read."""
+        return frozenset(name for stage in self.descendants() for name in stage.keywords)
+
+    @functools.cached_property
+    def _hyperparameter_names(self) -> set[str]:
+        fields = [(stage, field) for stage in self.descendants() for field in stage.settings(None, None)]
+        return {name for stage, field in fields for name in (field, stage.public_name(field))}
+
+    @functools.cached_property
+    def _reads_params(self) -> bool:
+        return any(stage.reads_params for stage in self.descendants())
+
+    @functools.cached_property
+    def _packed(self) -> tuple[Any, np.ndarray, list[Any]] | None:
+        """This stage as arguments of the compiled eager update, with all floats in one transfer."""
+        if any(stage.calls_user_code for stage in self.descendants()):
+            return None
+        copy = jax.tree.map(lambda leaf: leaf, self)
+        for module in _modules(copy):
+            for field, spec in module.specs.items():
+                if spec.is_decay and isinstance(value := getattr(module, field), float):
+                    module.assign(**{field: Decay(value, 1 - value)})
+        leaves, structure = jax.tree.flatten(copy)
+        floats = np.array([leaf for leaf in leaves if isinstance(leaf, float)])
+        return structure, floats, [None if isinstance(leaf, float) else leaf for leaf in leaves]
+
+
+def _modules(module: Module) -> Iterator[Module]:
+    yield module
+    for node in jax.tree.leaves(module, is_leaf=lambda node: node is not module and isinstance(node, Module)):
+        if isinstance(node, Module):
+            yield from _modules(node)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_update(structure: Any, floats: jax.Array, others: list[Any], *inputs: Any) -> Any:
+    unpacked = iter(floats)
+    stage = structure.unflatten([next(unpacked) if leaf is None else leaf for leaf in others])
+    return entry.update(stage, *inputs)

@@ -1,0 +1,36 @@
+"""Adding updates to params."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core import entry, precision
+from gradx.core.layout import Layout
+from gradx.core.types import Params, Updates
+
+
+def apply_updates(params: Params, updates: Updates) -> Params:
+    """`params + updates`, leaf by leaf, in each param's own type.
+
+    Leaves that are not floats, and those whose update is `None`, stay as they are.
+    """
+    return (_compiled if entry.is_concrete((params, updates)) else _apply)(params, updates)
+
+
+def _apply(params: Params, updates: Updates) -> Params:
+    layout = Layout(params)
+    pairs = zip(
+        entry.floats(layout.leaves), layout.align(updates, "apply_updates: the tree of updates"), strict=True
+    )
+    steps = [None if p is None or getattr(u, "dtype", None) == jax.dtypes.float0 else u for p, u in pairs]
+    layout.check_like(steps, "apply_updates", "update")
+    with entry.lenient_promotion():
+        return layout.tree(list(map(_add, layout.leaves, steps)))
+
+
+def _add(param: Any, step: Any) -> Any:
+    return param if step is None else precision.cast(jnp.add(param, step), precision.dtype_of(param))
+
+
+_compiled = jax.jit(_apply)

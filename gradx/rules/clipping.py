@@ -1,0 +1,124 @@
+"""Limiting updates, by entry, by unit, by leaf or over the whole tree."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core import entry, norms, precision
+from gradx.core.context import Context
+from gradx.core.module import hyper
+from gradx.core.numerics import divide
+from gradx.core.ranges import LIMIT, check_range
+from gradx.core.rule import At, Elementwise, PerLeaf, TreeScale
+from gradx.core.types import Array, ArrayTree, Hyper, Scalar
+
+
+def shrinkage(size: Array, limit: Any) -> Array:
+    """The factor that brings `size` down to `limit`, or 1. A NaN size gives NaN."""
+    within = size <= limit
+    return jnp.where(within, 1, divide(jnp.where(within, 1, limit), jnp.where(within, 1, size)))
+
+
+class clip(Elementwise):
+    """Limit each entry to [-max_delta, max_delta]."""
+
+    max_delta: Hyper = hyper(within=LIMIT)
+
+    real_only = True
+
+    def emit(self, grad: Array, slots: None, at: At) -> Array:
+        return jnp.clip(grad, -self.max_delta, self.max_delta)
+
+
+class clip_by_global_norm(TreeScale):
+    """Scale all updates together so that their norm is at most `max_norm` (Pascanu et al., 2013)."""
+
+    max_norm: Hyper = hyper(within=LIMIT)
+
+    def factor(self, norm: Array, ctx: Context) -> Array:
+        return shrinkage(norm, self.max_norm)
+
+
+class clip_by_block_rms(PerLeaf):
+    """Scale each leaf so that its root mean square is at most `threshold`."""
+
+    threshold: Hyper = hyper(within=LIMIT)
+
+    def emit(self, grad: Array, slots: None, at: At) -> Array:
+        return grad * shrinkage(norms.rms(grad), self.threshold)
+
+
+class adaptive_grad_clip(PerLeaf):
+    """Limit each unit's gradient norm to `clipping` times its weights' norm, or `eps` (Brock et al., 2021).
+
+    A unit's norm runs over `axis`. By default that is all of a vector, the first of two or three axes, and
+    all but the last of more.
+    """
+
+    clipping: Hyper = hyper(within=LIMIT)
+    eps: Hyper = hyper(1e-3)
+    axis: Any = None
+
+    reads_params = True
+
+    def validate(self) -> None:
+        self.assign(axis=tuple(self.axis) if isinstance(self.axis, list) else self.axis)
+
+    def emit(self, grad: Array, slots: None, at: At) -> Array:
+        axis = self.axis
+        if axis is None and sum(length != 1 for length in grad.shape) > 1:
+            axis = 0 if grad.ndim <= 3 else tuple(range(grad.ndim - 1))
+        limit = self.clipping * jnp.maximum(norms.norm(at.param, axis, keepdims=True), self.eps)
+        return grad * shrinkage(norms.norm(grad, axis, keepdims=True), limit)
+
+
+class ZeroNansState(NamedTuple):
+    found_nan: Any
+
+
+class zero_nans(PerLeaf):
+    """Replace NaN entries by zero. The slot `found_nan` says which leaves had any in the last step."""
+
+    def slot_axes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"found_nan": ()}
+
+    def init_slots(self, param: Array) -> ZeroNansState:
+        return ZeroNansState(jnp.zeros((), bool))
+
+    def advance(self, grad: Array, slots: ZeroNansState, at: At) -> ZeroNansState:
+        return ZeroNansState(jnp.isnan(jnp.sum(jnp.abs(grad))))
+
+    def emit(self, grad: Array, slots: ZeroNansState, at: At) -> Array:
+        return jnp.where(jnp.isnan(grad), 0, grad)
+
+
+def per_example_global_norm_clip(grads: ArrayTree, l2_norm_clip: Scalar) -> tuple[ArrayTree, Array]:
+    """Clip each example's gradient to the norm `l2_norm_clip`, and sum them, as in DP-SGD.
+
+    Args:
+        grads: Gradients whose leaves all have the examples along their first axis.
+        l2_norm_clip: The largest norm that one example may contribute.
+
+    Returns:
+        The sum, and the number of examples that were clipped.
+    """
+    check_range(l2_norm_clip, LIMIT, "per_example_global_norm_clip: l2_norm_clip")
+    lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(grads)}
+    if len(lengths) != 1 or () in lengths:
+        raise ValueError(
+            f"per_example_global_norm_clip: the leaves of grads must share a first axis of examples, but their "
+            f"shapes begin {sorted(lengths)}. Take the gradients with jax.vmap(jax.grad(loss))."
+        )
+    return _clip_and_sum(grads, l2_norm_clip)
+
+
+@jax.jit
+def _clip_and_sum(grads: ArrayTree, limit: Array) -> tuple[ArrayTree, Array]:
+    with entry.lenient_promotion():
+        sizes = jax.vmap(norms.global_norm)([precision.widen(leaf) for leaf in jax.tree.leaves(grads)])
+        factors = shrinkage(sizes, limit)
+        total = jax.tree.map(
+            lambda leaf: jnp.tensordot(factors, leaf, 1, precision="highest").astype(leaf.dtype), grads
+        )
+        return total, jnp.sum(factors < 1)

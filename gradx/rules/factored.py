@@ -1,0 +1,117 @@
+"""Rules that keep second moments along a leaf's axes instead of for each entry, to save memory."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from gradx.core.module import decay, hyper
+from gradx.core.numerics import Decay, abs_square, below_overflow, divide, ema, sqrt
+from gradx.core.precision import real_like, reduced_like
+from gradx.core.ranges import ANY, UNIT, check_size
+from gradx.core.rule import At, PerLeaf
+from gradx.core.types import Array, Hyper
+
+
+class FactoredState(NamedTuple):
+    v_row: Any
+    v_col: Any
+    v: Any
+
+
+def _mean(squares: Array, axis: int) -> Array:
+    # Weighted before the sum, which could overflow.
+    return jnp.sum(squares * (1 / max(squares.shape[axis], 1)), axis)
+
+
+class scale_by_factored_rms(PerLeaf):
+    """Adafactor's RMSProp, with a row and a column of averages for each matrix (Shazeer and Stern, 2018).
+
+    A leaf is factored over its two longest axes if both reach `min_dim_size_to_factor`. At step k, counted
+    from `step_offset`, the averages decay by `1 - k**-decay_rate`, or by `decay_rate_fn(k - 1, decay_rate)`.
+    """
+
+    factored: bool = True
+    decay_rate: Hyper = hyper(0.8)
+    step_offset: Hyper = hyper(0, ANY)
+    min_dim_size_to_factor: int = 128
+    epsilon: Hyper = hyper(1e-30)
+    decay_rate_fn: Callable[[Any, Any], Any] | None = None
+
+    squares_gradient = True
+
+    def validate(self) -> None:
+        check_size(self.min_dim_size_to_factor, "min_dim_size_to_factor", least=0)
+
+    def _factored_axes(self, shape: tuple[int, ...]) -> list[int]:
+        """The second longest axis and the longest, or none."""
+        axes = sorted(range(len(shape)), key=shape.__getitem__)[-2:]
+        return (
+            axes if self.factored and len(axes) == 2 and shape[axes[0]] >= self.min_dim_size_to_factor else []
+        )
+
+    def slot_axes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        dropped = zip(("v_col", "v_row"), self._factored_axes(shape), strict=False)
+        return {slot: tuple(axis for axis in range(len(shape)) if axis != gone) for slot, gone in dropped}
+
+    def init_slots(self, param: Array) -> FactoredState:
+        if not (axes := self.slot_axes(param.shape)):
+            return FactoredState(None, None, real_like(param))
+        return FactoredState(reduced_like(param, axes["v_row"]), reduced_like(param, axes["v_col"]), None)
+
+    def common(self, step: Array) -> Decay:
+        step = jnp.maximum(step - self.step_offset, 1)
+        if self.decay_rate_fn is None:
+            return Decay(None, step**-self.decay_rate)
+        return Decay(None, 1 - self.decay_rate_fn(step.astype(jnp.int32) - 1, self.decay_rate))
+
+    def advance(self, grad: Array, slots: FactoredState, at: At) -> FactoredState:
+        if not (axes := self._factored_axes(grad.shape)):
+            return slots._replace(v=ema(slots.v, abs_square(grad) + self.epsilon, at.common))
+        v_col, v_row = (
+            ema(average, _mean(abs_square(grad), axis) + self.epsilon, at.common)
+            for average, axis in zip((slots.v_col, slots.v_row), axes, strict=True)
+        )
+        return slots._replace(v_row=v_row, v_col=v_col)
+
+    def emit(self, grad: Array, slots: FactoredState, at: At) -> Array:
+        if not (axes := self._factored_axes(grad.shape)):
+            return divide(grad, sqrt(slots.v))
+        shorter, longer = axes
+        rows, columns = jnp.expand_dims(slots.v_row, longer), jnp.expand_dims(slots.v_col, shorter)
+        overall = jnp.expand_dims(_mean(rows, shorter), shorter)
+        return grad * divide(1, sqrt(columns)) * divide(sqrt(overall), sqrt(rows))
+
+
+class ScaleBySM3State(NamedTuple):
+    mu: Any
+    nu: Any
+
+
+class scale_by_sm3(PerLeaf):
+    """SM3: Adagrad with one vector of bounds for each axis, then momentum `b1` (Anil et al., 2019).
+
+    With `b2` below 1, the bounds are of a moving average and not of a sum.
+    """
+
+    b1: Hyper = decay(0.9, UNIT)
+    b2: Hyper = decay(1.0, UNIT)
+    eps: Hyper = hyper(1e-8)
+
+    squares_gradient = True
+
+    def init_slots(self, param: Array) -> ScaleBySM3State:
+        bounds = [reduced_like(param, (axis,)) for axis in range(param.ndim)] or [real_like(param)]
+        return ScaleBySM3State(bounds, jnp.zeros_like(param))
+
+    def advance(self, grad: Array, slots: ScaleBySM3State, at: At) -> ScaleBySM3State:
+        others = [tuple(axis for axis in range(grad.ndim) if axis != kept) for kept in range(len(slots.mu))]
+        tightest = functools.reduce(jnp.minimum, map(jnp.expand_dims, slots.mu, others))
+        weight = jnp.where(self.b2.rest == 0, 1, self.b2.rest)
+        total = below_overflow(self.b2.value * tightest + weight * abs_square(grad))
+        bounds = [jnp.max(total, axes, initial=0) for axes in others]
+        return ScaleBySM3State(bounds, ema(slots.nu, divide(grad, sqrt(total + self.eps)), self.b1))
+
+    def emit(self, grad: Array, slots: ScaleBySM3State, at: At) -> Array:
+        return slots.nu

@@ -1,0 +1,129 @@
+"""Rules that scale a whole leaf, or the whole tree, by a norm."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+
+from gradx.core import norms
+from gradx.core.context import Context
+from gradx.core.module import decay, hyper
+from gradx.core.numerics import divide, ema, saturate, sqrt
+from gradx.core.precision import slot_like, storage_dtype
+from gradx.core.ranges import ANY, LIMIT, UNIT, check_choice
+from gradx.core.rule import At, PerLeaf, TreeScale
+from gradx.core.types import Array, Hyper
+
+
+class scale_by_trust_ratio(PerLeaf):
+    """Give each leaf's update the norm of its param, times `trust_coefficient` (You et al., 2017).
+
+    Both norms are raised to `min_norm`. If either is zero, the update passes unchanged.
+    """
+
+    min_norm: Hyper = hyper(0.0)
+    trust_coefficient: Hyper = hyper(1.0)
+    eps: Hyper = hyper(0.0)
+
+    reads_params = True
+
+    def emit(self, grad: Array, slots: None, at: At) -> Array:
+        size, length = (jnp.maximum(norms.norm(x), self.min_norm) for x in (at.param, grad))
+        degenerate = (size == 0) | (length == 0)
+        # Divide first: the ratio alone may overflow where the result does not.
+        unit = divide(grad, jnp.where(degenerate, 1, length + self.eps))
+        return unit * jnp.where(degenerate, 1, self.trust_coefficient * size)
+
+
+class scale_by_param_block_norm(PerLeaf):
+    """Multiply each leaf's update by its param's norm, or by `min_scale` if that is larger."""
+
+    min_scale: Hyper = hyper(1e-3)
+
+    reads_params = True
+
+    def emit(self, grad: Array, slots: None, at: At) -> Array:
+        return grad * jnp.maximum(norms.norm(at.param), self.min_scale)
+
+
+class scale_by_param_block_rms(scale_by_param_block_norm):
+    """Multiply each leaf's update by its param's root mean square, or by `min_scale` if that is larger."""
+
+    def emit(self, grad: Array, slots: None, at: At) -> Array:
+        return grad * jnp.maximum(norms.rms(at.param), self.min_scale)
+
+
+class ScaleByNovogradState(NamedTuple):
+    mu: Any
+    nu: Any
+
+
+class scale_by_novograd(PerLeaf):
+    """NovoGrad: momentum over gradients divided by a moving average of their leaf's norm (Ginsburg et al., 2019)."""
+
+    b1: Hyper = hyper(0.9, UNIT)
+    b2: Hyper = decay(0.25, UNIT)
+    eps: Hyper = hyper(1e-8)
+    eps_root: Hyper = hyper(0.0)
+    weight_decay: Hyper = hyper(0.0)
+    mu_dtype: Any = None
+
+    reads_params = True
+    replayable: ClassVar[bool] = True
+
+    def validate(self) -> None:
+        self.assign(mu_dtype=storage_dtype(self.mu_dtype))
+
+    def slot_axes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"nu": ()}
+
+    def init_slots(self, param: Array) -> ScaleByNovogradState:
+        return ScaleByNovogradState(
+            slot_like(param, self.mu_dtype), jnp.zeros((), jnp.finfo(param.dtype).dtype)
+        )
+
+    def advance(self, grad: Array, slots: ScaleByNovogradState, at: At) -> ScaleByNovogradState:
+        length = norms.norm(grad)
+        limited = saturate(length)
+        nu = jnp.where(at.step == 1, limited**2, ema(slots.nu, limited**2, self.b2))
+        grad = grad * jnp.where(length > limited, divide(limited, length), 1)
+        direction = divide(grad, sqrt(nu + self.eps_root) + self.eps) + self.weight_decay * at.param
+        return ScaleByNovogradState(self.b1 * slots.mu + direction, nu)
+
+    def emit(self, grad: Array, slots: ScaleByNovogradState, at: At) -> Array:
+        return slots.mu
+
+
+class normalize_by_update_norm(TreeScale):
+    """Scale all updates together to the global norm `scale_factor`, with `eps` added to their own."""
+
+    scale_factor: Hyper = hyper(1.0, ANY)
+    eps: Hyper = hyper(1e-6)
+
+    def factor(self, norm: Array, ctx: Context) -> Array:
+        return divide(self.scale_factor, norm + self.eps)
+
+
+class scale_by_polyak(TreeScale):
+    """Scale by Polyak's step, `(value - f_min) / (‖grad‖² + eps)`, up to a limit (Loizou et al., 2021).
+
+    Pass the loss as `update(..., value=loss)`. With `variant="sps+"`, a loss below `f_min` gives no step.
+    """
+
+    f_min: Hyper = hyper(0.0, ANY)
+    max_learning_rate: Hyper = hyper(1.0, LIMIT)
+    eps: Hyper = hyper(0.0)
+    variant: str = "sps"
+
+    keywords = ("value",)
+
+    def validate(self) -> None:
+        check_choice(self.variant, ("sps", "sps+"), "scale_by_polyak: variant")
+
+    def factor(self, norm: Array, ctx: Context) -> Array:
+        gap = jnp.asarray(ctx.keyword("value", self.title), norm.dtype) - self.f_min
+        gap = jnp.maximum(gap, 0) if self.variant == "sps+" else gap
+        unit = jnp.maximum(
+            norm, sqrt(self.eps)
+        )  # Squares are taken in this unit, so that they stay in range.
+        ratio = divide(divide(gap, unit), divide(norm, unit) * norm + divide(self.eps, unit))
+        return jnp.minimum(ratio, self.max_learning_rate)

@@ -1,0 +1,72 @@
+"""Adding random noise to updates."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.context import Context, each
+from gradx.core.module import child, hyper
+from gradx.core.numerics import sqrt
+from gradx.core.ranges import is_traced
+from gradx.core.rule import resolve
+from gradx.core.stage import Stage
+from gradx.core.types import Array, Hyper, Leaves
+
+
+def hashable_key(key: Any) -> Any:
+    """A seed or a key in a form that a transformation can hold: Python integers, unless it is traced."""
+    if isinstance(key, int | tuple):
+        return key
+    data = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+    if is_traced(data):
+        return data
+    # As signed integers, since `jit` would refuse a Python integer past the int32 limit.
+    return tuple(data.view(jnp.int32).tolist()) if data.ndim else int(data)
+
+
+def key_data(key: Any) -> Array:
+    """The result of `hashable_key` as plain uint32 data, which every checkpoint format can store."""
+    if isinstance(key, tuple):
+        return jnp.array(key, jnp.int32).view(jnp.uint32)
+    return key if jnp.ndim(key) else jax.random.key_data(jax.random.key(key))
+
+
+class AddNoiseState(NamedTuple):
+    rng_key: Any
+
+
+class add_noise(Stage):
+    """Add Gaussian noise of variance `eta / k**gamma` at step k (Neelakantan et al., 2015).
+
+    `key` is a JAX key or an integer seed, by default 0. `seed` is another name for it.
+    """
+
+    eta: Hyper = hyper()
+    gamma: Hyper = hyper()
+    key: Any = child(None)
+    _: dataclasses.KW_ONLY
+    seed: int | None = dataclasses.field(default=None, repr=False)
+
+    def validate(self) -> None:
+        given = [key for key in (self.key, self.seed) if key is not None]
+        if len(given) == 2:
+            raise ValueError("add_noise got both key and seed. Pass only key.")
+        self.assign(key=hashable_key(given[0]) if given else 0, seed=None)
+
+    def start(self, ctx: Context) -> AddNoiseState:
+        return AddNoiseState(key_data(self.key))
+
+    def step(self, updates: Leaves, slots: AddNoiseState, ctx: Context) -> tuple[Leaves, AddNoiseState]:
+        key, subkey = jax.random.split(slots.rng_key)
+        keys = iter(jax.random.split(subkey, sum(leaf is not None for leaf in updates)))
+        rule = resolve(self, ctx.count, ctx.dtype)
+        deviation = sqrt(rule.eta) * (jnp.asarray(ctx.count, ctx.dtype) + 1) ** (-rule.gamma / 2)
+        return each(lambda update: _perturbed(update, next(keys), deviation), updates), AddNoiseState(key)
+
+
+@jax.jit
+def _perturbed(update: Array, key: Array, deviation: Array) -> Array:
+    noise = jax.random.normal(key, update.shape, update.dtype, out_sharding=jax.typeof(update).sharding)
+    return update + deviation.astype(update.dtype) * noise

@@ -1,0 +1,121 @@
+"""Rules that divide each entry by a measure of its past size."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from gradx.core.module import decay, hyper
+from gradx.core.numerics import abs_square, below_overflow, debiased, divide, ema, sqrt
+from gradx.core.precision import real_like
+from gradx.core.ranges import BELOW_ONE, UNIT, check_range
+from gradx.core.rule import At, Elementwise
+from gradx.core.types import Array, Hyper
+
+
+class ScaleByRssState(NamedTuple):
+    sum_of_squares: Any
+
+
+class scale_by_rss(Elementwise):
+    """Adagrad: divide by the root of the sum of all squared gradients so far (Duchi et al., 2011)."""
+
+    initial_accumulator_value: Hyper = hyper(0.1, schedule=False)
+    eps: Hyper = hyper(1e-7)
+
+    squares_gradient = True
+
+    def init_slots(self, param: Array) -> ScaleByRssState:
+        return ScaleByRssState(real_like(param, self.initial_accumulator_value))
+
+    def advance(self, grad: Array, slots: ScaleByRssState, at: At) -> ScaleByRssState:
+        return ScaleByRssState(below_overflow(slots.sum_of_squares + abs_square(grad)))
+
+    def emit(self, grad: Array, slots: ScaleByRssState, at: At) -> Array:
+        return divide(grad, sqrt(slots.sum_of_squares + self.eps))
+
+
+class ScaleByRmsState(NamedTuple):
+    nu: Any
+
+
+class scale_by_rms(Elementwise):
+    """RMSProp: divide by the root of a moving average of squared gradients (Tieleman and Hinton, 2012).
+
+    The average starts at `initial_scale`. `eps` goes inside the root unless `eps_in_sqrt` is false.
+    """
+
+    decay: Hyper = decay(0.9, UNIT)
+    eps: Hyper = hyper(1e-8)
+    initial_scale: Hyper = hyper(0.0, schedule=False)
+    eps_in_sqrt: bool = True
+    bias_correction: bool = False
+
+    squares_gradient = True
+
+    def validate(self) -> None:
+        if self.bias_correction and not callable(self.decay):
+            check_range(self.decay, BELOW_ONE, f"{self.title}: with bias_correction, decay")
+
+    def init_slots(self, param: Array) -> Any:
+        return ScaleByRmsState(real_like(param, self.initial_scale))
+
+    def advance(self, grad: Array, slots: Any, at: At) -> Any:
+        return slots._replace(nu=ema(slots.nu, abs_square(grad), self.decay))
+
+    def corrected(self, average: Array) -> Array:
+        """One of the rule's averages, with bias correction if that was asked for."""
+        return debiased(average, self.decay) if self.bias_correction else average
+
+    def spread(self, slots: Any) -> Array:
+        """The quantity whose root divides the gradient."""
+        return self.corrected(slots.nu)
+
+    def emit(self, grad: Array, slots: Any, at: At) -> Array:
+        spread = self.spread(slots)
+        return divide(grad, sqrt(spread + self.eps) if self.eps_in_sqrt else sqrt(spread) + self.eps)
+
+
+class ScaleByRStdDevState(NamedTuple):
+    mu: Any
+    nu: Any
+
+
+class scale_by_stddev(scale_by_rms):
+    """Centred RMSProp: as `scale_by_rms`, with the variance for the mean square (Graves, 2013)."""
+
+    def init_slots(self, param: Array) -> ScaleByRStdDevState:
+        return ScaleByRStdDevState(jnp.zeros_like(param), real_like(param, self.initial_scale))
+
+    def advance(self, grad: Array, slots: ScaleByRStdDevState, at: At) -> ScaleByRStdDevState:
+        return super().advance(grad, slots, at)._replace(mu=ema(slots.mu, grad, self.decay))
+
+    def spread(self, slots: ScaleByRStdDevState) -> Array:
+        square = self.corrected(slots.nu)
+        # Under a steady gradient the difference is rounding noise, of either sign.
+        return jnp.maximum(square - abs_square(self.corrected(slots.mu)), 0)
+
+
+class ScaleByAdaDeltaState(NamedTuple):
+    e_g: Any
+    e_x: Any
+
+
+class scale_by_adadelta(Elementwise):
+    """Adadelta: RMSProp, multiplied by the root mean square of past updates (Zeiler, 2012)."""
+
+    rho: Hyper = decay(0.9, UNIT)
+    eps: Hyper = hyper(1e-6)
+
+    squares_gradient = True
+    emits_from_old_slots = True
+
+    def init_slots(self, param: Array) -> ScaleByAdaDeltaState:
+        return ScaleByAdaDeltaState(real_like(param), real_like(param))
+
+    def advance(self, grad: Array, slots: ScaleByAdaDeltaState, at: At) -> ScaleByAdaDeltaState:
+        e_g = ema(slots.e_g, abs_square(grad), self.rho)
+        return ScaleByAdaDeltaState(e_g, ema(slots.e_x, abs_square(self.emit(grad, slots, at)), self.rho))
+
+    def emit(self, grad: Array, slots: ScaleByAdaDeltaState, at: At) -> Array:
+        e_g = ema(slots.e_g, abs_square(grad), self.rho)
+        return divide(grad, sqrt(e_g + self.eps)) * sqrt(slots.e_x + self.eps)

@@ -1,0 +1,123 @@
+"""Arithmetic on whole trees. Reductions run in 32 bits or more."""
+
+import builtins
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core import norms, precision
+from gradx.core.entry import lenient_promotion
+from gradx.core.ranges import check_choice
+from gradx.core.types import Array, ArrayTree, Scalar
+
+
+def _wide_leaves(tree: ArrayTree) -> list[Array]:
+    leaves = jax.tree.leaves(tree)
+    return [precision.widen(leaf) for leaf in leaves if getattr(leaf, "dtype", None) != jax.dtypes.float0]
+
+
+def _reduce(
+    each: Callable[..., Array], combine: Callable[..., Array], empty: float, *trees: ArrayTree
+) -> Array:
+    jax.tree.map(lambda *_: None, *trees)  # Raises if their structures differ.
+    with lenient_promotion():
+        parts = [each(*leaves) for leaves in zip(*map(_wide_leaves, trees), strict=True) if leaves[0].size]
+        return functools.reduce(combine, parts) if parts else jnp.asarray(empty)
+
+
+def add(tree_x: ArrayTree, tree_y: ArrayTree, *other_trees: ArrayTree) -> ArrayTree:
+    """The sum of trees."""
+    return jax.tree.map(lambda *leaves: functools.reduce(operator.add, leaves), tree_x, tree_y, *other_trees)
+
+
+def sub(tree_x: ArrayTree, tree_y: ArrayTree) -> ArrayTree:
+    """`tree_x - tree_y`."""
+    return jax.tree.map(operator.sub, tree_x, tree_y)
+
+
+def mul(tree_x: ArrayTree, tree_y: ArrayTree) -> ArrayTree:
+    """`tree_x * tree_y`, entry by entry."""
+    return jax.tree.map(operator.mul, tree_x, tree_y)
+
+
+def div(tree_x: ArrayTree, tree_y: ArrayTree) -> ArrayTree:
+    """`tree_x / tree_y`, entry by entry."""
+    return jax.tree.map(operator.truediv, tree_x, tree_y)
+
+
+def scale(scalar: Scalar, tree: ArrayTree) -> ArrayTree:
+    """`scalar * tree`."""
+    return jax.tree.map(functools.partial(operator.mul, scalar), tree)
+
+
+def add_scale(tree_x: ArrayTree, scalar: Scalar, tree_y: ArrayTree) -> ArrayTree:
+    """`tree_x + scalar * tree_y`."""
+    return add(tree_x, scale(scalar, tree_y))
+
+
+def where(condition: Any, tree_x: ArrayTree, tree_y: ArrayTree) -> ArrayTree:
+    """`tree_x` if `condition`, and otherwise `tree_y`."""
+    return jax.tree.map(functools.partial(jnp.where, condition), tree_x, tree_y)
+
+
+def clip(tree: ArrayTree, min_value: Scalar | None = None, max_value: Scalar | None = None) -> ArrayTree:
+    """Each entry, limited to the bounds that are given."""
+    return jax.tree.map(functools.partial(jnp.clip, min=min_value, max=max_value), tree)
+
+
+def conj(tree: ArrayTree) -> ArrayTree:
+    """The complex conjugate, which turns what `jax.grad` returns into the direction of ascent."""
+    return jax.tree.map(jnp.conj, tree)
+
+
+def real(tree: ArrayTree) -> ArrayTree:
+    """The real part."""
+    return jax.tree.map(jnp.real, tree)
+
+
+def size(tree: ArrayTree) -> int:
+    """The number of entries."""
+    return builtins.sum(map(jnp.size, jax.tree.leaves(tree)))
+
+
+def sum(tree: ArrayTree) -> Array:
+    """The sum of all entries."""
+    return _reduce(jnp.sum, jnp.add, 0, tree)
+
+
+def max(tree: ArrayTree) -> Array:
+    """The largest entry."""
+    return _reduce(jnp.max, jnp.maximum, -jnp.inf, tree)
+
+
+def min(tree: ArrayTree) -> Array:
+    """The smallest entry."""
+    return _reduce(jnp.min, jnp.minimum, jnp.inf, tree)
+
+
+def vdot(tree_x: ArrayTree, tree_y: ArrayTree) -> Array:
+    """The inner product, which conjugates `tree_x`."""
+    return _reduce(lambda x, y: jnp.sum(x.conj() * y.reshape(x.shape)), jnp.add, 0, tree_x, tree_y)
+
+
+def norm(tree: ArrayTree, ord: int | float | str | None = None, squared: bool = False) -> Array:
+    """The norm of all entries, of order 2 (the default), 1 or infinity. It is accurate over the whole float range."""
+    check_choice(ord, (None, 1, 2, jnp.inf, "inf", "infinity"), "tree.norm: ord")
+    with lenient_promotion():
+        leaves = [leaf if precision.is_float(leaf) else leaf.astype(float) for leaf in _wide_leaves(tree)]
+        if ord in (None, 2):
+            result = norms.global_norm(leaves)
+        else:
+            result = (sum if ord == 1 else max)([jnp.zeros(()), *map(jnp.abs, leaves)])
+    return result**2 if squared else result
+
+
+def allclose(
+    a: ArrayTree, b: ArrayTree, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Array:
+    """Whether all entries of two trees are close, as `jnp.allclose` judges."""
+    return _reduce(lambda x, y: jnp.allclose(x, y, rtol, atol, equal_nan), jnp.logical_and, True, a, b)

@@ -1,0 +1,55 @@
+"""New trees in the shape of another."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.precision import dtype_of
+from gradx.core.types import Array, ArrayTree, Scalar
+
+
+def full_like(tree: ArrayTree, fill_value: Scalar, dtype: Any = None) -> ArrayTree:
+    """A tree in which every entry is `fill_value`."""
+    return jax.tree.map(lambda leaf: jnp.full_like(leaf, fill_value, dtype), tree)
+
+
+def zeros_like(tree: ArrayTree, dtype: Any = None) -> ArrayTree:
+    """A tree of zeros."""
+    return full_like(tree, 0, dtype)
+
+
+def ones_like(tree: ArrayTree, dtype: Any = None) -> ArrayTree:
+    """A tree of ones."""
+    return full_like(tree, 1, dtype)
+
+
+def split_key_like(rng_key: Array, target_tree: ArrayTree) -> ArrayTree:
+    """An independent key for each leaf."""
+    structure = jax.tree.structure(target_tree)
+    return structure.unflatten(list(jax.random.split(rng_key, structure.num_leaves)))
+
+
+def random_like(
+    rng_key: Array,
+    target_tree: ArrayTree,
+    sampler: Callable[..., Array] = jax.random.normal,
+    dtype: Any = None,
+) -> ArrayTree:
+    """A tree of draws from `sampler(key, shape, dtype)`."""
+
+    def draw(key: Array, leaf: Any) -> Array:
+        return sampler(key, jnp.shape(leaf), dtype or dtype_of(leaf))
+
+    return jax.tree.map(draw, split_key_like(rng_key, target_tree), target_tree)
+
+
+def cast(tree: ArrayTree, dtype: Any) -> ArrayTree:
+    """Every leaf as `dtype`, or the tree itself if that is `None`."""
+    return tree if dtype is None else jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+
+
+def cast_like(tree: ArrayTree, other_tree: ArrayTree) -> ArrayTree:
+    """Every leaf in the type of its partner in `other_tree`."""
+    return jax.tree.map(lambda leaf, other: jnp.asarray(leaf, dtype_of(other)), tree, other_tree)

@@ -1,0 +1,33 @@
+"""Transformations of transformations."""
+
+from gradx.wrappers.accumulation import MultiSteps, apply_every, skip_large_updates, skip_not_finite
+from gradx.wrappers.averaging import averaged, lookahead
+from gradx.wrappers.groups import multi_transform, named_chain, partition
+from gradx.wrappers.injection import inject_hyperparams
+from gradx.wrappers.masking import freeze, frozen, masked, selective_transform
+from gradx.wrappers.monitoring import with_norms
+from gradx.wrappers.rates import layerwise_decay, scale_by_path
+from gradx.wrappers.skipping import apply_if_finite, conditionally_mask, conditionally_transform
+
+__all__ = [
+    "MultiSteps",
+    "apply_every",
+    "apply_if_finite",
+    "averaged",
+    "conditionally_mask",
+    "conditionally_transform",
+    "freeze",
+    "frozen",
+    "inject_hyperparams",
+    "layerwise_decay",
+    "lookahead",
+    "masked",
+    "multi_transform",
+    "named_chain",
+    "partition",
+    "scale_by_path",
+    "selective_transform",
+    "skip_large_updates",
+    "skip_not_finite",
+    "with_norms",
+]

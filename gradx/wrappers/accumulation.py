@@ -1,0 +1,189 @@
+"""Gathering several gradients into one step."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core import norms, precision
+from gradx.core.context import Context, each
+from gradx.core.entry import floats, lenient_promotion
+from gradx.core.module import child, hyper, value_at
+from gradx.core.numerics import divide
+from gradx.core.ranges import NONNEGATIVE, check_range
+from gradx.core.rule import At, Elementwise
+from gradx.core.stage import Stage
+from gradx.core.types import Array, Hyper, Leaves, OptState, Params, Scalar, Updates
+from gradx.wrappers.base import COUNT, Wrapper, zero_count
+
+
+class MultiStepsState(NamedTuple):
+    mini_step: Any
+    gradient_step: Any
+    inner_opt_state: Any
+    acc_grads: Any
+    acc_weight: Any
+    skip_state: Any
+
+
+class MultiSteps(Wrapper):
+    """Accumulate `every_k_schedule` gradients, then step `opt` once. The other calls give zero updates.
+
+    Pass `update(..., weight=n)` with each microbatch's number of examples or tokens, and unequal microbatches
+    give the true mean. The default weight is 1.
+
+    Args:
+        opt: The optimizer. Its clock, and so its schedules, count only real steps.
+        every_k_schedule: How many gradients make a step: a number, or a schedule over real steps.
+        use_grad_mean: Whether to step on the weighted mean, or on the weighted sum.
+        should_skip_update_fn: A function such as `skip_not_finite`, to leave some gradients out.
+        accumulator_dtype: The type in which to accumulate. By default float32, or the params' if that is wider.
+    """
+
+    opt: Stage = child()
+    every_k_schedule: Hyper = hyper(within=COUNT, whole=True)
+    use_grad_mean: bool = True
+    should_skip_update_fn: Callable[..., tuple[Any, Any]] | None = None
+    accumulator_dtype: Any = jnp.float32
+
+    inner_field = "opt"
+    inner_slot = "inner_opt_state"
+    keywords = ("weight",)
+
+    def validate(self) -> None:
+        super().validate()
+        self.assign(accumulator_dtype=precision.storage_dtype(self.accumulator_dtype))
+
+    @property
+    def calls_user_code(self) -> bool:
+        return self.should_skip_update_fn is not None or super().calls_user_code
+
+    def settings(self, slots: Any, count: Any) -> dict[str, Any]:
+        return super().settings(slots, None if slots is None else slots.gradient_step)
+
+    def _skip(self, updates: Leaves, gradient_step: Array, ctx: Context) -> tuple[Any, Any]:
+        if self.should_skip_update_fn is None:
+            return False, None
+        params = ctx.layout.tree(ctx.like) if ctx.has_params else None
+        skip, skip_state = self.should_skip_update_fn(
+            ctx.layout.tree(ctx.filled(updates)), gradient_step, params
+        )
+        if jnp.shape(skip) or precision.dtype_of(skip) != jnp.bool:
+            raise ValueError(
+                f"MultiSteps: should_skip_update_fn must return one bool first, but returned {skip!r}."
+            )
+        return skip, skip_state
+
+    def start(self, ctx: Context) -> MultiStepsState:
+        dtype = None if self.accumulator_dtype == jnp.float32 else self.accumulator_dtype
+        return MultiStepsState(
+            mini_step=zero_count(),
+            gradient_step=zero_count(),
+            inner_opt_state=self.wrapped.start(ctx, zero_count()),
+            acc_grads=ctx.layout.slot(each(lambda param: precision.slot_like(param, dtype), ctx.like)),
+            acc_weight=jnp.zeros((), ctx.dtype),
+            skip_state=self._skip([None] * len(ctx.like), zero_count(), ctx)[1],
+        )
+
+    def step(self, updates: Leaves, slots: MultiStepsState, ctx: Context) -> tuple[Leaves, MultiStepsState]:
+        skip, skip_state = self._skip(updates, slots.gradient_step, ctx)
+        weight = ctx.extra.get("weight", 1.0)
+        if jnp.ndim(weight):
+            raise ValueError(f"MultiSteps: weight must be one number, but has shape {jnp.shape(weight)}.")
+        weight = jnp.where(skip, 0, jnp.asarray(weight, slots.acc_weight.dtype))
+        first = slots.mini_step == 0
+        total = jnp.where(first, 0, slots.acc_weight) + weight
+        share = divide(weight, total) if self.use_grad_mean else weight
+        stored = ctx.layout.read(slots.acc_grads)
+        sums = each(
+            lambda *pair: _accumulate(*pair, first, share, self.use_grad_mean), stored, ctx.filled(updates)
+        )
+
+        mini_step = slots.mini_step + jnp.logical_not(skip)
+        go = jnp.logical_not(skip) & (mini_step >= value_at(self.every_k_schedule, slots.gradient_step))
+        gathered = each(lambda acc, update: acc.astype(update.dtype), sums, updates)
+        # The weight was for this microbatch. An inner accumulator must not apply it to the whole cycle.
+        inner = ctx.but(extra={name: value for name, value in ctx.extra.items() if name != "weight"})
+        updates, inner_state = self.step_if(go, gathered, slots.inner_opt_state, inner)
+        return updates, MultiStepsState(
+            mini_step=jnp.where(go, 0, mini_step),
+            gradient_step=jnp.copy(inner_state.count),
+            inner_opt_state=inner_state,
+            acc_grads=ctx.layout.write(slots.acc_grads, sums),
+            acc_weight=total,
+            skip_state=skip_state,
+        )
+
+    def check_inputs(self, slots: Any, extra: dict[str, Any]) -> None:
+        if "weight" in extra:
+            check_range(extra["weight"], NONNEGATIVE, "MultiSteps: weight")
+
+    @property
+    def inner_opt(self) -> Stage:
+        """The wrapped optimizer."""
+        return self.opt
+
+    def has_updated(self, state: OptState) -> Array:
+        """Whether the last call was a real step."""
+        return (state.mini_step == 0) & (state.gradient_step > 0)
+
+    def gradient_transformation(self) -> Self:
+        """This object, which is a transformation already."""
+        return self
+
+
+@jax.jit
+def _accumulate(stored: Array, grad: Array, first: Array, share: Array, mean: Any) -> Array:
+    # The last cycle's sum is dropped here by selection, which also clears a NaN and saves a pass to zero it.
+    before = jnp.where(first, 0, precision.widen(stored))
+    share = share.astype(jnp.finfo(grad.dtype).dtype)
+    grad = jnp.where(share == 0, 0, grad)
+    return (before - jnp.where(mean, share, 0) * before + share * grad).astype(stored.dtype)
+
+
+def skip_not_finite(
+    updates: Updates, gradient_step: Any, params: Params | None
+) -> tuple[Array, dict[str, Array]]:
+    """For `MultiSteps`: skip a gradient that holds a NaN or an infinity."""
+    counts = [jnp.sum(~jnp.isfinite(leaf), dtype=jnp.int32) for leaf in jax.tree.leaves(updates)]
+    total = sum(counts, zero_count())
+    return total > 0, {"should_skip": total > 0, "num_not_finite": total}
+
+
+def skip_large_updates(
+    updates: Updates, gradient_step: Any, params: Params | None, max_squared_norm: Scalar
+) -> tuple[Array, dict[str, Array]]:
+    """For `MultiSteps`, through `functools.partial`: skip a gradient unless its squared norm is below a limit."""
+    with lenient_promotion():
+        squared = norms.global_norm(each(precision.widen, floats(jax.tree.leaves(updates)))) ** 2
+        skip = ~(squared < max_squared_norm)
+    return skip, {"should_skip": skip, "norm_squared": jnp.minimum(squared, jnp.finfo(squared.dtype).max)}
+
+
+class ApplyEveryState(NamedTuple):
+    grad_acc: Any
+    phase: Any
+
+
+class apply_every(Elementwise):
+    """Sum updates, and release the sum on every `k`-th call.
+
+    Later stages still see the zeros in between. To accumulate gradients for an optimizer, use `MultiSteps`.
+    """
+
+    k: Hyper = hyper(1, COUNT, whole=True)
+
+    shared = ("phase",)
+
+    def init_slots(self, param: Array) -> ApplyEveryState:
+        return ApplyEveryState(jnp.zeros_like(param), zero_count())
+
+    def advance(self, grad: Array, slots: ApplyEveryState, at: At) -> ApplyEveryState:
+        phase = slots.phase + 1
+        return ApplyEveryState(
+            jnp.where(phase == 1, 0, slots.grad_acc) + grad, jnp.where(phase >= self.k, 0, phase)
+        )
+
+    def emit(self, grad: Array, slots: ApplyEveryState, at: At) -> Array:
+        return jnp.where(slots.phase == 0, slots.grad_acc, 0)

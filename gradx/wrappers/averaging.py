@@ -1,0 +1,132 @@
+"""Wrappers that keep a second, slower copy of the weights, which `eval_params` returns."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.context import Context, each
+from gradx.core.module import child, decay, hyper
+from gradx.core.numerics import Decay, ema, safe_increment
+from gradx.core.ranges import UNIT
+from gradx.core.roles import Role, has_role
+from gradx.core.rule import resolve
+from gradx.core.stage import Stage
+from gradx.core.types import Array, Hyper, Leaves
+from gradx.wrappers.base import COUNT, Wrapper, zero_count
+
+
+class _Averaging(Wrapper):
+    @property
+    def reads_params(self) -> bool:
+        return True
+
+    def moving_params(self, ctx: Context) -> Leaves:
+        """The params, without those that the inner optimizer holds still."""
+        still = [
+            has_role(roles, Role.HOLDS_STILL)
+            and not has_role(roles, Role.SETS_STEP, Role.MAY_SET_STEP, Role.UNKNOWN)
+            for roles in self.marks(ctx)
+        ]
+        return [None if held else param for param, held in zip(ctx.like, still, strict=True)]
+
+
+def _overlay(top: Leaves, bottom: Leaves) -> Leaves:
+    return [b if a is None else a for a, b in zip(top, bottom, strict=True)]
+
+
+class LookaheadState(NamedTuple):
+    fast_state: Any
+    steps_since_sync: Any
+    slow: Any
+
+
+class lookahead(_Averaging):
+    """Lookahead: every `sync_period` steps, go back to `slow_step_size` of the way travelled (Zhang et al., 2019).
+
+    The params are the fast weights, and `eval_params` returns the slow ones. With `reset_state`, the fast
+    optimizer starts afresh at each synchronisation.
+    """
+
+    fast_optimizer: Stage = child()
+    sync_period: Hyper = hyper(within=COUNT, whole=True)
+    slow_step_size: Hyper = hyper()
+    reset_state: bool = False
+
+    inner_field = "fast_optimizer"
+    inner_slot = "fast_state"
+
+    def start(self, ctx: Context) -> LookaheadState:
+        fast_state = self.wrapped.start(ctx, zero_count() if self.reset_state else None)
+        return LookaheadState(fast_state, zero_count(), ctx.layout.slot(self.moving_params(ctx)))
+
+    def step(self, updates: Leaves, slots: LookaheadState, ctx: Context) -> tuple[Leaves, LookaheadState]:
+        params, rule = ctx.params(self.title), resolve(self, ctx.count, ctx.dtype)
+        updates, fast_state = self.wrapped.step(updates, slots.fast_state, ctx)
+        steps = slots.steps_since_sync + 1
+        sync = steps >= rule.sync_period
+        pairs = each(
+            lambda *leaf: _synchronise(*leaf, sync, rule.slow_step_size),
+            updates,
+            params,
+            ctx.layout.read(slots.slow),
+        )
+        if self.reset_state:
+            fresh = self.wrapped.start(ctx.but(count=zero_count()), zero_count())
+            fast_state = jax.tree.map(lambda new, old: jnp.where(sync, new, old), fresh, fast_state)
+        slow = ctx.layout.write(slots.slow, each(lambda pair: pair[1], pairs))
+        updates = _overlay(each(lambda pair: pair[0], pairs), updates)
+        return updates, LookaheadState(fast_state, jnp.where(sync, 0, steps), slow)
+
+    def report(self, params: Leaves, slots: LookaheadState, ctx: Context) -> Leaves:
+        return _overlay(ctx.layout.read(slots.slow), params)
+
+
+@jax.jit
+def _synchronise(update: Array, param: Array, slow: Array, sync: Array, share: Array) -> tuple[Array, Array]:
+    slow = jnp.where(sync, slow + share.astype(slow.dtype) * (param - slow + update), slow)
+    return jnp.where(sync, slow - param, update), slow
+
+
+class AveragedState(NamedTuple):
+    inner_state: Any
+    average: Any
+    average_mass: Any
+
+
+class averaged(_Averaging):
+    """Train with `inner`, and keep an average of the weights after each step for `eval_params`.
+
+    Args:
+        inner: The whole optimizer.
+        average_decay: The decay of the moving average, which gives the starting weights no share. With 1, all
+            steps count equally, as in Polyak averaging and SWA.
+        average_from: The number of steps to leave out at the start.
+    """
+
+    inner: Stage = child()
+    average_decay: Hyper = decay(0.999, UNIT)
+    average_from: Hyper = hyper(0, whole=True)
+
+    def start(self, ctx: Context) -> AveragedState:
+        return AveragedState(
+            self.wrapped.start(ctx), ctx.layout.slot(self.moving_params(ctx)), jnp.zeros((), ctx.dtype)
+        )
+
+    def step(self, updates: Leaves, slots: AveragedState, ctx: Context) -> tuple[Leaves, AveragedState]:
+        params, rule = ctx.params(self.title), resolve(self, ctx.count, slots.average_mass.dtype)
+        updates, inner_state = self.wrapped.step(updates, slots.inner_state, ctx)
+        moved = _overlay(each(jnp.add, params, updates), params)
+        points = self.wrapped.report(moved, inner_state, ctx.but(like=moved, count=safe_increment(ctx.count)))
+        mass = slots.average_mass - rule.average_decay.rest * slots.average_mass
+        mass = jnp.where(ctx.count > rule.average_from, mass, 0) + 1
+        average = each(lambda *pair: _include(*pair, 1 / mass), ctx.layout.read(slots.average), points)
+        return updates, AveragedState(inner_state, ctx.layout.write(slots.average, average), mass)
+
+    def report(self, params: Leaves, slots: AveragedState, ctx: Context) -> Leaves:
+        return _overlay(ctx.layout.read(slots.average), params)
+
+
+@jax.jit
+def _include(average: Array, point: Array, share: Array) -> Array:
+    return ema(average, point, Decay(None, share.astype(average.dtype)))

@@ -1,0 +1,78 @@
+"""Confining a transformation to some leaves, and holding others still."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import ClassVar
+
+from gradx.core.context import Context
+from gradx.core.foreign import as_stage
+from gradx.core.module import child
+from gradx.core.pair import GradientTransformation
+from gradx.core.pipeline import Part
+from gradx.core.roles import Role
+from gradx.core.selectors import Mask
+from gradx.core.stage import Stage
+from gradx.core.types import Leaves, MaskOrFn
+from gradx.rules.scaling import set_to_zero
+
+
+def confined(stage: Stage, mask: Mask) -> Iterator[Part]:
+    """The parts of `stage`, each acting only on the leaves that `mask` chooses."""
+    return (part._replace(masks=(mask, *part.masks)) for part in stage.parts())
+
+
+class masked(Stage):
+    """Apply `inner` to the leaves that `mask` chooses, and pass the other updates on unchanged.
+
+    This does not freeze the others: see `frozen`. With `mask_compatible_extra_args`, extra keywords that are
+    shaped like the params are masked too.
+    """
+
+    inner: Stage = child()
+    mask: MaskOrFn
+    _: dataclasses.KW_ONLY
+    mask_compatible_extra_args: bool = False
+
+    def validate(self) -> None:
+        mask = dataclasses.replace(Mask.of(self.mask), covers_extra=self.mask_compatible_extra_args)
+        self.assign(inner=as_stage(self.inner), mask=mask)
+
+    def parts(self) -> Iterator[Part]:
+        return confined(self.inner, self.mask)
+
+
+class _hold_still(Stage):
+    replayable: ClassVar[bool] = True
+
+    def role(self) -> Role:
+        return Role.HOLDS_STILL
+
+    def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
+        return [None] * len(updates), None
+
+
+class frozen(Stage):
+    """Run `tx` on all leaves but those that `selector` chooses.
+
+    Those keep every bit, get no state and count toward no norm.
+    """
+
+    tx: Stage = child()
+    selector: MaskOrFn
+
+    def validate(self) -> None:
+        self.assign(tx=as_stage(self.tx), selector=Mask.of(self.selector))
+
+    def parts(self) -> Iterator[Part]:
+        yield from confined(self.tx, ~self.selector)
+        yield Part(_hold_still(), (self.selector,))
+
+
+def selective_transform(optimizer: GradientTransformation, *, freeze_mask: MaskOrFn) -> Stage:
+    """`frozen(optimizer, freeze_mask)`."""
+    return frozen(as_stage(optimizer), freeze_mask)
+
+
+def freeze(mask: MaskOrFn) -> Stage:
+    """Zero the updates that `mask` chooses. A later stage, such as weight decay, can still move those leaves."""
+    return masked(set_to_zero(), mask)
