@@ -3,6 +3,7 @@
 from gradx import schedules, tree, tree_utils
 from gradx.core import *
 from gradx.losses import *
+from gradx.modern import *
 from gradx.optimizers import *
 from gradx.rules import *
 from gradx.schedules import *
