@@ -1,0 +1,3 @@
+"""Pictures of optimizers at work. Drawing needs the `plot` extra."""
+
+__all__: list[str] = []
