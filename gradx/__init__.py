@@ -1,6 +1,6 @@
 """Gradient transformations for JAX, with compiled training loops and sweeps."""
 
-from gradx import schedules, tree, tree_utils
+from gradx import losses, schedules, tree, tree_utils, vocabulary
 from gradx.core import *
 from gradx.losses import *
 from gradx.modern import *
@@ -12,3 +12,5 @@ from gradx.sweeps import *
 from gradx.tracking import *
 from gradx.training import *
 from gradx.wrappers import *
+
+__getattr__ = vocabulary.explain_missing(__name__)

@@ -13,15 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradx.core.entry import is_concrete, lenient_promotion
-from gradx.core.module import BaseSchedule, Spec, accept, as_schedule, child, hyper
+from gradx.core.module import BaseSchedule, Spec, accept, as_schedule, child, constant_schedule, hyper
 from gradx.core.ranges import ANY, NONNEGATIVE, POSITIVE, UNIT, check_choice, check_range, is_traced
 from gradx.core.types import Array, Hyper, Scalar, Schedule
+from gradx.vocabulary import explain_missing
+from gradx.wrappers import inject_hyperparams
 
 __all__ = [
     "constant_schedule",
     "cosine_decay_schedule",
     "cosine_onecycle_schedule",
     "exponential_decay",
+    "inject_hyperparams",
     "join_schedules",
     "linear_onecycle_schedule",
     "linear_schedule",
@@ -34,6 +37,8 @@ __all__ = [
     "warmup_exponential_decay_schedule",
     "warmup_stable_decay_schedule",
 ]
+
+__getattr__ = explain_missing(__name__)
 
 
 def _number(*default: Any, within: str = ANY) -> Any:
@@ -89,18 +94,6 @@ def _evaluate(schedule: _Formula, count: Any) -> Array:
 
 
 _compiled = jax.jit(_evaluate)
-
-
-class constant_schedule(BaseSchedule):
-    """Always `value`."""
-
-    value: Hyper = _number()
-
-    def __call__(self, count: Any) -> Any:
-        return jnp.full(jnp.shape(count), self.value) if jnp.ndim(count) else self.value
-
-    def levels(self) -> list[Any]:
-        return [self.value]
 
 
 class polynomial_schedule(_Formula):

@@ -9,11 +9,29 @@ from gradx import tree
 from gradx.core import precision
 from gradx.core.entry import lenient_promotion
 from gradx.core.ranges import UNIT, check_range
-from gradx.core.types import Array, ArrayTree, Scalar
+from gradx.core.types import Array, ArrayTree, EmptyState, Scalar
 
-__all__ = ["global_norm", "incremental_update", "periodic_update", "scale_gradient", "tree_map_params"]
+__all__ = [
+    "bias_correction",
+    "global_norm",
+    "incremental_update",
+    "init_empty_state",
+    "periodic_update",
+    "scale_gradient",
+    "tree_map_params",
+    "update_moment",
+    "update_moment_per_elem_norm",
+]
 
+bias_correction = tree.bias_correction
 tree_map_params = tree.map_params
+update_moment = tree.update_moment
+update_moment_per_elem_norm = tree.update_moment_per_elem_norm
+
+
+def init_empty_state(params: ArrayTree) -> EmptyState:
+    """The `init` of a hand-written transformation that keeps nothing."""
+    return EmptyState()
 
 
 def global_norm(updates: ArrayTree) -> Array:

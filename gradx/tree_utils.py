@@ -3,15 +3,13 @@
 from typing import Any
 
 from gradx import tree
-from gradx.vocabulary import missing
+from gradx.vocabulary import explain_missing
 
 _NAMES = {f"tree_{name}": getattr(tree, name) for name in tree.__all__}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NAMES:
-        raise missing(__name__, name)
-    return _NAMES[name]
+    return _NAMES[name] if name in _NAMES else explain_missing(__name__)(name)
 
 
 def __dir__() -> list[str]:

@@ -1,8 +1,56 @@
 """What gradx says when asked for a name that Optax 0.2.9 has and gradx does not."""
 
-NOT_OFFERED: dict[str, str] = {}
+from collections.abc import Callable
+from typing import NoReturn
+
+_CALL_OPTAX = "Import it from Optax: its functions and transformations work alongside gradx's."
+
+# Advice, and the names that it is for. Optax's state classes are recognised by their ending.
+NOT_OFFERED = {
+    "State is one type, gradx.State. Find a slot with gradx.tree.get(state, name).": (
+        "ApplyEvery MaskedNode NamedTupleKey ZoomLinesearchInfo"
+    ),
+    "gradx.lookahead takes plain params, and gradx.eval_params returns the slow weights.": "LookaheadParams",
+    "Use gradx.inject_hyperparams, with plain schedules.": (
+        "StatefulSchedule WrappedSchedule inject_stateful_hyperparams"
+    ),
+    "Use gradx.optimistic_adam_v2.": "optimistic_adam",
+    "Use gradx.softmax_cross_entropy, which is safe already.": "safe_softmax_cross_entropy",
+    "Use gradx.tree.norm, which is safe already.": "safe_norm safe_root_mean_squares",
+    "Use gradx.safe_increment.": "safe_int32_increment",
+    "Use gradx.with_norms or gradx.snapshot.": "measure_with_ema monitor",
+    "Use gradx.MultiSteps.": "microbatch microbatching",
+    "Every transformation is at the top level of gradx.": "transforms",
+    _CALL_OPTAX: (
+        "acprop assignment batch_shape binary_dice_loss cocob convex_kl_divergence "
+        "ctc_loss_with_forward_probs dadapt_adamw dice_loss differentially_private_aggregate dog dowg dpsgd "
+        "dtype experimental flatten galore GaLoreDimensionNumbers generalized_kl_divergence "
+        "hutchinson_estimator_diag_hessian kl_divergence_with_log_targets madgrad make_fenchel_young_loss "
+        "matrix_inverse_pth_root mechanize momo momo_adam multi_normal multiclass_generalized_dice_loss "
+        "multiclass_hinge_loss multiclass_perceptron_loss multiclass_sparsemax_loss MuonDimensionNumbers "
+        "nnls normalize per_example_layer_norm_clip perceptron_loss perturbations poly_loss_cross_entropy "
+        "power_iteration projection_halfspace projection_hypercube projection_hyperplane "
+        "projection_l1_sphere projection_l2_sphere projection_vector ranking_softmax_loss scale_by_acprop "
+        "scale_by_ademamix scale_by_adopt scale_by_cocob scale_by_distance_over_gradients scale_by_galore "
+        "scale_by_madgrad scale_by_muon scale_by_simplified_ademamix second_order ShouldSkipUpdateFunction "
+        "simplified_ademamix sophia sparsemax_loss split_real_and_imaginary triplet_margin_loss "
+        "unwrap_random_key_data update_infinity_moment"
+    ),
+}
 
 
-def missing(module: str, name: str) -> AttributeError:
-    """The error for a name that `module` lacks."""
-    return AttributeError(f"module {module!r} has no attribute {name!r}")
+def advice(name: str) -> str | None:
+    """What to do without Optax's `name`, or `None` if Optax does not have it either."""
+    name = "ApplyEvery" if name.endswith("State") else name.removeprefix("tree_")
+    return next((text for text, names in NOT_OFFERED.items() if name in names.split()), None)
+
+
+def explain_missing(module: str) -> Callable[[str], NoReturn]:
+    """A module-level `__getattr__` for one of the modules that mirror Optax's."""
+
+    def __getattr__(name: str) -> NoReturn:
+        if (remedy := advice(name)) is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        raise AttributeError(f"Optax has {name!r}, but {module} does not offer it. {remedy}")
+
+    return __getattr__

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradx.core import ranges
+from gradx.core.numerics import Decay
 
 
 class Spec(NamedTuple):
@@ -188,6 +189,18 @@ class FunctionSchedule(BaseSchedule):
         return show(self.function)
 
 
+class constant_schedule(BaseSchedule):
+    """Always `value`."""
+
+    value: Any = hyper(within=ranges.ANY, schedule=False)
+
+    def __call__(self, count: Any) -> Any:
+        return jnp.full(jnp.shape(count), self.value) if jnp.ndim(count) else self.value
+
+    def levels(self) -> list[Any]:
+        return [self.value]
+
+
 def as_schedule(function: Callable[[Any], Any]) -> BaseSchedule:
     """`function` as a pytree."""
     return function if isinstance(function, BaseSchedule) else FunctionSchedule(function)
@@ -200,8 +213,8 @@ def value_at(value: Any, count: Any) -> Any:
 
 def accept(value: Any, spec: Spec, where: str) -> Any:
     """Validate a hyperparameter, and return the form in which it is kept."""
-    if value is None and spec.optional:
-        return None
+    if (value is None and spec.optional) or isinstance(value, Decay):
+        return value
     if not callable(value):
         value = ranges.as_number(value, where)
         ranges.check_range(value, spec.within, where, whole=spec.whole)

@@ -105,6 +105,7 @@ class Rule(Stage):
 
     def start(self, ctx: Context) -> Any:
         rule = self.at(ctx.count)
+        rule.assign(**{field: value.value for field, value in vars(rule).items() if isinstance(value, Decay)})
         self._check_real(ctx.like, ctx)
         rows = [None if param is None else rule.init_slots(param) for param in ctx.like]
         example = _widest(rows, ctx.like) or rule.init_slots(jnp.zeros((), jnp.float32))

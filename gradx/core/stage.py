@@ -157,17 +157,21 @@ class Stage(Module, GradientTransformationExtraArgs):
     def _reads_params(self) -> bool:
         return any(stage.reads_params for stage in self.descendants())
 
-    @functools.cached_property
-    def _packed(self) -> tuple[Any, np.ndarray, list[Any]] | None:
-        """This stage as arguments of the compiled eager update, with all floats in one transfer."""
-        if any(stage.calls_user_code for stage in self.descendants()):
-            return None
+    def as_argument(self) -> Self:
+        """A copy to pass into `jit`, whose decays keep the digits of 1 - decay that float32 would drop."""
         copy = jax.tree.map(lambda leaf: leaf, self)
         for module in _modules(copy):
             for field, spec in module.specs.items():
                 if spec.is_decay and isinstance(value := getattr(module, field), float):
                     module.assign(**{field: Decay(value, 1 - value)})
-        leaves, structure = jax.tree.flatten(copy)
+        return copy
+
+    @functools.cached_property
+    def _packed(self) -> tuple[Any, np.ndarray, list[Any]] | None:
+        """This stage as arguments of the compiled eager update, with all floats in one transfer."""
+        if any(stage.calls_user_code for stage in self.descendants()):
+            return None
+        leaves, structure = jax.tree.flatten(self.as_argument())
         floats = np.array([leaf for leaf in leaves if isinstance(leaf, float)])
         return structure, floats, [None if isinstance(leaf, float) else leaf for leaf in leaves]
 

@@ -20,12 +20,17 @@ from gradx.tree.arithmetic import (
     where,
 )
 from gradx.tree.creation import cast, cast_like, full_like, ones_like, random_like, split_key_like, zeros_like
+from gradx.tree.moments import bias_correction, update_moment, update_moment_per_elem_norm
 from gradx.tree.slots import get, get_all_with_path, map_params, set
+from gradx.vocabulary import explain_missing
+
+__getattr__ = explain_missing(__name__)
 
 __all__ = [
     "add",
     "add_scale",
     "allclose",
+    "bias_correction",
     "cast",
     "cast_like",
     "clip",
@@ -48,6 +53,8 @@ __all__ = [
     "split_key_like",
     "sub",
     "sum",
+    "update_moment",
+    "update_moment_per_elem_norm",
     "vdot",
     "where",
     "zeros_like",

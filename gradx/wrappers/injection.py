@@ -13,13 +13,12 @@ import numpy as np
 from gradx.core import precision
 from gradx.core.context import Context
 from gradx.core.foreign import as_stage
-from gradx.core.module import as_schedule, call_repr, child, show, value_at
+from gradx.core.module import as_schedule, call_repr, child, constant_schedule, show, value_at
 from gradx.core.pair import GradientTransformation
 from gradx.core.ranges import as_number, is_traced
 from gradx.core.roles import Marks
 from gradx.core.stage import Stage
 from gradx.core.types import Leaves
-from gradx.schedules import constant_schedule
 
 # Integer arguments of gradx's own optimizers that are seeds or decide shapes.
 _NOT_HYPERPARAMETERS = {"key", "seed", "min_dim_size_to_factor", "memory_size"}
