@@ -1,1 +1,26 @@
-__all__: list[str] = []
+"""Tuning in one call: search spaces, strategies, and the chunked execution of many trials."""
+
+from gradx.sweeps.dimensions import choice, integer, log_uniform, uniform
+from gradx.sweeps.mapping import map_trials
+from gradx.sweeps.results import NoWinnerError, SweepResult, Trial, Winner
+from gradx.sweeps.spaces import Space, grid, sample
+from gradx.sweeps.strategies import halving, population
+from gradx.sweeps.sweeping import sweep
+
+__all__ = [
+    "NoWinnerError",
+    "Space",
+    "SweepResult",
+    "Trial",
+    "Winner",
+    "choice",
+    "grid",
+    "halving",
+    "integer",
+    "log_uniform",
+    "map_trials",
+    "population",
+    "sample",
+    "sweep",
+    "uniform",
+]

@@ -1,0 +1,195 @@
+"""The ranges that a hyperparameter can be drawn from."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradx.training.leaves import Static
+
+# The share of a continuous range, at each end, that counts as its edge.
+_MARGIN = 0.05
+
+
+class Dimension:
+    """A prior over one hyperparameter."""
+
+    def at(self, fractions: np.ndarray) -> np.ndarray:
+        """The values at these fractions, from [0, 1), of the way through the prior."""
+        raise NotImplementedError
+
+    def nudge(self, value: Any, factor: float) -> Any:
+        """A value near `value` and inside the range, for a population to try."""
+        raise NotImplementedError
+
+    def edge(self, value: Any) -> str | None:
+        """`"low"` or `"high"` if the range may end too soon on that side of `value`."""
+        raise NotImplementedError
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Interval(Dimension):
+    low: float
+    high: float
+    log: bool = False
+    whole: bool = False
+
+    def _scale(self, value: Any) -> Any:
+        return np.log(value) if self.log else value
+
+    def at(self, fractions: np.ndarray) -> np.ndarray:
+        low, high = self._scale(self.low), self._scale(self.high + self.whole)
+        values = low + fractions * (high - low)
+        values = np.clip(np.exp(values) if self.log else values, self.low, self.high)
+        return np.floor(values).astype(np.int64) if self.whole else values
+
+    def nudge(self, value: Any, factor: float) -> Any:
+        if self.whole:
+            moved = round(value * factor)
+            moved = moved if moved != value else value + (1 if factor > 1 else -1)
+        elif self.low >= 0.5 and self.high <= 1:
+            moved = 1 - (1 - value) * factor  # A decay rate: what matters is its distance from 1.
+        else:
+            moved = value * factor
+        return min(max(moved, self.low), self.high)
+
+    def edge(self, value: Any) -> str | None:
+        low, high = self._scale(self.low), self._scale(self.high)
+        if self.whole and self.high - self.low < 2:
+            return None
+        place = (self._scale(value) - low) / (high - low)
+        return "low" if place <= _MARGIN and self.low != 0 else "high" if place >= 1 - _MARGIN else None
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return self.log
+
+
+class Choice(Dimension):
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self._ordered = np.unique(values) if is_numeric(values) else None
+
+    def at(self, fractions: np.ndarray) -> np.ndarray:
+        return self.values[(fractions * len(self.values)).astype(np.int64)]
+
+    def nudge(self, value: Any, factor: float) -> Any:
+        if self._ordered is None:
+            return value
+        place = np.searchsorted(self._ordered, value) + (1 if factor > 1 else -1)
+        return self._ordered[np.clip(place, 0, len(self._ordered) - 1)]
+
+    def edge(self, value: Any) -> str | None:
+        # Of two values, both are edges. Zero is where most hyperparameters end anyway.
+        if self._ordered is None or len(self._ordered) < 3 or value == 0:
+            return None
+        return "low" if value == self._ordered[0] else "high" if value == self._ordered[-1] else None
+
+    @property
+    def is_logarithmic(self) -> bool:
+        values = self._ordered
+        if values is None or len(values) < 3 or values[0] <= 0:
+            return False
+        middle = np.median(values)
+        linear = (middle - values[0]) / (values[-1] - values[0])
+        return bool(values[-1] >= 8 * values[0] and linear < 0.35)
+
+    def __repr__(self) -> str:
+        return f"choice({self.values.tolist()!r})"
+
+
+def uniform(low: float, high: float) -> Dimension:
+    """Real numbers from `low` to `high`, all equally likely."""
+    return Interval(*_bounds("uniform", float(low), float(high), log=False))
+
+
+def log_uniform(low: float, high: float) -> Dimension:
+    """Real numbers from `low` to `high`, each decade equally likely. The usual prior for a rate."""
+    return Interval(*_bounds("log_uniform", float(low), float(high), log=True), log=True)
+
+
+def integer(low: int, high: int, *, log: bool = False) -> Dimension:
+    """Whole numbers from `low` to `high`, both included. With `log`, each decade is equally likely."""
+    try:
+        low, high = operator.index(low), operator.index(high)
+    except TypeError:
+        raise TypeError(f"integer needs whole bounds, but got low={low!r} and high={high!r}.") from None
+    if max(abs(low), abs(high)) >= 2**31:
+        raise ValueError(f"integer needs bounds that fit in 32 bits, but got low={low} and high={high}.")
+    return (
+        choice([low]) if low == high else Interval(*_bounds("integer", low, high, log), log=log, whole=True)
+    )
+
+
+def choice(*values: Any) -> Dimension:
+    """One of some values, of any type, given as a list or one by one."""
+    return Choice(as_column("choice", values[0] if len(values) == 1 else values))
+
+
+def _bounds(name: str, low: float, high: float, log: bool) -> tuple[float, float]:
+    if not (0 if log else -math.inf) < low < high < math.inf:
+        rule = "0 < low < high" if log else "low < high"
+        raise ValueError(f"{name} needs finite bounds with {rule}, but got low={low} and high={high}.")
+    return low, high
+
+
+def is_numeric(column: np.ndarray) -> bool:
+    """Whether the column holds one real number a point, which can be ordered and drawn on an axis."""
+    return column.ndim == 1 and column.dtype.kind in "if"
+
+
+def is_many(values: Any) -> bool:
+    # A NamedTuple, such as an Optax optimizer, is one value.
+    is_one = isinstance(values, str | bytes | dict) or hasattr(values, "_fields") or hasattr(values, "init")
+    return isinstance(values, Iterable) and not is_one and getattr(values, "ndim", 1) > 0
+
+
+def as_column(name: str, values: Any) -> np.ndarray:
+    """The values as a float64, int64 or object array. An array of more dimensions has one row a value."""
+    if isinstance(values, set | frozenset):
+        values = sorted(values, key=repr)  # A set's own order changes from one process to the next.
+    if isinstance(values, jax.Array):
+        is_key = jax.dtypes.issubdtype(values.dtype, jax.dtypes.prng_key)
+        values = np.asarray(jax.random.key_data(values) if is_key else values)
+    if isinstance(values, np.ndarray) and values.ndim > 1 and len(values):
+        return values.copy()
+    items = [_plain(item) for item in (values if is_many(values) else [values])]
+    if not items:
+        raise ValueError(f"The space is empty, because {name} has no values. Give it at least one.")
+    if any(isinstance(item, Dimension) for item in items):
+        raise TypeError(
+            f"{name} is a range, where values are needed. Draw from it with gradx.sample(n, ...)."
+        )
+    types = set(map(type, items))
+    if types == {int} and max(map(abs, items)) < 2**31:
+        return np.array(items, np.int64)
+    if float in types and types <= {int, float}:
+        column = np.array(items, np.float64)
+        if np.isnan(column).any():
+            raise ValueError(f"{name} has a NaN among its values. Remove that point from the space.")
+        return column
+    return np.fromiter(items, object, len(items))
+
+
+def _plain(item: Any) -> Any:
+    return item.item() if isinstance(item, np.generic | np.ndarray | jax.Array) and item.ndim == 0 else item
+
+
+def codes(column: np.ndarray) -> np.ndarray:
+    """For each entry, a number that equal entries share, counted in order of first appearance."""
+
+    def identity(value: Any) -> Static:
+        if isinstance(value, np.ndarray):
+            return Static((value.shape, value.dtype, value.tobytes()))
+        return Static((list, *map(identity, value))) if isinstance(value, list) else Static(value)
+
+    seen: dict[Static, int] = {}
+    return np.array([seen.setdefault(identity(value), len(seen)) for value in column], np.int64)

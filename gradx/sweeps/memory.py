@@ -1,0 +1,70 @@
+"""How much memory there is, and how much a trial needs."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# The compiler fuses most results away. These it has to store.
+_STORED = {"dot_general", "conv_general_dilated", "scan", "while", "sort", "fft"}
+
+
+class Footprint(NamedTuple):
+    """The bytes of one trial: those that each step goes through, and those at its peak."""
+
+    hot: int
+    peak: int
+
+
+def intermediates(jaxpr: Any) -> tuple[int, int]:
+    """The bytes of the intermediate results that a program must store, and of its largest."""
+    stored = largest = 0
+    for equation in _equations(jaxpr):
+        shaped = [var.aval for var in equation.outvars if hasattr(var.aval, "dtype")]
+        sizes = [math.prod(aval.shape) * aval.dtype.itemsize for aval in shaped]
+        stored += sum(sizes) * (equation.primitive.name in _STORED)
+        largest = max([largest, *sizes])
+    return stored, largest
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from _equations(inner)
+
+
+def host_memory() -> float:
+    """The machine's memory, or its container's share."""
+    limits = [math.inf]
+    if sys.platform != "win32":
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+def device_memory(device: Any) -> float:
+    """The free memory of an accelerator."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else host_memory()
+
+
+def require_memory(what: str, needed: float, remedy: str, limit: float | None = None) -> None:
+    limit = host_memory() if limit is None else limit
+    if needed > limit:
+        raise MemoryError(
+            f"{what} would need about {format_bytes(needed)} of memory, but the limit is "
+            f"{format_bytes(limit)}. {remedy}"
+        )
+
+
+def format_bytes(count: float) -> str:
+    power = min(5, int(math.log10(max(count, 1)) // 3))
+    return f"{count / 1000**power:,.1f} {['bytes', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"

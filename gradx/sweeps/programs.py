@@ -1,0 +1,217 @@
+"""The compiled programs of one structure, and the running of a chunk through them."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradx.sweeps.chunks import Chunk, Per
+from gradx.sweeps.spaces import Space
+from gradx.sweeps.study import TracedTrial
+from gradx.training.batches import Shuffle, take_batch, window_length
+from gradx.training.leaves import size_in_bytes
+from gradx.training.progress import Pace
+
+# Optimising an initialiser's random numbers takes a second or two, which only this much work repays.
+_UNOPTIMISED_BYTES = 2**26
+_INDEX = jax.ShapeDtypeStruct((), np.int32)
+
+
+class Job(NamedTuple):
+    """At most one chunk of trials, all of one structure and at one step."""
+
+    structure: int
+    points: np.ndarray
+    seeds: np.ndarray
+    start: int
+
+
+class Outcome(NamedTuple):
+    """A job's trials at `step`, with leading axes (seeds, points). `scores` is None if it was halted."""
+
+    step: int
+    curves: np.ndarray
+    scores: np.ndarray | None
+    state: Callable[[int, int], np.ndarray]
+    weights: Callable[[int, int], np.ndarray]
+
+
+class Program:
+    """Start, advance and score, for chunks of one shape. Step bounds are traced, so rounds share them."""
+
+    def __init__(self, trial: TracedTrial, chunk: Chunk, chunks: int, put: Callable[[Any], Any]) -> None:
+        self.trial, self.chunk = trial, chunk
+        study = trial.study
+        self._window = min(study.steps, window_length(trial.batch_size and trial.batch_size * chunk.seeds))
+        self._arrays, self._scoring_arrays = put(chunk.sharding(Per.CHUNK))
+        self._pace = Pace()
+        self._table = functools.lru_cache(maxsize=64)(self._make_table)
+        self._shuffle = functools.lru_cache(maxsize=4 * chunk.seeds)(Shuffle)
+        self._compiled: dict[str, Any] = {}
+        work = chunks * chunk.seeds * size_in_bytes(trial.carry.params)
+        quick = chunk.devices[0].platform == "cpu" and work < _UNOPTIMISED_BYTES
+        self._start_options = {"xla_backend_optimization_level": 0} if quick else {}
+
+    def lower(self) -> list[Callable[[], None]]:
+        """Traces the programs, and returns the calls that compile them, the slowest first."""
+        trial, layout = self.trial, self.trial.layout
+        # Under vmap, a cond on a batched counter runs both sides. So counters stay unbatched, where vmap
+        # can prove that they are the same in every trial; it raises where it cannot.
+        integers = [i for i, leaf in enumerate(layout.shapes) if not leaf.shape and leaf.dtype.kind in "iu"]
+        outermost = [i for i in integers if layout.names[i] == "opt_state/count"]
+        traced = None
+        for clocks in (integers, outermost):
+            if traced is None and clocks:
+                with contextlib.suppress(ValueError):
+                    traced = self._trace_training(clocks)
+        start, advance = traced or self._trace_training([])
+
+        def score(leaves: list[Array], values: Any, batch: Any, words: Array) -> tuple:
+            score, weights = trial.score(layout.unflatten(leaves), values, batch, words)
+            return score, trial.weights_layout.flatten(weights)
+
+        takes = (Per.TRIAL, Per.POINT, Per.CHUNK, Per.SEED)
+        shapes = (layout.shapes, trial.values, trial.scoring_batch, trial.study.seeds.shape)
+        scoring = self.chunk.vectorize(score, takes, (Per.TRIAL, Per.TRIAL))
+        stages = {
+            "advance": (advance, {}),
+            "start": (start, self._start_options),
+            "score": (self.chunk.trace(scoring, *zip(takes, shapes, strict=True)), {}),
+        }
+        return [
+            functools.partial(self._compile, name, stage.lower(), options)
+            for name, (stage, options) in stages.items()
+        ]
+
+    def _compile(self, name: str, lowered: Any, options: dict[str, Any]) -> None:
+        self._compiled[name] = lowered.compile(options or None)
+
+    def _trace_training(self, clocks: list[int]) -> tuple[Any, Any]:
+        trial, chunk, layout, study = self.trial, self.chunk, self.trial.layout, self.trial.study
+
+        def split(leaves: list[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
+            return {i: leaf for i, leaf in enumerate(leaves) if i not in clocks}, {
+                i: leaves[i] for i in clocks
+            }
+
+        def join(own: dict[int, Any], shared: dict[int, Any]) -> list[Any]:
+            return [(own | shared)[i] for i in range(len(layout.shapes))] if shared else list(own.values())
+
+        def stacked(own: dict[int, Any], shared: dict[int, Any]) -> list[Array]:
+            shape = (chunk.seeds, chunk.points_per_device)
+            return join(own, {i: jnp.broadcast_to(leaf, shape) for i, leaf in shared.items()})
+
+        def start_one(values: Any, words: Array) -> tuple:
+            return split(layout.flatten(trial.start(values, words)))
+
+        def step_one(
+            own: Any, shared: Any, values: Any, arrays: Any, table: Any, words: Array, index: Array
+        ) -> tuple:
+            batch = take_batch(arrays, table, jax.lax.rem(index, np.int32(self._window)))
+            carry, loss = trial.step(layout.unflatten(join(own, shared)), values, batch, words, index)
+            return *split(layout.flatten(carry)), loss
+
+        def start(values: Any, words: Array) -> list[Array]:
+            return stacked(
+                *chunk.vectorize(start_one, (Per.POINT, Per.SEED), (Per.TRIAL, Per.CHUNK))(values, words)
+            )
+
+        def advance(leaves: list[Array], curves: Array, *inputs: Any) -> tuple[list[Array], Array]:
+            *constant, first, stop = inputs
+            takes = (Per.TRIAL, Per.CHUNK, Per.POINT, Per.CHUNK, Per.SEED, Per.SEED, Per.CHUNK)
+            step = chunk.vectorize(step_one, takes, (Per.TRIAL, Per.CHUNK, Per.TRIAL))
+
+            def body(index: Array, loop: tuple) -> tuple:
+                own, shared, curves = loop
+                own, shared, loss = step(own, shared, *constant, index)
+                place = jax.lax.div(index, np.int32(study.curve_stride))
+                total = jax.lax.dynamic_index_in_dim(
+                    curves, place, keepdims=False, allow_negative_indices=False
+                )
+                total += loss.astype(curves.dtype) / study.curve_stride
+                curves = jax.lax.dynamic_update_index_in_dim(
+                    curves, total, place, 0, allow_negative_indices=False
+                )
+                return own, shared, curves
+
+            own, shared = split(leaves)
+            loop = own, {i: leaf[0, 0] for i, leaf in shared.items()}, jnp.moveaxis(curves, 2, 0)
+            own, shared, curves = jax.lax.fori_loop(first, stop, body, loop)
+            return stacked(own, shared), jnp.moveaxis(curves, 0, 2)
+
+        values, words = (Per.POINT, trial.values), (Per.SEED, study.seeds.shape)
+        table = trial.batch_size and jax.ShapeDtypeStruct((self._window, trial.batch_size), np.int32)
+        return chunk.trace(start, values, words), chunk.trace(
+            advance,
+            (Per.TRIAL, layout.shapes),
+            (Per.TRIAL, jax.ShapeDtypeStruct((study.curve_length,), jnp.result_type(float))),
+            values,
+            (Per.CHUNK, study.dataset.batch_shapes(None)),
+            (Per.SEED, table),
+            words,
+            (Per.CHUNK, _INDEX),
+            (Per.CHUNK, _INDEX),
+        )
+
+    def _make_table(self, seeds: tuple[int, ...], first: int) -> Array | None:
+        study, batch_size = self.trial.study, self.trial.batch_size
+        if batch_size is None:
+            return None
+        shuffles = (
+            self._shuffle(tuple(study.seeds.words[seed].tolist()), study.dataset.rows, batch_size)
+            for seed in seeds
+        )
+        table = np.stack([shuffle.table(first, self._window) for shuffle in shuffles])
+        return jax.device_put(table, self.chunk.sharding(Per.SEED))
+
+    def run(
+        self,
+        job: Job,
+        stop: int,
+        space: Space,
+        states: dict[tuple[int, int], np.ndarray],
+        curves: np.ndarray,
+        halt: threading.Event,
+        advanced: Callable[[int], None],
+    ) -> Outcome:
+        """Trains the job's trials up to `stop` and scores them, unless `halt` is set on the way."""
+        trial, compiled = self.trial, self._compiled
+        points, seeds = self.chunk.pad(job.points, job.seeds)
+        values = {name: space[name][points].astype(shape.dtype) for name, shape in trial.values.items()}
+        words, step = trial.study.seeds.words[seeds], job.start
+        if step == 0:
+            leaves = compiled["start"](values, words)
+        else:
+            rows = np.array([[states[point, seed] for point in points.tolist()] for seed in seeds.tolist()])
+            leaves = trial.layout.from_rows(rows)
+        curves = curves[points[None, :], seeds[:, None]]
+        while step < stop and not (step > job.start and halt.is_set()):
+            first = step - step % self._window
+            until = min(stop, first + self._window, step + self._pace.steps)
+            table, began = self._table(tuple(seeds.tolist()), first), time.perf_counter()
+            bounds = np.int32(step), np.int32(until)
+            leaves, curves = compiled["advance"](leaves, curves, values, self._arrays, table, words, *bounds)
+            curves = np.asarray(curves)
+            self._pace.observe(until - step, time.perf_counter() - began)
+            healthy = np.isfinite(curves).all(axis=-1) | (not trial.strict)
+            until = until if healthy.any() else stop
+            advanced((until - step) * len(job.points) * len(job.seeds))
+            step = until
+        scores, weights = None, []
+        if step == stop:
+            scores, weights = compiled["score"](leaves, values, self._scoring_arrays, words)
+            scores = np.where(healthy & np.isfinite(scores := np.asarray(scores)), scores, np.inf)
+        return Outcome(step, curves, scores, _rows_of(trial, leaves), _rows_of(trial, weights))
+
+
+def _rows_of(trial: TracedTrial, leaves: list[Array]) -> Callable[[int, int], np.ndarray]:
+    """Most trials' arrays are never wanted, so they come to the host only on demand."""
+    on_host = functools.cache(lambda: [np.asarray(leaf) for leaf in leaves])
+    return lambda seed, point: trial.layout.to_row(on_host(), (seed, point))

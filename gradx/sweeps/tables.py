@@ -1,0 +1,74 @@
+"""A sweep's result as text."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from gradx.sweeps.results import SweepResult
+
+_ROWS = 10
+_WIDEST = 32
+
+
+def label(value: Any) -> str:
+    if isinstance(value, float | np.floating):
+        # Four digits would show a decay of 0.99999 as 1.
+        return f"{value:.{4 + (int(-np.log10(1 - value)) if 0.99 < value < 1 else 0)}g}"
+    if isinstance(value, functools.partial):
+        keywords = (f"{name}={label(given)}" for name, given in value.keywords.items())
+        return f"{label(value.func)}({', '.join([*map(label, value.args), *keywords])})"
+    return " ".join(str(getattr(value, "__name__", value)).split())
+
+
+def summary(result: "SweepResult") -> str:
+    points, seeds = result.scores.shape
+    title = (
+        f"Sweep of {_count(points, 'point')} x {_count(seeds, 'seed')}, {result.evaluation_steps[-1]} steps"
+    )
+    stopped = (result.steps < result.evaluation_steps[-1]) & ~result.diverged
+    notes = {
+        "diverged": result.diverged.sum(),
+        "stopped early" if result.finished else "unfinished when interrupted": stopped.sum(),
+        "copied in the population": len(result.lineage),
+    }
+    lines = [title + "".join(f"; {count} {what}" for what, count in notes.items() if count), *_table(result)]
+    if points > _ROWS:
+        lines.append(f"... and {points - _ROWS} more: see to_dataframe().")
+    if not result.has_winner:
+        lines.append(result.why_no_winner())
+    for name, side in result.edges.items():
+        value = label(result.best.hyperparams[name])
+        lines.append(f"The best {name}, {value}, is at the {side} edge of its range. Try widening the range.")
+    return "\n".join(lines)
+
+
+def _table(result: "SweepResult") -> list[str]:
+    seeds, means = result.scores.shape[1], result.mean_scores
+    shown = result.ranking[:_ROWS].tolist()
+
+    def score(point: int) -> str:
+        if result.diverged[point].any():
+            return "diverged"
+        return f"{means[point]:.5g}" if np.isfinite(means[point]) else "not run"
+
+    columns = [["point", *map(str, shown)], ["score", *map(score, shown)]]
+    if seeds > 1:
+        spreads = (
+            f"{result.scores[i].std(ddof=1, dtype=float):.2g}" if np.isfinite(means[i]) else "" for i in shown
+        )
+        columns.append(["std", *spreads])
+    if result.steps.min() < result.steps.max():
+        columns.append(["steps", *(str(result.steps[point].min()) for point in shown)])
+    for name, column in result.hyperparams.items():
+        cells = (label(column[point]) for point in shown)
+        columns.append(
+            [name, *(cell if len(cell) <= _WIDEST else cell[: _WIDEST - 3] + "..." for cell in cells)]
+        )
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+    return ["  ".join(row) for row in zip(*padded, strict=True)]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,73 @@
+"""Where `fit` puts its arrays: as they come, or data-parallel on a mesh."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+
+@dataclass(frozen=True)
+class Placement:
+    """With a mesh, each batch is split over `axes` and the compiler adds the gradients up."""
+
+    mesh: Mesh | None = None
+    axes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, mesh: Any, batch_axis: str | None) -> "Placement":
+        if mesh is None:
+            if batch_axis is not None:
+                raise ValueError("batch_axis names an axis of the mesh. Pass mesh too.")
+            return cls()
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, but is a {type(mesh).__name__}.")
+        if mesh.is_multi_process:
+            raise ValueError("fit takes a mesh of this process's devices only, but mesh spans several.")
+        if batch_axis is not None and batch_axis not in mesh.axis_names:
+            raise ValueError(f"batch_axis is {batch_axis!r}, but the mesh's axes are {mesh.axis_names}.")
+        # On automatic axes, a loss that was written for one device runs unchanged.
+        automatic = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        return cls(automatic, (batch_axis or mesh.axis_names[0],))
+
+    def put(self, tree: Any) -> Any:
+        """Replicates the leaves, except those that are already sharded over the mesh's devices."""
+        if self.mesh is None:
+            return jax.device_put(tree)
+        return jax.device_put(tree, jax.tree.map(self._sharding_for, tree))
+
+    def _sharding_for(self, leaf: Any) -> NamedSharding:
+        assert self.mesh is not None
+        current = getattr(leaf, "sharding", None)
+        kept = isinstance(current, NamedSharding) and current.mesh.shape == self.mesh.shape
+        return NamedSharding(self.mesh, current.spec if kept else PartitionSpec())  # type: ignore[union-attr]
+
+    def _batch_shardings(self, batch: Any) -> Any:
+        assert self.mesh is not None
+        mesh, ways = self.mesh, math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+        def sharding(leaf: Any) -> NamedSharding:
+            # A batch that does not divide, such as an epoch's last, is computed whole on every device.
+            divides = leaf.ndim and leaf.shape[0] % ways == 0
+            return NamedSharding(mesh, PartitionSpec(self.axes) if divides else PartitionSpec())
+
+        return jax.tree.map(sharding, batch)
+
+    def check_rows(self, name: str, rows: int) -> None:
+        ways = math.prod(self.mesh.shape[axis] for axis in self.axes) if self.mesh else 1
+        if rows % ways:
+            near = " or ".join(str(size) for size in (rows - rows % ways, rows - rows % ways + ways) if size)
+            raise ValueError(
+                f"{name} is {rows}, which does not divide among the {ways} devices of mesh axis "
+                f"{self.axes[0]!r}. Use a multiple of {ways}, such as {near}."
+            )
+
+    def put_batch(self, batch: Any) -> Any:
+        return batch if self.mesh is None else jax.device_put(batch, self._batch_shardings(batch))
+
+    def split(self, batch: Any) -> Any:
+        """`put_batch`, inside a compiled program."""
+        if self.mesh is None:
+            return batch
+        return jax.lax.with_sharding_constraint(batch, self._batch_shardings(batch))

@@ -1,0 +1,117 @@
+"""What `fit` returns and reports."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Status = Literal["finished", "stopped early", "diverged", "out of data", "interrupted"]
+
+
+class Best(NamedTuple):
+    """The best evaluation so far, which early stopping keeps."""
+
+    evaluation: Any
+    step: Any
+    waited: Any
+    params: Any
+    model_state: Any
+
+
+class FitState(NamedTuple):
+    """All that `fit` needs, beside the params, to carry on."""
+
+    step: Any
+    opt_state: Any
+    model_state: Any = None
+    best: Best | None = None
+
+
+class Report(NamedTuple):
+    """What a callback receives. `loss` and `metrics` are means over the steps since the last report."""
+
+    step: int
+    loss: float
+    metrics: Any
+    evaluation: float | None
+    params: Any
+    state: FitState
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Run:
+    """The outcome of `fit`.
+
+    Attributes:
+        params: With `state`, the point to resume from.
+        state: The driver's step and the optimizer's state.
+        eval_params: The weights to use. With `patience`, those of the best evaluation.
+        model_state: The model state that goes with `eval_params`.
+        losses: The loss of each step's batch, taken before that step's update.
+        metrics: With `has_aux`, the loss's metrics, stacked over steps.
+        evaluations: The results of `evaluate`.
+        evaluation_steps: How many steps had been taken at each of them.
+        status: Why the run ended.
+    """
+
+    params: Any
+    state: FitState
+    eval_params: Any
+    model_state: Any
+    losses: np.ndarray
+    metrics: Any
+    evaluations: np.ndarray
+    evaluation_steps: np.ndarray
+    status: Status
+
+    @property
+    def step(self) -> int:
+        """The steps taken, those of the runs that this one continues included."""
+        return int(self.state.step)
+
+    @property
+    def diverged(self) -> bool:
+        return self.status == "diverged"
+
+    @property
+    def diverged_at(self) -> int | None:
+        """The number, from 0, of the step whose loss or result was not finite."""
+        return self.step if self.diverged else None
+
+    @property
+    def best_step(self) -> int | None:
+        """With `patience`, the step that `eval_params` comes from."""
+        best = self.state.best
+        return None if best is None or best.step < 0 else int(best.step)
+
+    def __repr__(self) -> str:
+        parts = [f"{self.status} at step {self.step}"]
+        if len(self.losses):
+            parts.append(f"loss {self.losses[0]:.4g} -> {self.losses[-1]:.4g}")
+        if self.state.best is not None and self.best_step is not None:
+            parts.append(f"best evaluation {self.state.best.evaluation:.4g} at step {self.best_step}")
+        elif len(self.evaluations):
+            parts.append(f"last evaluation {self.evaluations[-1]:.4g}")
+        return f"Run({', '.join(parts)})"
+
+    def to_dataframe(self) -> Any:
+        """One row a step, with its loss, its scalar metrics and any evaluation made after it."""
+        import jax
+
+        from gradx.core.extras import require
+        from gradx.training.leaves import leaf_name
+
+        steps = np.arange(self.step - len(self.losses), self.step) + 1
+        evaluations = np.full(len(steps), np.nan)
+        evaluations[np.searchsorted(steps, self.evaluation_steps)] = self.evaluations
+        columns = {"step": steps, "loss": self.losses, "evaluation": evaluations}
+        for path, column in jax.tree.leaves_with_path({"metrics": self.metrics}):
+            if column.ndim == 1:
+                columns[leaf_name(path)] = column
+        return require("pandas", "dataframe").DataFrame(columns)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the losses and evaluations, and returns the axes."""
+        from gradx.plot.sweeps import plot_run
+
+        return plot_run(self, ax)

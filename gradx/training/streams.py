@@ -1,0 +1,68 @@
+"""Minibatches from an iterable, loaded ahead of the step that needs them."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradx.training.batches import is_array, numeric_array
+from gradx.training.leaves import leaf_name
+
+END = object()
+
+
+def epochs(source: Iterable[Any], first_step: int, repeat: bool) -> Iterator[Any]:
+    """The source's batches, pass after pass if it can be iterated again. A list resumes at its step."""
+    offset = first_step % len(source) if isinstance(source, list) and source and repeat else 0
+    while True:
+        batches, empty = iter(source), True
+        for batch in itertools.islice(batches, offset, None):
+            empty = False
+            yield batch
+        if empty or not repeat or batches is source:
+            return
+        offset = 0
+
+
+def own_copy(batch: Any) -> Any:
+    """Loaders reuse their buffers, and a transfer to the CPU may keep pointing at them."""
+
+    def copy(path: tuple, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
+            return leaf.copy()
+        return numeric_array(f"A batch of data at {leaf_name(path)!r}", leaf).copy()
+
+    return jax.tree.map_with_path(copy, batch, is_leaf=is_array)
+
+
+class Prefetcher:
+    """Keeps `depth` batches on their way, and never takes more than `limit` from the iterator."""
+
+    def __init__(self, batches: Iterator[Any], place: Callable[[Any], Any], depth: int, limit: int) -> None:
+        self._batches, self._place, self._depth, self._left = batches, place, depth, limit
+        self._x64 = jax.enable_x64.value
+        self._thread = ThreadPoolExecutor(1, "gradx-prefetch")
+        self._coming: deque[Future] = deque()
+
+    def _load(self) -> Any:
+        with jax.enable_x64(self._x64):
+            batch = next(self._batches, END)
+            return batch if batch is END else self._place(own_copy(batch))
+
+    def take(self) -> Any:
+        """The next batch, or END. Whatever the iterator raised is raised here."""
+        if not self._depth:
+            return self._load()
+        while self._left and len(self._coming) <= self._depth:
+            self._coming.append(self._thread.submit(self._load))
+            self._left -= 1
+        return self._coming.popleft().result() if self._coming else END
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)

@@ -1,0 +1,60 @@
+"""A study run as a script, for tests that need a process to kill: `child.py FOLDER KINDS [PORT INDEX]`."""
+
+import functools
+import sys
+import time
+
+import jax
+import numpy as np
+
+import gradx
+from gradx.sweeps.ledger import Ledger
+from gradx.training.folder import Folder
+from tests.sweeps.problems import WIDE, sweep
+from tests.training.problems import evaluate, fit
+
+STUDIES = {
+    "fit": functools.partial(fit, steps=120, evaluate=evaluate, evaluate_every=7),
+    "halving": functools.partial(sweep, WIDE, seeds=2, strategy=gradx.halving(), chunk_size=4, workers=2),
+    "population": functools.partial(sweep, WIDE, strategy=gradx.population(15), chunk_size=4, workers=1),
+}
+
+
+def summary(result):
+    if isinstance(result, gradx.Run):
+        return [result.losses, result.evaluations, *jax.tree.leaves((result.params, result.state))]
+    return [
+        result.evaluations,
+        result.curves,
+        *result.hyperparams.values(),
+        *jax.tree.leaves(result.best.params),
+    ]
+
+
+def main(folder, kinds, port=None, index=None):
+    if port:
+        address = f"127.0.0.1:{port}"
+        options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(address, 2, int(index), **options)
+    save, record, steps = Folder.save, Ledger.record, []
+
+    def announced(self, arrays):
+        began = time.monotonic()
+        save(self, arrays)
+        print("saved", time.monotonic() - began, flush=True)
+
+    def counted(self, job, outcome):
+        steps.append((outcome.step - job.start) * len(job.points) * len(job.seeds))
+        record(self, job, outcome)
+
+    Folder.save, Ledger.record = announced, counted
+    for kind in kinds.split(","):
+        often = {"checkpoint_every": 10} if kind == "fit" else {"checkpoint_seconds": 0}
+        result = STUDIES[kind](checkpoint_dir=f"{folder}/{kind}", **often)
+        np.savez(f"{folder}/{kind}{index or ''}.npz", *summary(result))
+        print(kind, "took", sum(steps), "steps", flush=True)
+        steps.clear()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

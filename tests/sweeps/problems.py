@@ -1,0 +1,43 @@
+"""Sweeps of the regression problem. Each is made once, because compiling is most of the cost."""
+
+import functools
+
+import jax
+import numpy as np
+
+import gradx
+from tests.training.problems import DATA, evaluate, init, loss
+
+SPACE = gradx.grid(learning_rate=[0.001, 0.01, 0.05, 0.2, 1e6], momentum=[0.0, 0.6])
+WIDE = gradx.grid(learning_rate=np.geomspace(1e-4, 0.1, 9), momentum=[0.0, 0.3, 0.6])
+
+
+def sweep(space=SPACE, optimizer=gradx.sgd, **options):
+    defaults = {"steps": 45, "batch_size": 8, "evaluate": evaluate, "devices": jax.local_devices()[:1]}
+    return gradx.sweep(loss, init, optimizer, DATA, space, **defaults | options)
+
+
+def repeat(result, point, seed=0, steps=45):
+    values, key = result.trial(point, seed)
+    return gradx.fit(loss, init(key), gradx.sgd(**values), DATA, steps, 8, key=key, evaluate=evaluate)
+
+
+@functools.cache
+def exhaustive():
+    return sweep(seeds=3, key=4)
+
+
+@functools.cache
+def halved():
+    return sweep(WIDE, seeds=2, strategy=gradx.halving(), chunk_size=4)
+
+
+@functools.cache
+def evolved():
+    space = gradx.sample(8, learning_rate=gradx.log_uniform(1e-4, 3e3), momentum=[0.0, 0.3, 0.6])
+    return sweep(space, steps=60, strategy=gradx.population(interval=10))
+
+
+def numbers(result):
+    best = result.best
+    return result.evaluations, result.curves, result.steps, result.hyperparams, best.index, best.params

@@ -1,0 +1,81 @@
+"""Sweeps and `fit` on four simulated devices, which need a process of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import pytest
+
+import gradx
+from gradx.sweeps.chunks import Machine
+from gradx.sweeps.memory import Footprint
+from gradx.sweeps.programs import Program
+from tests.sweeps.problems import WIDE, numbers, sweep
+from tests.training.problems import DATA, PARAMS, X, Y, assert_close, compilations, evaluate, fit, loss
+
+
+def check_sweeps():
+    options = {"seeds": 2, "strategy": gradx.halving()}
+    alone = sweep(WIDE, **options)
+    with (
+        compilations() as names,
+        mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run,
+    ):
+        spread = sweep(WIDE, devices=None, **options)  # 27 points do not divide by 4.
+    assert_close(numbers(spread), numbers(alone))
+    assert len(names) == 3
+    assert len(run.call_args.args[0].chunk.devices) == 4
+    assert gradx.map_trials(lambda a: 2 * a, {"a": range(7)}).tolist() == list(range(0, 14, 2))
+
+
+def check_fit():
+    mesh, shardings = jax.make_mesh((4,), ("data",)), set()
+
+    def watched(params, batch):
+        jax.debug.inspect_array_sharding(
+            batch[0], callback=lambda found: shardings.add(found.shard_shape((8, 3)))
+        )
+        return loss(params, batch)
+
+    alone = fit(evaluate=evaluate)
+    run = gradx.fit(watched, PARAMS, gradx.sgd(0.05, momentum=0.5), DATA, 20, 8, evaluate=evaluate, mesh=mesh)
+    assert_close((run.params, run.losses, run.evaluations), (alone.params, alone.losses, alone.evaluations))
+    assert shardings == {(2, 3)}
+    assert len(run.params["w"].sharding.device_set) == 4
+    with pytest.raises(ValueError, match=r"batch_size is 6.*such as 4 or 8"):
+        fit(batch_size=6, mesh=mesh)
+    ragged = [(X[:8], Y[:8]), (X[8:11], Y[8:11])]
+    runs = [gradx.fit(loss, PARAMS, gradx.sgd(0.1), ragged, 6, mesh=where) for where in (mesh, None)]
+    assert_close(runs[0].params, runs[1].params)
+
+
+def test_four_devices_give_the_numbers_of_one():
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "tests.sweeps.test_devices"]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_chunks_fit_the_cache_on_a_cpu_and_the_memory_on_an_accelerator():
+    def trials_per_chunk(platform, trial_bytes):
+        device = SimpleNamespace(platform=platform, memory_stats=lambda: {"bytes_limit": 10**9})
+        footprint = Footprint(trial_bytes, 2 * trial_bytes)
+        machine, most = Machine((device,), 1, None, 10**10).within_memory(footprint, 0, "")
+        return machine.chunk(footprint, most, 1, [(10_000, 1000)]).points
+
+    assert trials_per_chunk("cpu", 10**6) <= 2
+    assert 1000 <= trials_per_chunk("cpu", 1000) <= 2100
+    assert trials_per_chunk("gpu", 10**6) == 250
+    with pytest.raises(MemoryError, match=r"One chunk of this study would need about 2\.0 GB"):
+        trials_per_chunk("gpu", 10**9)
+
+
+if __name__ == "__main__":
+    check_sweeps()
+    check_fit()

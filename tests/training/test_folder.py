@@ -1,0 +1,104 @@
+import itertools
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradx
+from tests.training.problems import DATA, PARAMS, X, Y, assert_same, contents, evaluate, fit, loss
+
+OPTIONS = {"evaluate": evaluate, "evaluate_every": 4, "patience": 50}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fit") / "a run é"
+    fit(steps=10, checkpoint_dir=folder, **OPTIONS)
+    return folder
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "copy")
+
+
+def test_a_run_resumes_and_can_be_made_longer(folder):
+    reports = []
+    run = fit(checkpoint_dir=folder, callback=reports.append, checkpoint_every=8, **OPTIONS)
+    assert [report.step for report in reports] == [12, 16, 20]
+    assert_same(vars(run), vars(fit(**OPTIONS)))
+    assert sorted(path.name for path in folder.iterdir()) == ["gradx.json", "snapshot-3"]
+
+
+def test_a_fresh_iterator_is_wound_forward_and_odd_leaves_come_back(tmp_path):
+    params = PARAMS | {
+        "w": jnp.zeros(3, jnp.bfloat16),
+        "key": jax.random.key(2),
+        "none": np.zeros(0, np.float32),
+    }
+
+    def train(steps, **options):
+        batches = itertools.cycle([(X[start : start + 8], Y[start : start + 8]) for start in range(0, 40, 8)])
+        return gradx.fit(loss, params, gradx.sgd(0.1), batches, steps, **options)
+
+    train(7, checkpoint_dir=tmp_path)
+    run, whole = train(12, checkpoint_dir=tmp_path), train(12)
+    assert run.params.pop("key") == whole.params.pop("key")
+    assert_same((run.params, run.state, run.losses), (whole.params, whole.state, whole.losses))
+
+
+def refused(folder, message, **change):
+    before = contents(folder)
+    arguments = {"loss_fn": loss, "params": PARAMS, "tx": gradx.sgd(0.05, momentum=0.5), "data": DATA}
+    arguments |= {"steps": 20, "batch_size": 8} | OPTIONS | change
+    with pytest.raises(gradx.CheckpointError, match=message):
+        gradx.fit(**arguments, checkpoint_dir=folder)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tx": gradx.sgd(0.05001, momentum=0.5)}, "differs in the optimizer"),
+        ({"data": (DATA[0], DATA[1] + 1), "key": 1}, "differs in key, data"),
+        ({"loss_fn": lambda params, batch: 1.0001 * loss(params, batch)}, "differs in loss_fn"),
+        ({"params": PARAMS | {"b": 1.0}, "batch_size": 4}, r"first params, batch_size \(8 there, 4 here\)"),
+        ({"steps": 5}, "a run of 10 steps"),
+    ],
+)
+def test_a_different_study_is_refused(folder, change, message):
+    refused(folder, message, **change)
+
+
+def test_a_rate_hidden_in_a_closure_counts_too(tmp_path):
+    fit(optax.sgd(0.1), checkpoint_dir=tmp_path, **OPTIONS)
+    refused(tmp_path, "differs in the optimizer", tx=optax.sgd(0.11))
+
+
+def test_damage_is_refused(folder):
+    manifest, snapshot = folder / "gradx.json", folder / "snapshot-1"
+    text = manifest.read_text()
+    for damaged, message in [
+        (text[:50], "cannot be read"),
+        (text.replace('"batch_size": 8', '"batch_size": 9'), "does not match its checksum"),
+        (json.dumps(json.loads(text) | {"version": 2}), "format version 2"),
+    ]:
+        manifest.write_text(damaged)
+        refused(folder, message)
+    manifest.write_text(text)
+    for path in snapshot.rglob("d/*"):
+        path.write_bytes(path.read_bytes()[::-1])
+    refused(folder, "is damaged")
+    manifest.unlink()
+    refused(folder, "no gradx.json")
+
+
+def test_a_folder_in_use_is_refused(folder):
+    fit(
+        checkpoint_dir=folder, callback=lambda report: refused(folder, "in use"), callback_every=20, **OPTIONS
+    )
+    assert json.loads((folder / "gradx.json").read_text())["snapshot"]["number"] == 2
