@@ -64,8 +64,11 @@ class _Subject:
         sets_step = jax.eval_shape(stage.init, _cast(self.params, jnp.bfloat16)).carry is not None
         return stage if sets_step else chain(stage, scale_by_learning_rate(0.01))
 
+    def update(self, tx: Any, params: Params, state: OptState, grads: Updates) -> tuple[Updates, OptState]:
+        return tx.update(grads, state, params, **self.extra(grads, params))
+
     def step(self, tx: Any, params: Params, state: OptState, grads: Updates) -> tuple[Params, OptState]:
-        updates, state = tx.update(grads, state, params, **self.extra(grads, params))
+        updates, state = self.update(tx, params, state, grads)
         return apply_updates(params, updates), state
 
     def scan(self, tx: Any, params: Params, state: OptState, grads: Updates) -> tuple[Params, OptState]:
@@ -119,11 +122,10 @@ def _types(subject: _Subject) -> None:
     mixed = _cast(subject.params, jnp.bfloat16, jnp.float32, jnp.float16)
     cases = [(subject.given, subject.params, subject.params), (subject.tx, mixed, _cast(mixed, jnp.float32))]
     for tx, params, grads in cases:
-        with jax.numpy_dtype_promotion("strict" if isinstance(tx, Stage) else "standard"):
-            with jax.numpy_rank_promotion("raise"):
-                state = jax.eval_shape(tx.init, params)
-                call = lambda g, s, p: tx.update(g, s, p, **subject.extra(g, p))  # noqa: B023, E731
-                result = jax.eval_shape(call, grads, state, params)
+        promotion = "strict" if isinstance(tx, Stage) else "standard"
+        with jax.numpy_dtype_promotion(promotion), jax.numpy_rank_promotion("raise"):
+            state = jax.eval_shape(tx.init, params)
+            result = jax.eval_shape(functools.partial(subject.update, tx), params, state, grads)
         chex.assert_trees_all_equal_shapes_and_dtypes(result, (params, state))
 
 
@@ -200,13 +202,13 @@ def _non_finite(subject: _Subject) -> None:
 
 
 def _odd_leaves(subject: _Subject) -> None:
-    """Empty, integer and `None` leaves, and leaves with no gradient, stay as they are. So does an empty tree."""
+    """It takes 0-d leaves and an empty tree. Empty, integer, `None` and gradient-less leaves stay as they are."""
     odd = {"empty": jnp.ones((0, 3)), "integer": jnp.int32(5), "none": None, "unused": jnp.ones(2)}
     no_grads = odd | {"integer": np.zeros((), jax.dtypes.float0), "unused": None}
-    tx, params = subject.tx, subject.params | odd
+    tx, params = subject.tx, subject.params | odd | {"scalar": jnp.float32(2)}
 
-    def step(params: Params, state: OptState, grads: Updates) -> Params:
-        params, state = subject.step(tx, params, state, grads | no_grads)
+    def step(params: Params, state: OptState, grads: Updates) -> Any:
+        params, state = subject.step(tx, params, state, grads | no_grads | {"scalar": 0.5})
         return params, eval_params(tx, state, params), state
 
     result = jax.jit(step)(params, tx.init(params), _index(_gradients(subject.params), 0))
@@ -276,8 +278,8 @@ def check_transformation(
 
     Args:
         tx: The transformation.
-        params: A small dict of float32 arrays, if `tx` names leaves. By default `dense/kernel`, `dense/bias`
-            and the scalar `gain`.
+        params: A small dict of float32 arrays, if `tx` names leaves. By default it has `dense/kernel`
+            and `dense/bias`.
         extra: From `(grads, params)` to extra keywords for `update`.
         only: The names of the `CHECKS` to run.
         skip: The names of those to leave out.
@@ -287,7 +289,7 @@ def check_transformation(
         check_choice(name, tuple(CHECKS), "check_transformation: a check")
     if params is None:
         kernel = np.random.default_rng(1).normal(size=(4, 3))
-        params = {"dense": {"kernel": kernel, "bias": np.array([0.5, -1.0, 2.0])}, "gain": np.array(1.5)}
+        params = {"dense": {"kernel": kernel, "bias": np.array([0.5, -1.0, 2.0])}}
     if not isinstance(params, dict):
         raise TypeError(f"check_transformation: params must be a dict, but is a {type(params).__name__}.")
     subject = _Subject(tx, _cast(params, jnp.float32), extra or (lambda grads, params: {}))

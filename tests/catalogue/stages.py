@@ -68,10 +68,10 @@ ENTRIES = [
     rule("stateless", static={"f": halve_all}),
     rule("stateless_with_tree_map", static={"f": halve}),
     rule("zero_nans"),
-    rule("freeze", static={"mask": "gain"}),
+    rule("freeze", static={"mask": "*bias"}),
     after_adam("keep_params_nonnegative", gradx.keep_params_nonnegative, {}, refuses=NO_ORDER),
     after_adam("scale_by_path", lambda factor: gradx.scale_by_path({"*kernel": factor}), {"factor": 0.3}),
-    after_adam("layerwise_decay", partial(gradx.layerwise_decay, layers=["dense/*"]), {"layer_decay": 0.7}),
+    after_adam("layerwise_decay", partial(gradx.layerwise_decay, layers=["*kernel"]), {"layer_decay": 0.7}),
     Entry(
         "scale_by_schedule",
         scheduled,

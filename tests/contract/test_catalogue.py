@@ -16,7 +16,6 @@ every_entry = pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entr
 
 PARAMS = {
     "dense": {"kernel": np.random.default_rng(2).normal(size=(4, 3)), "bias": np.array([0.6, 1.3, -0.8])},
-    "gain": np.array(1.1),
 }
 
 
