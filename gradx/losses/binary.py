@@ -1,0 +1,70 @@
+"""Losses for independent yes-or-no predictions, entry by entry."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradx.core.ranges import NONNEGATIVE, UNIT, check_range
+from gradx.losses.inputs import paired, require_floats, spread
+from gradx.losses.logspace import weighted
+
+
+@jax.jit
+def hinge_loss(predictor_outputs: ArrayLike, targets: ArrayLike) -> Array:
+    """`max(0, 1 - predictor_outputs * targets)`, for targets of -1 and 1."""
+    outputs, signs = paired("hinge_loss", predictor_outputs=predictor_outputs, targets=targets)
+    return jnp.maximum(0, 1 - outputs * signs)
+
+
+@jax.jit
+def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """The cross-entropy of `sigmoid(logits)` against `labels`, which are probabilities or booleans.
+
+    An infinite logit costs 0 if its label agrees with it, and infinity otherwise.
+    """
+    require_floats("sigmoid_binary_cross_entropy", logits=logits)
+    return _cross_entropy(*paired("sigmoid_binary_cross_entropy", logits=logits, labels=labels))[0]
+
+
+def sigmoid_focal_loss(
+    logits: ArrayLike, labels: ArrayLike, *, alpha: ArrayLike | None = None, gamma: ArrayLike = 2.0
+) -> Array:
+    """Binary cross-entropy that plays down the examples already classified well (Lin et al., 2017).
+
+    Args:
+        logits: Log-odds of the positive class.
+        labels: Probabilities of the positive class, or booleans.
+        alpha: The weight of positive labels; negative ones get `1 - alpha`. None gives both a weight of 1.
+        gamma: Each loss is multiplied by the probability of a wrong answer, raised to this power.
+    """
+    if alpha is not None:
+        check_range(alpha, UNIT, "sigmoid_focal_loss: `alpha`")
+    check_range(gamma, NONNEGATIVE, "sigmoid_focal_loss: `gamma`")
+    return _focal_loss(logits, labels, alpha, gamma)
+
+
+@jax.jit
+def _focal_loss(logits: ArrayLike, labels: ArrayLike, alpha: ArrayLike | None, gamma: ArrayLike) -> Array:
+    name = "sigmoid_focal_loss"
+    require_floats(name, logits=logits)
+    logits, labels = paired(name, logits=logits, labels=labels)
+    entropy, odds, dissent = _cross_entropy(logits, labels)
+    wrong = (dissent + (1 - dissent) * odds) / (1 + odds)
+    focus = jnp.exp(spread(name, "gamma", gamma, logits) * jnp.log(jnp.where(wrong == 0, 1, wrong)))
+    # So far out the focus is flat, and its zero slope must not meet an infinite entropy.
+    focus = jnp.where(entropy > 1e30, jax.lax.stop_gradient(focus), focus)
+    if alpha is None:
+        return focus * entropy
+    alpha = spread(name, "alpha", alpha, logits)
+    return weighted(alpha * labels + (1 - alpha) * (1 - labels), focus * entropy)
+
+
+def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array, Array]:
+    """The cross-entropy, the odds of the less likely answer, and the label's weight on that answer."""
+    # One comparison picks both branches, so derivatives of every order are right at 0 too.
+    positive = logits > 0
+    margin = jnp.where(positive, logits, -logits)
+    dissent = jnp.where(positive, 1 - labels, labels)
+    odds = jnp.exp(-margin)
+    return jnp.log1p(odds) + weighted(dissent, margin), odds, dissent

@@ -1,0 +1,213 @@
+"""Euclidean projections: the nearest point of a convex set, for a whole pytree taken as one vector.
+
+Apply one to the params after `apply_updates` to keep them in the set. Arithmetic is float32 at least, and
+float leaves keep their types.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
+
+from gradx.core.entry import lenient_promotion
+from gradx.core.norms import global_norm
+from gradx.core.numerics import sign, sqrt
+from gradx.core.ranges import LIMIT, NONNEGATIVE, check_range
+from gradx.losses.inputs import known, spread
+from gradx.vocabulary import explain_missing
+
+__all__ = [
+    "projection_box",
+    "projection_l1_ball",
+    "projection_l2_ball",
+    "projection_linf_ball",
+    "projection_non_negative",
+    "projection_simplex",
+]
+
+__getattr__ = explain_missing(__name__)
+
+
+@jax.jit
+def projection_non_negative(tree: Any) -> Any:
+    """Replace negative entries with 0."""
+    return jax.tree.map(lambda leaf: jax.nn.relu(_ordered("projection_non_negative", leaf)), tree)
+
+
+def projection_box(tree: Any, lower: Any, upper: Any) -> Any:
+    """Clip each entry to `[lower, upper]`.
+
+    Each bound is a number, or a tree (or a prefix of one) of numbers or arrays. None leaves that side open.
+    """
+    lower, upper = _for_each_leaf("lower", lower, tree), _for_each_leaf("upper", upper, tree)
+    projected = _box(tree, lower, upper)
+    for low, high in zip(map(known, lower), map(known, upper), strict=True):
+        if low is not None and high is not None and not (low <= high).all():
+            raise ValueError(
+                f"projection_box: `lower` must not exceed `upper`, but they hold {low} and {high}."
+            )
+    return projected
+
+
+def projection_linf_ball(tree: Any, scale: ArrayLike = 1) -> Any:
+    """Clip each entry to `[-scale, scale]`."""
+    check_range(scale, LIMIT, "projection_linf_ball: `scale`")
+    return _linf_ball(tree, scale)
+
+
+def projection_l2_ball(tree: Any, scale: ArrayLike = 1) -> Any:
+    """Shrink the tree to a Euclidean norm of `scale`, if its norm is greater."""
+    check_range(scale, LIMIT, "projection_l2_ball: `scale`")
+    return _l2_ball(tree, scale)
+
+
+def projection_l1_ball(tree: Any, scale: ArrayLike = 1) -> Any:
+    """The nearest tree whose absolute values sum to `scale` or less. Small entries become exactly 0."""
+    check_range(scale, LIMIT, "projection_l1_ball: `scale`")
+    return _l1_ball(tree, scale)
+
+
+def projection_simplex(tree: Any, scale: ArrayLike = 1) -> Any:
+    """The nearest tree whose entries are non-negative and sum to `scale`.
+
+    Entries of -inf become 0, and entries of +inf share the sum.
+    """
+    check_range(scale, NONNEGATIVE, "projection_simplex: `scale`")
+    return _simplex(tree, scale)
+
+
+@jax.jit
+def _box(tree: Any, lower: list[Array | None], upper: list[Array | None]) -> Any:
+    leaves, layout = jax.tree.flatten(tree)
+    return jax.tree.unflatten(layout, map(partial(_clip, "projection_box"), leaves, lower, upper))
+
+
+@jax.jit
+def _linf_ball(tree: Any, scale: Array) -> Any:
+    _require_scalar("projection_linf_ball", scale)
+    return jax.tree.map(lambda leaf: _clip("projection_linf_ball", leaf, -scale, scale), tree)
+
+
+@jax.jit
+def _l2_ball(tree: Any, scale: Array) -> Any:
+    leaves, layout = jax.tree.flatten(tree)
+    wide, scale = _in_one_precision("projection_l2_ball", leaves, scale)
+    sizes = [jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf for leaf in wide]
+    # The norm of finite entries can overflow, and its reciprocal underflow. Its root does neither.
+    norm = global_norm(sizes)
+    root = jax.lax.cond(
+        jnp.isinf(norm),
+        lambda: sqrt(global_norm([size * 2.0**-32 for size in sizes])) * 2.0**16,
+        lambda: sqrt(norm),
+    )
+    inside = norm <= scale.astype(norm.dtype)
+    root = jnp.where(inside, 1, root).astype(scale.dtype)
+    first, second = 1 / root, jnp.where(inside, 1, scale) / root
+    shrunk = [leaf * first.astype(leaf.dtype) * second.astype(leaf.dtype) for leaf in wide]
+    return jax.tree.unflatten(layout, map(_stored_like, shrunk, leaves))
+
+
+@jax.jit
+def _l1_ball(tree: Any, scale: Array) -> Any:
+    def project(vector: Array, scale: Array) -> Array:
+        def shrink() -> Array:
+            with lenient_promotion():
+                return sign(vector) * _onto_simplex(jnp.abs(vector), scale)
+
+        return jax.lax.cond(jnp.sum(jnp.abs(vector)) <= scale, lambda: vector, shrink)
+
+    return _as_vector("projection_l1_ball", project, tree, scale)
+
+
+@jax.jit
+def _simplex(tree: Any, scale: Array) -> Any:
+    tree = jax.tree.map(partial(_ordered, "projection_simplex"), tree)
+    return _as_vector("projection_simplex", _onto_simplex, tree, scale)
+
+
+def _onto_simplex(vector: Array, scale: Array) -> Array:
+    """`max(vector - level, 0)`, at the level where that sums to `scale`.
+
+    Michelot's (1986) iteration finds the entries that stay positive in a few passes, far sooner than a sort.
+    """
+    peak = jnp.max(jax.lax.stop_gradient(vector))
+    # Entries that dwarf `scale` would round it away, so measure them from their peak.
+    origin = jnp.where(jnp.abs(peak) > 2 * scale, peak, 0)
+    vector = jnp.where(jnp.isinf(peak) & (vector == peak), 0, vector - origin)
+    peak = jnp.where(origin == 0, peak, 0)
+
+    def level_for(kept: Array, vector: Array, scale: Array) -> Array:
+        return (jnp.sum(jnp.where(kept, vector, 0)) - scale) / jnp.sum(kept, dtype=vector.dtype)
+
+    fixed_vector, fixed_scale = jax.lax.stop_gradient((vector, scale))
+
+    def above(level: Array) -> Array:
+        return ~((fixed_vector <= level) & (fixed_vector < peak))  # Keeps the peak, and NaN.
+
+    def raise_level(levels: tuple[Array, Array]) -> tuple[Array, Array]:
+        return levels[1], level_for(above(levels[1]), fixed_vector, fixed_scale)
+
+    start = raise_level((peak, peak - fixed_scale))
+    level, _ = jax.lax.while_loop(lambda levels: levels[1] > levels[0], raise_level, start)
+    kept = above(level)
+    # Measured from the least kept entry the level is small, so its rounding does not add up.
+    vector -= jnp.min(jnp.where(kept, fixed_vector, peak))
+    excess = vector - level_for(kept, vector, scale)
+    return jnp.where(~kept | (excess < 0), 0, excess)
+
+
+def _as_vector(name: str, project: Callable[[Array, Array], Array], tree: Any, scale: Array) -> Any:
+    """Apply `project(vector, scale)` to all the entries of the tree, in one vector."""
+    leaves, layout = jax.tree.flatten(tree)
+    wide, scale = _in_one_precision(name, leaves, scale)
+    vector, unravel = ravel_pytree(wide)
+    projected = unravel(project(vector, scale)) if vector.size else wide
+    return jax.tree.unflatten(layout, map(_stored_like, projected, leaves))
+
+
+def _in_one_precision(name: str, leaves: list[Array], scale: Array) -> tuple[list[Array], Array]:
+    _require_scalar(name, scale)
+    with lenient_promotion():
+        dtype = jnp.result_type(jnp.float32, *leaves)
+    return [leaf.astype(dtype) for leaf in leaves], scale.astype(jnp.finfo(dtype).dtype)
+
+
+def _require_scalar(name: str, scale: Array) -> None:
+    if scale.ndim:
+        raise ValueError(f"{name}: `scale` must be a scalar, but it has shape {scale.shape}.")
+
+
+def _stored_like(value: Array, leaf: Array) -> Array:
+    value = value if jnp.iscomplexobj(leaf) else value.real
+    return value.astype(leaf.dtype) if jnp.issubdtype(leaf.dtype, jnp.inexact) else value
+
+
+def _ordered(name: str, leaf: Array) -> Array:
+    if jnp.iscomplexobj(leaf):
+        raise TypeError(f"{name}: complex numbers have no order. Project the real and imaginary parts apart.")
+    return leaf
+
+
+def _clip(name: str, leaf: Array, lower: Array | None, upper: Array | None) -> Array:
+    leaf = _ordered(name, leaf)
+    if not jnp.issubdtype(leaf.dtype, jnp.floating):
+        with lenient_promotion():
+            leaf = leaf.astype(jnp.result_type(*jax.tree.leaves((leaf, lower, upper))))
+    bounds = {"lower": lower, "upper": upper}
+    return jnp.clip(
+        leaf, *(None if bound is None else spread(name, side, bound, leaf) for side, bound in bounds.items())
+    )
+
+
+def _for_each_leaf(side: str, bound: Any, tree: Any) -> list[Any]:
+    bounds, layout = jax.tree.flatten(bound, is_leaf=lambda node: node is None)
+    try:
+        subtrees = layout.flatten_up_to(tree)  # type: ignore[attr-defined]
+    except ValueError as error:
+        raise ValueError(f"projection_box: `{side}` must be a number or be laid out like `tree`.") from error
+    return [value for value, subtree in zip(bounds, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]

@@ -1,0 +1,159 @@
+"""Projections agree with Optax's on ordinary trees, and with closed forms at the edges."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy import inf, nan
+
+from gradx import projections
+from gradx.projections import (
+    projection_box,
+    projection_l1_ball,
+    projection_l2_ball,
+    projection_linf_ball,
+    projection_simplex,
+)
+
+SCALED = [projection_l1_ball, projection_l2_ball, projection_linf_ball, projection_simplex]
+
+
+@pytest.fixture(autouse=True)
+def strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+def floats(values):
+    return np.array(values, np.float32)
+
+
+def draw_tree(rng):
+    return {"w": floats(rng.normal(size=(2, 3))), "b": [floats(rng.normal()), None]}
+
+
+def with_pullback(project):
+    @jax.jit
+    def run(cotangent, *args):
+        projected, pullback = jax.vjp(project, *args)
+        return projected, pullback(cotangent)
+
+    return run
+
+
+@pytest.mark.parametrize("name", projections.__all__)
+def test_agrees_with_optax(name):
+    ours, theirs = getattr(projections, name), getattr(optax.projections, name)
+    described = [
+        [(p.name, p.default) for p in inspect.signature(f).parameters.values()] for f in (ours, theirs)
+    ]
+    assert described[0] == described[1]
+    scaled = ours in SCALED
+    ours, theirs = with_pullback(ours), with_pullback(theirs)
+    rng = np.random.default_rng(0)
+    for scale in np.geomspace(0.05, 20, 12, dtype=np.float32):
+        arguments = [draw_tree(rng), draw_tree(rng)] + [scale] * scaled
+        if name == "projection_box":
+            lower = draw_tree(rng)
+            arguments += [lower, jax.tree.map(lambda leaf, width=scale: leaf + width, lower)]
+        found = ours(*arguments)
+        with jax.numpy_dtype_promotion("standard"):
+            expected = theirs(*arguments)
+        assert jax.tree.structure(found) == jax.tree.structure(expected)
+        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_allclose(a, b, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("project", "vector", "scale", "expected"),
+    [
+        (projection_l2_ball, [3e30, -4e30, 0], 1, [0.6, -0.8, 0]),
+        (projection_l2_ball, [2.4e38, 3.2e38, 0], 1, [0.6, 0.8, 0]),
+        (projection_l2_ball, [3e-30, 4e-30, 0], 1e-30, [6e-31, 8e-31, 0]),
+        (projection_l2_ball, [0, 0, 0], 0, [0, 0, 0]),
+        (projection_l2_ball, [0, 0, 0], 1, [0, 0, 0]),
+        (projection_l2_ball, [1, 2, 3], inf, [1, 2, 3]),
+        (projection_simplex, [1e30, 1e30, -3e38], 1, [0.5, 0.5, 0]),
+        (projection_simplex, [1e7, 1e7 + 1, 0], 2, [0.5, 1.5, 0]),
+        (projection_simplex, [0, -inf, 0.5], 1, [0.25, 0, 0.75]),
+        (projection_simplex, [inf, 5, inf], 1, [0.5, 0, 0.5]),
+        (projection_simplex, [1, 2, 3], 0, [0, 0, 0]),
+        (projection_simplex, [1, 2, 3], 1e-30, [0, 0, 1e-30]),
+        (projection_l1_ball, [3e38, -3e38, 1], 1, [0.5, -0.5, 0]),
+        (projection_l1_ball, [1, -2, 0], 0, [0, 0, 0]),
+        (projection_l1_ball, [0, 0, 0], 1, [0, 0, 0]),
+        (projection_l1_ball, [1, 2, 3], inf, [1, 2, 3]),
+    ],
+)
+def test_edges(project, vector, scale, expected):
+    found, pullback = jax.vjp(project, floats(vector), floats(scale))
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+    assert all(np.isfinite(gradient).all() for gradient in pullback(floats([1, 2, 4])))
+
+
+@pytest.mark.parametrize("project", SCALED)
+def test_nan_is_not_hidden(project):
+    assert np.isnan(project(floats([nan, 2, 3]), floats(1))[0])
+
+
+def test_simplex_meets_the_optimality_conditions():
+    rng = np.random.default_rng(0)
+    size = 20_000
+    rows = [
+        rng.normal(size=size),
+        rng.uniform(size=size) / size,
+        rng.integers(3, size=size),
+        rng.pareto(1, size),
+    ]
+    rows.append(np.append(rng.uniform(size=size - 1) / size, 0.5))
+    rows = floats(rows)
+    for row, point in zip(rows, np.asarray(jax.vmap(projection_simplex)(rows), float), strict=True):
+        assert point.min() >= 0 and point.sum() == pytest.approx(1, abs=1e-5)
+        level = np.median((row - point)[point > 0])
+        np.testing.assert_allclose(point, np.maximum(row - level, 0), atol=1e-7)
+
+
+@pytest.mark.parametrize("project", SCALED)
+def test_16_bit_leaves_keep_their_types_and_get_float32_arithmetic(project):
+    tree = [np.full(400, 300, np.float16), np.full(400, 300, jnp.bfloat16), np.zeros(0, np.float32)]
+    entry = {projection_l2_ball: 200 / 800**0.5, projection_linf_ball: 200}.get(project, 0.25)
+    for found, leaf in zip(project(tree, 200), tree, strict=True):
+        np.testing.assert_array_equal(found, np.full_like(leaf, entry), strict=True)
+    assert project({}) == {}
+
+
+def test_complex_and_integer_leaves():
+    np.testing.assert_allclose(projection_l2_ball(np.array([3j, 4])), [0.6j, 0.8], rtol=1e-6)
+    np.testing.assert_allclose(projection_l1_ball(np.array([3j, -4]), 3), [1j, -2], rtol=1e-6)
+    np.testing.assert_allclose(projection_l2_ball(np.array([3, 4])), [0.6, 0.8], rtol=1e-6)
+    np.testing.assert_allclose(projection_simplex(np.array([1, 1])), [0.5, 0.5])
+    np.testing.assert_allclose(projection_box(np.array([0, 5]), 0.5, 2), [0.5, 2])
+
+
+def test_box_takes_numbers_prefixes_and_open_sides():
+    tree = {"a": [floats([-3, 3]), floats(2)], "b": floats([-3, 3])}
+    found = projection_box(tree, -1, {"a": 1, "b": None})
+    assert jax.tree.map(np.ndarray.tolist, jax.device_get(found)) == {"a": [[-1, 1], 1], "b": [-1, 3]}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        *((lambda x, project=project: project(x, -1), "`scale` must be in") for project in SCALED),
+        *(
+            (lambda x, project=project: project(x, np.ones((3, 1))), "`scale`.* has shape")
+            for project in SCALED
+        ),
+        (lambda x: projection_box(x, 1, 0), "`lower` must not exceed `upper`"),
+        (lambda x: projection_box(x, np.zeros((3, 1)), 1), r"`lower` has shape \(3, 1\)"),
+        (lambda x: projection_box({"a": x}, 0, {"b": 1}), "`upper` must be a number or be laid out"),
+        (lambda x: projection_box(1j * x, 0, 1), "no order"),
+        (lambda x: projection_simplex(1j * x), "no order"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(np.ones(3, np.float32))
