@@ -1,6 +1,6 @@
 """Gradient transformations for JAX, with compiled training loops and sweeps."""
 
-from gradx import losses, schedules, tree, tree_utils, vocabulary
+from gradx import conventions, losses, projections, schedules, tree, tree_utils, vocabulary
 from gradx.core import *
 from gradx.losses import *
 from gradx.modern import *

@@ -1,5 +1,6 @@
 """Euclidean norms that neither overflow nor underflow, and the test for non-finite entries."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import jax.numpy as jnp
 
 from gradx.core.numerics import abs_square, divide, sqrt
 from gradx.core.types import Array
+
+# Leaves of this many entries cost more in memory traffic than in calls.
+LARGE = 2**14
 
 
 def norm(x: Array, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Array:
@@ -44,23 +48,32 @@ def _global_norm(leaves: list[Array]) -> Array:
     info = jnp.finfo(leaves[0].dtype)
     shift, smallest_accurate = 2.0 ** (info.maxexp * 5 // 8), 2.0 ** (-info.maxexp * 9 // 16)
 
+    # Leaves of one shape would share a broadcast scale, which XLA then writes out in full. So large ones
+    # each read their own copy of it.
+    seen: collections.Counter[tuple[int, ...]] = collections.Counter()
+    copies = []
+    for leaf in leaves:
+        copies.append(seen[leaf.shape])
+        seen[leaf.shape] += leaf.size >= LARGE
+
     def sum_squares(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        scale = loop[1]
-        total: Any = sum(_scaled_squares(leaf, scale) for leaf in leaves)
+        scales = loop[1]
+        own = jnp.unstack(scales)
+        total: Any = sum(_scaled_squares(leaf, own[copy]) for leaf, copy in zip(leaves, copies, strict=True))
         rescale = jnp.where(total > info.max, 1 / shift, jnp.where(total < smallest_accurate, shift, 1))
-        again = (scale == 1) & (rescale != 1)
-        return again, jnp.where(again, rescale.astype(info.dtype), scale), total
+        again = (own[0] == 1) & (rescale != 1)
+        return again, jnp.where(again, rescale.astype(info.dtype), scales), total
 
     # Made from a leaf, so that inside `shard_map` the loop's values vary over the same axes as the data.
     one = jnp.ones_like(leaves[0], info.dtype, shape=())
-    _, scale, total = jax.lax.while_loop(lambda loop: loop[0], sum_squares, (one == 1, one, one))
-    return jnp.sqrt(total) / scale
+    first = one == 1, jnp.broadcast_to(one, (max(copies) + 1,)), one
+    _, scales, total = jax.lax.while_loop(lambda loop: loop[0], sum_squares, first)
+    return jnp.sqrt(total) / scales[0]
 
 
 @jax.jit
 def _scaled_squares(leaf: Array, scale: Array) -> Array:
-    # Without the barrier, leaves of one shape share the broadcast scale, and XLA writes it out in full.
-    return jnp.sum(abs_square(leaf * jax.lax.optimization_barrier(scale)))
+    return jnp.sum(abs_square(leaf * scale))
 
 
 @_global_norm.defjvp

@@ -44,12 +44,18 @@ def abs_square(x: Array) -> Array:
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
 
 
+def largest_squarable(dtype: Any) -> float:
+    """A size at which a few squares can still be added: about 2e18 in float32."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 3)
+
+
 def saturate(x: Array) -> Array:
-    """Limit entries so that a few of their squares can be added: to about 2e18 in float32."""
-    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 3)
+    """Limit entries to `largest_squarable`. An infinity becomes NaN: hiding it would stall the entry unseen."""
+    limit = largest_squarable(x.dtype)
     if jnp.iscomplexobj(x):
         return x * (limit / jnp.maximum(jnp.abs(x), limit))
-    return jnp.clip(x, -limit, limit)
+    below = jnp.where(x < limit, x, limit)
+    return jnp.where(below > -limit, below, -limit) + (x - x)
 
 
 def below_overflow(total: Array) -> Array:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from gradx.core import precision
 from gradx.core.context import Context, each
 from gradx.core.module import Module, Spec
+from gradx.core.norms import LARGE
 from gradx.core.numerics import Decay, gathered_mass, saturate
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Leaves
@@ -206,6 +207,38 @@ class Elementwise(Rule):
 
 class PerLeaf(Rule):
     """A rule that reduces over one leaf, such as a trust ratio."""
+
+
+class LeafScale(Stage):
+    """A rule that multiplies each leaf by one factor, which depends on that leaf alone."""
+
+    reads_params: ClassVar[bool] = False
+
+    def factor(self, grad: Array, param: Any) -> Array:
+        """The factor, which is not negative. Hyperparameters are scalars here, as in a `Rule`."""
+        raise NotImplementedError
+
+    def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
+        params = ctx.params(self.title) if self.reads_params else [None] * len(updates)
+        resolved = functools.cache(lambda dtype: resolve(self, ctx.count, dtype))
+        results, previous = [], jnp.zeros((), ctx.dtype)
+        for grad, param in zip(updates, params, strict=True):
+            if grad is not None:
+                rule, large = resolved(jnp.finfo(grad.dtype).dtype), grad.size >= LARGE
+                grad, factor = _scale_leaf(rule, grad, param, previous if large else None)
+                previous = factor if large else previous
+            results.append(grad)
+        return results, None
+
+
+@jax.jit
+def _scale_leaf(rule: LeafScale, grad: Array, param: Any, previous: Array | None) -> tuple[Array, Array]:
+    if previous is not None:
+        # The divisor is always 1, but it makes this leaf wait for the last. Otherwise XLA writes out every
+        # leaf's incoming update before it reduces any. It would rewrite a scalar divisor, and undo that.
+        grad = grad / jnp.where(previous < 0, grad, 1)
+    factor = rule.factor(grad, param)
+    return grad * factor, factor
 
 
 class TreeScale(Stage):

@@ -10,7 +10,7 @@ from gradx.core.context import Context
 from gradx.core.module import hyper
 from gradx.core.numerics import divide
 from gradx.core.ranges import LIMIT, check_range
-from gradx.core.rule import At, Elementwise, PerLeaf, TreeScale
+from gradx.core.rule import At, Elementwise, LeafScale, PerLeaf, TreeScale
 from gradx.core.types import Array, ArrayTree, Hyper, Scalar
 
 
@@ -40,13 +40,13 @@ class clip_by_global_norm(TreeScale):
         return shrinkage(norm, self.max_norm)
 
 
-class clip_by_block_rms(PerLeaf):
+class clip_by_block_rms(LeafScale):
     """Scale each leaf so that its root mean square is at most `threshold`."""
 
     threshold: Hyper = hyper(within=LIMIT)
 
-    def emit(self, grad: Array, slots: None, at: At) -> Array:
-        return grad * shrinkage(norms.rms(grad), self.threshold)
+    def factor(self, grad: Array, param: None) -> Array:
+        return shrinkage(norms.rms(grad), self.threshold)
 
 
 class adaptive_grad_clip(PerLeaf):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import Decay, abs_square, below_overflow, divide, ema, sqrt
+from gradx.core.numerics import Decay, abs_square, below_overflow, divide, ema, largest_squarable, saturate, sqrt
 from gradx.core.precision import real_like, reduced_like
 from gradx.core.ranges import ANY, UNIT, check_size
 from gradx.core.rule import At, PerLeaf
@@ -20,9 +20,10 @@ class FactoredState(NamedTuple):
     v: Any
 
 
-def _mean(squares: Array, axis: int) -> Array:
-    # Weighted before the sum, which could overflow.
-    return jnp.sum(squares * (1 / max(squares.shape[axis], 1)), axis)
+def _mean_square(grad: Array, axis: int) -> Array:
+    # Limited after the sum, since XLA would write out a saturated copy of the gradient to reduce it.
+    mean = jnp.sum(abs_square(grad), axis) / max(grad.shape[axis], 1)
+    return jnp.minimum(mean, largest_squarable(grad.dtype) ** 2)
 
 
 class scale_by_factored_rms(PerLeaf):
@@ -38,8 +39,6 @@ class scale_by_factored_rms(PerLeaf):
     min_dim_size_to_factor: int = 128
     epsilon: Hyper = hyper(1e-30)
     decay_rate_fn: Callable[[Any, Any], Any] | None = None
-
-    squares_gradient = True
 
     def validate(self) -> None:
         check_size(self.min_dim_size_to_factor, "min_dim_size_to_factor", least=0)
@@ -68,20 +67,20 @@ class scale_by_factored_rms(PerLeaf):
 
     def advance(self, grad: Array, slots: FactoredState, at: At) -> FactoredState:
         if not (axes := self._factored_axes(grad.shape)):
-            return slots._replace(v=ema(slots.v, abs_square(grad) + self.epsilon, at.common))
+            return slots._replace(v=ema(slots.v, abs_square(saturate(grad)) + self.epsilon, at.common))
         v_col, v_row = (
-            ema(average, _mean(abs_square(grad), axis) + self.epsilon, at.common)
+            ema(average, _mean_square(grad, axis) + self.epsilon, at.common)
             for average, axis in zip((slots.v_col, slots.v_row), axes, strict=True)
         )
         return slots._replace(v_row=v_row, v_col=v_col)
 
     def emit(self, grad: Array, slots: FactoredState, at: At) -> Array:
         if not (axes := self._factored_axes(grad.shape)):
-            return divide(grad, sqrt(slots.v))
+            return divide(saturate(grad), sqrt(slots.v))
         shorter, longer = axes
         rows, columns = jnp.expand_dims(slots.v_row, longer), jnp.expand_dims(slots.v_col, shorter)
-        overall = jnp.expand_dims(_mean(rows, shorter), shorter)
-        return grad * divide(1, sqrt(columns)) * divide(sqrt(overall), sqrt(rows))
+        overall = jnp.sum(rows / max(grad.shape[shorter], 1), shorter, keepdims=True)
+        return saturate(grad) * divide(1, sqrt(columns)) * divide(sqrt(overall), sqrt(rows))
 
 
 class ScaleBySM3State(NamedTuple):

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from gradx.core import norms
 from gradx.core.context import Context
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import divide, ema, saturate, sqrt
+from gradx.core.numerics import below_overflow, divide, ema, saturate, sqrt
 from gradx.core.precision import slot_like, storage_dtype
 from gradx.core.ranges import ANY, LIMIT, UNIT, check_choice
-from gradx.core.rule import At, PerLeaf, TreeScale
+from gradx.core.rule import At, LeafScale, PerLeaf, TreeScale
 from gradx.core.types import Array, Hyper
 
 
-class scale_by_trust_ratio(PerLeaf):
+class scale_by_trust_ratio(LeafScale):
     """Give each leaf's update the norm of its param, times `trust_coefficient` (You et al., 2017).
 
     Both norms are raised to `min_norm`. If either is zero, the update passes unchanged.
@@ -26,30 +26,28 @@ class scale_by_trust_ratio(PerLeaf):
 
     reads_params = True
 
-    def emit(self, grad: Array, slots: None, at: At) -> Array:
-        size, length = (jnp.maximum(norms.norm(x), self.min_norm) for x in (at.param, grad))
-        degenerate = (size == 0) | (length == 0)
-        # Divide first: the ratio alone may overflow where the result does not.
-        unit = divide(grad, jnp.where(degenerate, 1, length + self.eps))
-        return unit * jnp.where(degenerate, 1, self.trust_coefficient * size)
+    def factor(self, grad: Array, param: Array) -> Array:
+        size, length = (jnp.maximum(norms.norm(x), self.min_norm) for x in (param, grad))
+        ratio = below_overflow(divide(self.trust_coefficient * size, length + self.eps))
+        return jnp.where((size == 0) | (length == 0), 1, ratio)
 
 
-class scale_by_param_block_norm(PerLeaf):
+class scale_by_param_block_norm(LeafScale):
     """Multiply each leaf's update by its param's norm, or by `min_scale` if that is larger."""
 
     min_scale: Hyper = hyper(1e-3)
 
     reads_params = True
 
-    def emit(self, grad: Array, slots: None, at: At) -> Array:
-        return grad * jnp.maximum(norms.norm(at.param), self.min_scale)
+    def factor(self, grad: Array, param: Array) -> Array:
+        return jnp.maximum(norms.norm(param), self.min_scale)
 
 
 class scale_by_param_block_rms(scale_by_param_block_norm):
     """Multiply each leaf's update by its param's root mean square, or by `min_scale` if that is larger."""
 
-    def emit(self, grad: Array, slots: None, at: At) -> Array:
-        return grad * jnp.maximum(norms.rms(at.param), self.min_scale)
+    def factor(self, grad: Array, param: Array) -> Array:
+        return jnp.maximum(norms.rms(param), self.min_scale)
 
 
 class ScaleByNovogradState(NamedTuple):
