@@ -65,7 +65,7 @@ def with_gradient(fn):
     def total(*args):
         outputs = jax.tree.leaves(fn(*args))
         if fn.__name__.startswith("projection"):  # The plain sum of a point on the simplex is constant.
-            outputs = [jnp.square(output) for output in outputs]
+            outputs = [output**3 for output in outputs]
         return sum(output.sum() for output in outputs)
 
     return jax.jit(jax.value_and_grad(total))

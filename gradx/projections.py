@@ -16,9 +16,9 @@ from jax.typing import ArrayLike
 
 from gradx.core.entry import lenient_promotion
 from gradx.core.norms import global_norm
-from gradx.core.numerics import sign, sqrt
+from gradx.core.numerics import divide, sign
 from gradx.core.ranges import LIMIT, NONNEGATIVE, check_range
-from gradx.losses.inputs import known, spread
+from gradx.losses.inputs import compiled, known, spread
 from gradx.vocabulary import explain_missing
 
 __all__ = [
@@ -33,7 +33,7 @@ __all__ = [
 __getattr__ = explain_missing(__name__)
 
 
-@jax.jit
+@compiled()
 def projection_non_negative(tree: Any) -> Any:
     """Replace negative entries with 0."""
     return jax.tree.map(lambda leaf: jax.nn.relu(_ordered("projection_non_negative", leaf)), tree)
@@ -44,9 +44,14 @@ def projection_box(tree: Any, lower: Any, upper: Any) -> Any:
 
     Each bound is a number, or a tree (or a prefix of one) of numbers or arrays. None leaves that side open.
     """
-    lower, upper = _for_each_leaf("lower", lower, tree), _for_each_leaf("upper", upper, tree)
     projected = _box(tree, lower, upper)
-    for low, high in zip(map(known, lower), map(known, upper), strict=True):
+    (lows, low_layout), (highs, high_layout) = jax.tree.flatten(lower), jax.tree.flatten(upper)
+    if low_layout != high_layout:
+        lows, highs = _for_each_leaf("lower", lower, tree), _for_each_leaf("upper", upper, tree)
+    for low, high in zip(lows, highs, strict=True):
+        if isinstance(low, int | float) and isinstance(high, int | float) and low <= high:
+            continue  # The usual case, which NumPy would take longer to check than XLA to clip.
+        low, high = known(low), known(high)
         if low is not None and high is not None and not (low <= high).all():
             raise ValueError(
                 f"projection_box: `lower` must not exceed `upper`, but they hold {low} and {high}."
@@ -82,7 +87,8 @@ def projection_simplex(tree: Any, scale: ArrayLike = 1) -> Any:
 
 
 @jax.jit
-def _box(tree: Any, lower: list[Array | None], upper: list[Array | None]) -> Any:
+def _box(tree: Any, lower: Any, upper: Any) -> Any:
+    lower, upper = _for_each_leaf("lower", lower, tree), _for_each_leaf("upper", upper, tree)
     leaves, layout = jax.tree.flatten(tree)
     return jax.tree.unflatten(layout, map(partial(_clip, "projection_box"), leaves, lower, upper))
 
@@ -97,19 +103,35 @@ def _linf_ball(tree: Any, scale: Array) -> Any:
 def _l2_ball(tree: Any, scale: Array) -> Any:
     leaves, layout = jax.tree.flatten(tree)
     wide, scale = _in_one_precision("projection_l2_ball", leaves, scale)
-    sizes = [jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf for leaf in wide]
-    # The norm of finite entries can overflow, and its reciprocal underflow. Its root does neither.
-    norm = global_norm(sizes)
-    root = jax.lax.cond(
-        jnp.isinf(norm),
-        lambda: sqrt(global_norm([size * 2.0**-32 for size in sizes])) * 2.0**16,
-        lambda: sqrt(norm),
-    )
-    inside = norm <= scale.astype(norm.dtype)
-    root = jnp.where(inside, 1, root).astype(scale.dtype)
-    first, second = 1 / root, jnp.where(inside, 1, scale) / root
+    if not leaves:
+        return tree
+    root = _root_of_norm([jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf for leaf in wide])
+    inside = root <= jnp.sqrt(scale)
+    root = jnp.where(inside, 1, root)
+    # scale / norm in two factors, neither of which underflows. The second carries the whole derivative.
+    first = jax.lax.stop_gradient(1 / root)
+    second = divide(divide(jnp.where(inside, 1, scale), root), root * first)
     shrunk = [leaf * first.astype(leaf.dtype) * second.astype(leaf.dtype) for leaf in wide]
     return jax.tree.unflatten(layout, map(_stored_like, shrunk, leaves))
+
+
+@jax.custom_jvp
+def _root_of_norm(leaves: list[Array]) -> Array:
+    """Finite for finite entries, even where the norm itself overflows."""
+    norm = global_norm(leaves)
+    return jax.lax.cond(
+        jnp.isinf(norm),
+        lambda: jnp.sqrt(global_norm([leaf * 2.0**-32 for leaf in leaves])) * 2.0**16,
+        lambda: jnp.sqrt(norm),
+    )
+
+
+@_root_of_norm.defjvp
+def _root_of_norm_jvp(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[Array, Array]:
+    root = _root_of_norm(*primals)
+    inverse = divide(1, root)
+    pairs = zip(primals[0], tangents[0], strict=True)
+    return root, 0.5 * inverse * sum(jnp.sum(leaf * inverse * inverse * tangent) for leaf, tangent in pairs)
 
 
 @jax.jit

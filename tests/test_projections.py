@@ -94,6 +94,14 @@ def test_edges(project, vector, scale, expected):
     assert all(np.isfinite(gradient).all() for gradient in pullback(floats([1, 2, 4])))
 
 
+@pytest.mark.parametrize(("size", "scale"), [(1e30, 1), (1e-30, 1e-30), (1e30, 1e30)])
+def test_l2_ball_gradient_at_extreme_sizes(size, scale):
+    pullback = jax.vjp(projection_l2_ball, floats([3 * size, 4 * size, 0]), floats(scale))[1]
+    by_tree, by_scale = pullback(floats([1, 0, 0]))
+    np.testing.assert_allclose(by_tree, np.array([0.128, -0.096, 0]) * scale / size, rtol=1e-5)
+    np.testing.assert_allclose(by_scale, 0.6, rtol=1e-5)
+
+
 @pytest.mark.parametrize("project", SCALED)
 def test_nan_is_not_hidden(project):
     assert np.isnan(project(floats([nan, 2, 3]), floats(1))[0])

@@ -6,18 +6,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradx.core.ranges import NONNEGATIVE, UNIT, check_range
-from gradx.losses.inputs import paired, require_floats, spread
+from gradx.losses.inputs import compiled, paired, require_floats, spread
 from gradx.losses.logspace import weighted
 
 
-@jax.jit
+@compiled()
 def hinge_loss(predictor_outputs: ArrayLike, targets: ArrayLike) -> Array:
     """`max(0, 1 - predictor_outputs * targets)`, for targets of -1 and 1."""
     outputs, signs = paired("hinge_loss", predictor_outputs=predictor_outputs, targets=targets)
     return jnp.maximum(0, 1 - outputs * signs)
 
 
-@jax.jit
+@compiled()
 def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     """The cross-entropy of `sigmoid(logits)` against `labels`, which are probabilities or booleans.
 

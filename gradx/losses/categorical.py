@@ -13,6 +13,7 @@ from gradx.core.ranges import UNIT, check_range
 from gradx.losses.inputs import (
     Axis,
     axes_of,
+    compiled,
     known,
     mask_for,
     paired,
@@ -26,7 +27,7 @@ from gradx.losses.logspace import Softmax, weighted
 _WITH_INTEGER_LABELS = "softmax_cross_entropy_with_integer_labels"
 
 
-@partial(jax.jit, static_argnames="axis")
+@compiled("axis")
 def softmax_cross_entropy(
     logits: ArrayLike, labels: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
 ) -> Array:
@@ -115,7 +116,7 @@ def _integer_cross_entropy(
     return jnp.where(counted, losses, 0), outside & counted
 
 
-@partial(jax.jit, static_argnames="axis")
+@compiled("axis")
 def kl_divergence(
     log_predictions: ArrayLike, targets: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
 ) -> Array:

@@ -102,7 +102,7 @@ def _spell(log_probs: Array, skipped: Array, labels: Array, log_zero: Array) -> 
         )
         return (jnp.where(skip, in_blank, to_blank), jnp.where(skip, in_label, to_label)), None
 
-    unreached = jnp.full(labels.shape, log_zero)
+    unreached = jnp.zeros_like(log_probs[:, 0, 1:]) + log_zero  # Made from the data, so sharded like it.
     start = jnp.pad(unreached, ((0, 0), (1, 0))), unreached
     (in_blank, in_label), _ = jax.lax.scan(
         read_frame, start, (log_probs.swapaxes(0, 1), skipped.T[..., None])

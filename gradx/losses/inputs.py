@@ -3,7 +3,9 @@
 Checks of shapes and types run inside the compiled function, so a repeated call does not pay for them.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,23 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from gradx.core.ranges import is_traced
 
 Axis = int | tuple[int, ...] | None
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`jax.jit` for a public function. The result is a plain function, so it pickles by name."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        jitted = jax.jit(function, static_argnames=static)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return jitted(*args, **kwargs)
+
+        return call
+
+    return decorate
 
 
 def known(value: Any) -> np.ndarray | None:

@@ -6,16 +6,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradx.core.ranges import LIMIT, check_range
-from gradx.losses.inputs import paired, require_floats, spread, widened
+from gradx.losses.inputs import compiled, paired, require_floats, spread, widened
 
 
-@jax.jit
+@compiled()
 def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
     """`(predictions - targets)²`. The shapes must be equal; without `targets`, they are zero."""
     return jnp.square(_errors("squared_error", predictions, targets, same_shape=True))
 
 
-@jax.jit
+@compiled()
 def l2_loss(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
     """Half of `squared_error`, so that its gradient is the error itself."""
     return 0.5 * jnp.square(_errors("l2_loss", predictions, targets, same_shape=True))
@@ -38,7 +38,7 @@ def _huber_loss(predictions: ArrayLike, targets: ArrayLike | None, delta: ArrayL
     return slope * (size - 0.5 * slope)
 
 
-@jax.jit
+@compiled()
 def log_cosh(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
     """`log(cosh(predictions - targets))`: a smooth `huber_loss`, accurate for errors of any size."""
     return _log_cosh(_errors("log_cosh", predictions, targets))

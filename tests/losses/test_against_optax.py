@@ -1,6 +1,7 @@
 """On ordinary inputs, every loss has Optax's signature, values and gradients."""
 
 import inspect
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,7 @@ def test_signature(name):
         return [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
 
     assert described(getattr(gradx.losses, name)) == described(getattr(optax.losses, name))
-    assert getattr(gradx, name) is getattr(gradx.losses, name)
+    assert pickle.loads(pickle.dumps(getattr(gradx, name))) is getattr(gradx.losses, name)
 
 
 WITH_OPTIONS = [name for name in gradx.losses.__all__ if any(draw(name, np.random.default_rng(0))[1:])]
