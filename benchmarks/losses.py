@@ -14,7 +14,6 @@ import numpy as np
 import optax
 
 import gradx
-import gradx.projections
 
 ROUNDS = 9
 SECONDS_PER_SAMPLE = 0.004

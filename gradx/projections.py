@@ -46,7 +46,7 @@ def projection_box(tree: Any, lower: Any, upper: Any) -> Any:
     """
     projected = _box(tree, lower, upper)
     (lows, low_layout), (highs, high_layout) = jax.tree.flatten(lower), jax.tree.flatten(upper)
-    if low_layout != high_layout:
+    if low_layout != high_layout:  # type: ignore[operator]
         lows, highs = _for_each_leaf("lower", lower, tree), _for_each_leaf("upper", upper, tree)
     for low, high in zip(lows, highs, strict=True):
         if isinstance(low, int | float) and isinstance(high, int | float) and low <= high:
