@@ -100,8 +100,8 @@ def plot(results, path):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
-    parser.add_argument("--rates", type=int, default=24, help="learning rates to try for each optimizer")
-    parser.add_argument("--steps", type=int, default=1000, help="steps in each trial")
+    parser.add_argument("--rates", type=int, default=16, help="learning rates to try for each optimizer")
+    parser.add_argument("--steps", type=int, default=800, help="steps in each trial")
     parser.add_argument("--plot", type=Path, default=Path("out/digits.png"), help="where to save the plot")
     options = parser.parse_args(arguments)
 

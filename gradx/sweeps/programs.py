@@ -16,11 +16,12 @@ from gradx.sweeps.chunks import Chunk, Per
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.study import TracedTrial
 from gradx.training.batches import Shuffle, take_batch, window_length
-from gradx.training.leaves import size_in_bytes
+from gradx.training.leaves import Layout, is_trainable, size_in_bytes
 from gradx.training.progress import Pace
 
 # Optimising an initialiser's random numbers takes a second or two, which only this much work repays.
 _UNOPTIMISED_BYTES = 2**26
+_KEPT_START_BYTES = 2**26
 _INDEX = jax.ShapeDtypeStruct((), np.int32)
 
 
@@ -55,7 +56,12 @@ class Program:
         self._table = functools.lru_cache(maxsize=64)(self._make_table)
         self._shuffle = functools.lru_cache(maxsize=4 * chunk.seeds)(Shuffle)
         self._compiled: dict[str, Any] = {}
-        work = chunks * chunk.seeds * size_in_bytes(trial.carry.params)
+        # Unless a value shapes the first state, every chunk of the same seeds begins from one copy.
+        self._starts: dict[tuple[int, ...], list[Array]] = {}
+        state_bytes = len(study.seeds) * chunk.points * trial.layout.bytes
+        self._keeps_starts = trial.starts_alike and (len(study.seeds) == 1 or state_bytes < _KEPT_START_BYTES)
+        draws = len(study.seeds) if self._keeps_starts else chunks * chunk.seeds
+        work = draws * size_in_bytes(trial.carry.params)
         quick = chunk.devices[0].platform == "cpu" and work < _UNOPTIMISED_BYTES
         self._start_options = {"xla_backend_optimization_level": 0} if quick else {}
 
@@ -187,7 +193,9 @@ class Program:
         values = {name: space[name][points].astype(shape.dtype) for name, shape in trial.values.items()}
         words, step = trial.study.seeds.words[seeds], job.start
         if step == 0:
-            leaves = compiled["start"](values, words)
+            leaves = self._starts.get(tuple(seeds)) or compiled["start"](values, words)
+            if self._keeps_starts:
+                self._starts[tuple(seeds)] = leaves
         else:
             rows = np.array([[states[point, seed] for point in points.tolist()] for seed in seeds.tolist()])
             leaves = trial.layout.from_rows(rows)
@@ -206,12 +214,15 @@ class Program:
             step = until
         scores, weights = None, []
         if step == stop:
-            scores, weights = compiled["score"](leaves, values, self._scoring_arrays, words)
-            scores = np.where(healthy & np.isfinite(scores := np.asarray(scores)), scores, np.inf)
-        return Outcome(step, curves, scores, _rows_of(trial, leaves), _rows_of(trial, weights))
+            scores, weights = jax.tree.map(np.asarray, compiled["score"](leaves, values, self._scoring_arrays, words))
+            # Checked here, because each leaf's check would be one more kernel to compile.
+            for leaf in filter(is_trainable, weights[: len(jax.tree.leaves(trial.carry.params))]):
+                healthy &= np.isfinite(leaf).all(axis=tuple(range(2, leaf.ndim)))
+            scores = np.where(healthy & np.isfinite(scores), scores, np.inf)
+        return Outcome(step, curves, scores, _rows_of(leaves), _rows_of(weights))
 
 
-def _rows_of(trial: TracedTrial, leaves: list[Array]) -> Callable[[int, int], np.ndarray]:
-    """Most trials' arrays are never wanted, so they come to the host only on demand."""
+def _rows_of(leaves: list[Array]) -> Callable[[int, int], np.ndarray]:
+    """Most trials' states are never wanted, so they come to the host only on demand."""
     on_host = functools.cache(lambda: [np.asarray(leaf) for leaf in leaves])
-    return lambda seed, point: trial.layout.to_row(on_host(), (seed, point))
+    return lambda seed, point: Layout.to_row(on_host(), (seed, point))

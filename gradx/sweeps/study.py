@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,7 +13,7 @@ from gradx.core import eval_params
 from gradx.sweeps.memory import Footprint, intermediates
 from gradx.training.arguments import key_words
 from gradx.training.batches import Dataset
-from gradx.training.leaves import Layout, Skeleton, Static, all_finite, as_arrays, split_model
+from gradx.training.leaves import Layout, Skeleton, Static, as_arrays, split_model
 from gradx.training.objective import (
     Carry,
     Objective,
@@ -110,7 +109,9 @@ class TracedTrial:
         self.start, self.step, self.score = jax.jit(self._start), jax.jit(self._step), jax.jit(self._score)
 
         key, index = study.seeds.shape, jax.ShapeDtypeStruct((), np.int32)
-        self.carry: Carry = self.start.eval_shape(values, key)
+        start = self.start.trace(values, key)
+        self.carry: Carry = start.out_info
+        self.starts_alike = not _reaches_output(start.jaxpr.jaxpr, len(values))
         self.batch = study.dataset.batch_shapes(self.batch_size)
         self.scoring_batch = study.scoring_data.batch_shapes(None)
         self.layout = Layout(self.carry)
@@ -162,5 +163,13 @@ class TracedTrial:
     def _score(self, carry: Carry, values: dict[str, Any], batch: Any, words: Array) -> tuple[Array, Any]:
         tx = self.study.optimizer_at(self._static | values)
         weights = eval_params(tx, carry.opt_state, carry.params), carry.model_state
-        score = self.measure(weights, values, batch, words)
-        return jnp.where(all_finite(carry.params), score, jnp.nan), weights
+        return self.measure(weights, values, batch, words), weights
+
+
+def _reaches_output(jaxpr: Any, inputs: int) -> bool:
+    """Whether the first `inputs` arguments may affect the result."""
+    affected = set(map(id, jaxpr.invars[:inputs]))
+    for equation in jaxpr.eqns:
+        if not affected.isdisjoint(map(id, equation.invars)):
+            affected.update(map(id, equation.outvars))
+    return not affected.isdisjoint(map(id, jaxpr.outvars))

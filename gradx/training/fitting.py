@@ -115,18 +115,19 @@ def fit(
     evaluator = None if evaluate is None else Evaluator(evaluate, skeleton, carry.params, carry.model_state)
 
     loop: Loop
+    argument = tx.as_argument()
     if dataset is None:
         batches = epochs(data, first, repeat=steps is not None)
         depth = whole("prefetch", prefetch, at_least=0)
         loop = StreamLoop(
-            objective, placement, tx, key, Prefetcher(batches, placement.put_batch, depth, end - first)
+            objective, placement, argument, key, Prefetcher(batches, placement.put_batch, depth, end - first)
         )
     else:
-        loop = ArrayLoop(objective, placement, tx, key, dataset, batch_size)
+        loop = ArrayLoop(objective, placement, argument, key, dataset, batch_size)
 
     with contextlib.closing(loop), contextlib.ExitStack() as stack:
         batch = None if streamed and first == end else loop.first_batch()
-        record = trace_step(objective, placement, carry, tx, batch, key) if first < end else None
+        record = trace_step(objective, placement, carry, argument, batch, key) if first < end else None
         best = state.best if state is not None and stopping else None
         trainer = Trainer(
             loop, tx, skeleton, carry, first, record, periods, evaluator, stopping, best, callback
