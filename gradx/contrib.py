@@ -1,0 +1,38 @@
+"""The names that Optax keeps in `optax.contrib`. All of them are at the top level of gradx too."""
+
+from gradx.modern import (
+    MuonDimensionNumbers,
+    ademamix,
+    adopt,
+    muon,
+    normalize,
+    prodigy,
+    reduce_on_plateau,
+    sam,
+    scale_by_ademamix,
+    scale_by_adopt,
+    schedule_free,
+    schedule_free_adamw,
+    schedule_free_eval_params,
+    schedule_free_sgd,
+)
+from gradx.vocabulary import explain_missing
+
+__all__ = [
+    "MuonDimensionNumbers",
+    "ademamix",
+    "adopt",
+    "muon",
+    "normalize",
+    "prodigy",
+    "reduce_on_plateau",
+    "sam",
+    "scale_by_ademamix",
+    "scale_by_adopt",
+    "schedule_free",
+    "schedule_free_adamw",
+    "schedule_free_eval_params",
+    "schedule_free_sgd",
+]
+
+__getattr__ = explain_missing(__name__)

@@ -1,0 +1,114 @@
+"""Two ways to leave out the entries of a step that disagree: with the gradient, or with weight decay."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core import GradientTransformation, Stage, as_stage
+from gradx.core.context import Context, each
+from gradx.core.module import child
+from gradx.core.numerics import sign
+from gradx.core.pipeline import Pipeline
+from gradx.core.roles import Role, has_role
+from gradx.core.rule import At
+from gradx.core.stage import Nested
+from gradx.core.state import State
+from gradx.core.types import Array, Leaves
+from gradx.modern.rewriting import swapped
+from gradx.rules.weight_decay import add_decayed_weights
+from gradx.wrappers.base import Wrapper
+
+
+def _agreement(a: Array, b: Array) -> Array:
+    """The cosine between entries. It comes from their signs, since a product of tiny values underflows."""
+    return (sign(a).conj() * sign(b)).real
+
+
+def _is_decay(stage: Any) -> bool:
+    return isinstance(stage, add_decayed_weights)
+
+
+class cautious(Wrapper):
+    """Drop the entries of `inner`'s step that would go uphill, and scale up the rest (Liang et al., 2024).
+
+    The mask acts before decoupled weight decay, and leaves the moments alone. Put it directly around the
+    optimizer, inside `partition`, `MultiSteps` or `inject_hyperparams`. Optax's optimizers are masked whole.
+    """
+
+    inner: Stage = child()
+
+    def validate(self) -> None:
+        super().validate()
+        for part in self.wrapped.parts:
+            inside = [stage for stage in part.stage.descendants() if stage is not part.stage]
+            if part.stage.found_by_position or any(_is_decay(s) and _may_decay(s) for s in inside):
+                raise ValueError(
+                    f"cautious must act before weight decay, but cannot reach inside {part.stage.name}. "
+                    "Put cautious inside it, around the optimizer, or leave its weight decay at 0."
+                )
+
+    @functools.cached_property
+    def _halves(self) -> tuple[Pipeline, Pipeline]:
+        """The stages before the mask and after it. Decay that feeds a stateful stage is an L2 penalty."""
+        parts, cut = self.wrapped.parts, None
+        for index in reversed(range(len(parts))):
+            if parts[index].stage.stateful:
+                break
+            cut = index if _is_decay(parts[index].stage) else cut
+        cut = len(parts) if cut is None else cut
+        return Pipeline(parts[:cut]), Pipeline(parts[cut:])
+
+    def nested(self, slots: State | None) -> list[Nested]:
+        return [Nested(self.inner, slots)]
+
+    def start(self, ctx: Context) -> State:
+        return self.wrapped.start(ctx)
+
+    def step(self, updates: Leaves, slots: State, ctx: Context) -> tuple[Leaves, State]:
+        before, after = self._halves
+        steps, slots = before.step(updates, slots, ctx)
+        # Someone else's stage is taken to have turned the step downhill, unless one of ours is known to.
+        downhill = [
+            has_role(early, Role.SETS_STEP)
+            or (
+                has_role(early, Role.MAY_SET_STEP, Role.UNKNOWN)
+                and not has_role(late, Role.SETS_STEP, Role.MAY_SET_STEP)
+            )
+            for early, late in zip(before.marks(ctx), after.marks(ctx), strict=True)
+        ]
+        return after.step(each(_masked, steps, updates, downhill), State(None, {}), ctx)[0], slots
+
+    def report(self, params: Leaves, slots: State, ctx: Context) -> Leaves:
+        return self.wrapped.report(params, slots, ctx)
+
+
+def _may_decay(stage: Any) -> bool:
+    return not (isinstance(stage.weight_decay, float) and stage.weight_decay == 0)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _masked(step: Array, grad: Array, downhill: bool) -> Array:
+    keep = (_agreement(step, -grad if downhill else grad) > 0).astype(step.real.dtype)
+    return step * keep / jnp.maximum(jnp.sum(keep) / max(keep.size, 1), 1e-3)
+
+
+class add_cautiously_decayed_weights(add_decayed_weights):
+    """`add_decayed_weights`, only where the update already moves the param toward zero or not at all."""
+
+    def emit(self, grad: Array, slots: None, at: At) -> Array:
+        return jnp.where(_agreement(grad, at.param) >= 0, super().emit(grad, slots, at), grad)
+
+
+def cautious_weight_decay(tx: GradientTransformation) -> Stage:
+    """`tx`, decaying only the weights that its step does not move away from zero (Chen et al., 2025).
+
+    The state and the hyperparameters stay as they are.
+    """
+
+    def careful(stage: add_decayed_weights) -> Stage:
+        children, static = stage._flatten()
+        return add_cautiously_decayed_weights._unflatten(static, children)
+
+    return swapped(as_stage(tx), _is_decay, careful, "cautious_weight_decay found no weight decay to change.")

@@ -1,0 +1,127 @@
+"""Schedule-Free: step from a fast point z, report the average x, and take gradients at y between them.
+
+The params are y = b1 x + (1 - b1) z and the state holds z, so x needs no memory (Defazio et al., 2024).
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core import Stage, entry, hyperparams, named, precision
+from gradx.core.context import Context, each
+from gradx.core.module import child, hyper
+from gradx.core.numerics import divide, safe_increment
+from gradx.core.rule import resolve
+from gradx.core.types import Array, Hyper, Leaves, OptState, Params
+from gradx.wrappers.averaging import _Averaging, _overlay
+
+
+class ScheduleFreeState(NamedTuple):
+    b1: Any
+    weight_sum: Any
+    max_lr: Any
+    base_optimizer_state: Any
+    z: Any
+
+
+class schedule_free(_Averaging):
+    """Replace a decaying rate, and momentum, by averaging. Evaluate and keep `eval_params`, not the params.
+
+    Args:
+        base_optimizer: A whole optimizer, best without momentum, at a constant rate after its warm-up.
+        learning_rate: The rate that weights the average, called "averaging_rate" in `hyperparams`. By
+            default it is the base optimizer's, and follows `replace`.
+        b1: How near to the average gradients are taken. It plays the part of momentum.
+        weight_lr_power: Each step's weight is the highest rate so far, to this power.
+        state_dtype: The type of z. In 16 bits it loses small steps.
+    """
+
+    base_optimizer: Stage = child()
+    learning_rate: Hyper = hyper(None)
+    b1: Hyper = hyper(0.9, "(0, 1]")
+    weight_lr_power: Hyper = hyper(2.0)
+    state_dtype: Any = None
+
+    inner_field = "base_optimizer"
+    inner_slot = "base_optimizer_state"
+
+    def __post_init__(self) -> None:
+        self.assign(learning_rate=named("averaging_rate", self.learning_rate))
+        super().__post_init__()
+
+    def validate(self) -> None:
+        super().validate()
+        self.assign(state_dtype=precision.storage_dtype(self.state_dtype))
+
+    def _rate(self, state: Any, count: Any) -> Any:
+        if self.learning_rate is not None:
+            return self.at(count).learning_rate
+        try:
+            return hyperparams(self.base_optimizer, state._replace(count=count))["learning_rate"]
+        except KeyError:
+            raise ValueError(
+                "schedule_free cannot find the one rate of its base optimizer. Pass learning_rate too."
+            ) from None
+
+    def start(self, ctx: Context) -> ScheduleFreeState:
+        base_state = self.wrapped.start(ctx)
+        self._rate(base_state, ctx.count)
+        z = each(lambda p: p.astype(precision.slot_like(p, self.state_dtype).dtype), self.moving_params(ctx))
+        b1, zero = precision.cast(self.at(ctx.count).b1, ctx.dtype), jnp.zeros((), ctx.dtype)
+        return ScheduleFreeState(b1, zero, zero, base_state, ctx.layout.slot(z))
+
+    def step(
+        self, updates: Leaves, slots: ScheduleFreeState, ctx: Context
+    ) -> tuple[Leaves, ScheduleFreeState]:
+        dtype = slots.b1.dtype
+        params, rule = ctx.params(self.title), resolve(self, ctx.count, dtype)
+        rate = self._rate(slots.base_optimizer_state, safe_increment(ctx.count))
+        highest = jnp.maximum(slots.max_lr, precision.cast(rate, dtype))
+        weight = highest**rule.weight_lr_power
+        share, change = divide(weight, slots.weight_sum + weight), rule.b1 / slots.b1
+        # The new y, written without x. `change` is 1 unless b1 has moved since y was formed.
+        pull, push = share + (1 - change) * (1 - share), (1 - share) * (change - rule.b1)
+        steps, base_state = self.wrapped.step(updates, slots.base_optimizer_state, ctx)
+        pairs = each(lambda *leaf: _move(*leaf, pull, push), steps, params, ctx.layout.read(slots.z))
+        z = ctx.layout.write(slots.z, each(lambda pair: pair[1], pairs))
+        updates = _overlay(each(lambda pair: pair[0], pairs), steps)
+        return updates, ScheduleFreeState(rule.b1, slots.weight_sum + weight, highest, base_state, z)
+
+    def report(self, params: Leaves, slots: ScheduleFreeState, ctx: Context) -> Leaves:
+        return _averages(params, ctx.layout.read(slots.z), slots.b1)
+
+
+@jax.jit
+def _move(step: Array, y: Array, z: Array, pull: Array, push: Array) -> tuple[Array, Array]:
+    moved = (z.astype(y.dtype) + step).astype(z.dtype)
+    if z.dtype != y.dtype:
+        step = moved.astype(y.dtype) - z.astype(y.dtype)
+    return pull.astype(y.dtype) * (moved.astype(y.dtype) - y) + push.astype(y.dtype) * step, moved
+
+
+def _averages(params: Leaves, z: Leaves, b1: Array) -> Leaves:
+    reach = (1 - b1) / b1
+    return _overlay(each(lambda y, z: y + reach.astype(y.dtype) * (y - z.astype(y.dtype)), params, z), params)
+
+
+def schedule_free_eval_params(state: OptState, params: Params) -> Params:
+    """The weights to evaluate under a Schedule-Free optimizer. `eval_params` does this for any optimizer."""
+
+    def is_ours(node: Any) -> bool:
+        return isinstance(node, ScheduleFreeState)
+
+    found = [node for node in jax.tree.leaves(state, is_leaf=is_ours) if is_ours(node)]
+    if not found:
+        raise ValueError(
+            "This is not a Schedule-Free optimizer's state. Use gradx.eval_params(tx, state, params)."
+        )
+    with entry.lenient_promotion():
+        ctx = entry.open_params(params, state)
+        points = ctx.like
+        for slots in found:
+            points = _averages(points, ctx.layout.read(slots.z), slots.b1)
+        rounded = each(
+            lambda x, param: precision.cast(x, precision.dtype_of(param)), points, ctx.layout.leaves
+        )
+        return ctx.layout.tree(_overlay(rounded, ctx.layout.leaves))

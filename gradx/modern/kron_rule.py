@@ -1,0 +1,129 @@
+"""PSGD Kron: fit one triangular factor for each side, by gradient descent, until they whiten the input."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.module import BaseSchedule, child, hyper
+from gradx.core.numerics import abs_square, divide, safe_increment, sqrt
+from gradx.core.precision import real_like
+from gradx.core.ranges import POSITIVE, UNIT, check_size
+from gradx.core.rule import At
+from gradx.core.types import Array, Hyper, MaskOrFn
+from gradx.modern.matrix_rule import MatrixRule
+from gradx.modern.products import SIDES, along, both_sides, diagonal_like, gram, size
+from gradx.rules.clipping import shrinkage
+from gradx.rules.noise import hashable_key, key_data
+from gradx.wrappers.base import zero_count
+
+_LARGEST_RMS = 1.1
+_RELATIVE_NOISE = 2**-11.5  # The root of float32's epsilon.
+
+
+class fading_fits(BaseSchedule):
+    """1 for 500 steps, then falling to 0.03 by step 4,000."""
+
+    def __call__(self, count: Any) -> Array:
+        return jnp.clip(jnp.exp(-0.001 * (jnp.asarray(count, jnp.float32) - 500)), 0.03, 1)
+
+
+class ScaleByKronState(NamedTuple):
+    left: Any
+    right: Any
+    steps_since_fit: Any
+
+
+class scale_by_kron(MatrixRule):
+    """Whiten each matrix with two fitted factors, then limit its root mean square to 1.1 (Li, 2015 and 2024).
+
+    Args:
+        precond_lr: The step size of the fit.
+        fit_share: The share of steps on which to fit. By default it falls from 1 at step 500 to 0.03.
+        eps: The least noise that a fit adds. It bounds the factors when gradients vanish.
+        max_dim: A longer side gets a diagonal factor.
+        key: A JAX key or an integer seed, for the noise.
+        matrices: The leaves to take, as in `matrix_shapes`. Others pass unchanged.
+    """
+
+    precond_lr: Hyper = hyper(0.1, "[0, 1)")
+    _: dataclasses.KW_ONLY
+    fit_share: Hyper = hyper(fading_fits(), UNIT)
+    eps: Hyper = hyper(1e-9, POSITIVE)
+    max_dim: int = 8192
+    key: Any = child(0)
+    matrices: MaskOrFn = "all"
+
+    squares_gradient = True
+    shared = ("steps_since_fit",)
+
+    def validate(self) -> None:
+        super().validate()
+        check_size(self.max_dim, f"{self.title}: max_dim")
+        self.assign(key=hashable_key(self.key))
+
+    def first_slots(self, zeros: Array) -> ScaleByKronState:
+        left, right = (
+            diagonal_like(zeros, side, 1)
+            if 1 < zeros.shape[side] <= self.max_dim
+            else real_like(jnp.take(zeros, 0, 3 - side), 1)
+            for side in SIDES
+        )
+        return ScaleByKronState(left, right, zero_count())
+
+    def transform(self, grad: Array, slots: Any, at: At, count: Array) -> tuple[Array, Any]:
+        waited = safe_increment(slots.steps_since_fit)
+        # In float32 for every batch, so that all agree. The margin absorbs the rounding of 1 / n.
+        due = waited * self.fit_share.astype(jnp.float32) >= 1 - 1e-6
+        factors = jax.lax.cond(due, lambda old: self._fit(old, grad, count), list, [slots.left, slots.right])
+        # The factors may have grown while gradients were tiny, so the size is put back only after the limit.
+        norm = size(grad)
+        white = both_sides(factors, both_sides(factors, divide(grad, norm)), adjoint=True)
+        limit = divide(_LARGEST_RMS * grad[0].size ** 0.5, size(white))
+        update = white * (norm * shrinkage(norm, limit))
+        return update, ScaleByKronState(*factors, jnp.where(due, 0, waited))
+
+    def _fit(self, factors: list[Array], grad: Array, count: Array) -> list[Array]:
+        # The matrices of a batch are fitted independently, so one draw serves them all.
+        key = jax.random.fold_in(key_data(self.key), count)
+        noise = jax.random.normal(
+            key, grad.shape[1:], jnp.complex64 if jnp.iscomplexobj(grad) else jnp.float32
+        )
+        noise = jnp.broadcast_to(noise.astype(grad.dtype), grad.shape)
+        damping = self.eps + _RELATIVE_NOISE * jnp.mean(jnp.abs(grad), SIDES, keepdims=True)
+        signal, probe = both_sides(factors, grad + damping * noise), noise
+        for factor, side in zip(factors, SIDES, strict=True):
+            probe = _solve_adjoint(factor, probe, side)
+        # The step depends only on their ratio, and at this scale their squares are safe.
+        scale = jax.lax.stop_gradient(jnp.maximum(size(signal), size(probe)))
+        left, right = (
+            factor - self.precond_lr * _descent(factor, signal / scale, probe / scale, side)
+            for factor, side in zip(factors, SIDES, strict=True)
+        )
+        # Only the product of their sizes matters, so they would drift apart.
+        largest = [jnp.abs(jax.lax.stop_gradient(q)).reshape(len(q), -1).max(1) for q in (left, right)]
+        ratio = sqrt(largest[1]) / sqrt(largest[0])
+        return [(left.T * ratio).T, (right.T / ratio).T]
+
+
+def _solve_adjoint(factor: Array, x: Array, side: int) -> Array:
+    if factor.ndim == 2:
+        return along(1 / factor, x, side)
+    return jax.lax.linalg.triangular_solve(factor.conj(), x, left_side=side == 1, transpose_a=side == 1)
+
+
+def _descent(factor: Array, signal: Array, probe: Array, side: int) -> Array:
+    """The fit's gradient for one factor, over a bound on its curvature."""
+    if factor.ndim == 2:
+        a, b = (jnp.sum(abs_square(x), 3 - side) for x in (signal, probe))
+        return factor * (a - b) / jnp.max(a + b, 1, keepdims=True)
+    a, b = gram(signal, side), gram(probe, side)
+    return along(jnp.triu(a - b), factor, 1) / _spectral_norm_from_below(a + b)
+
+
+def _spectral_norm_from_below(square: Array) -> Array:
+    """Two power iterations from the longest column."""
+    longest = jnp.argmax(jnp.sum(abs_square(square), 1, keepdims=True), 2, keepdims=True)
+    image = along(square, jnp.take_along_axis(square, longest, 2), 1)
+    return size(along(square, image / size(image), 1))

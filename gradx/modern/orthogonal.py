@@ -1,0 +1,203 @@
+"""Muon's pieces: momentum, the Newton-Schulz iteration, and NorMuon's scaling."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradx.core.module import decay, hyper
+from gradx.core.numerics import abs_square, divide, ema, sqrt
+from gradx.core.precision import real_like, slot_like
+from gradx.core.ranges import check_choice, check_size
+from gradx.core.rule import At
+from gradx.core.types import Array, Hyper, MaskOrFn
+from gradx.modern.matrix_rule import MatrixRule
+from gradx.modern.products import along, gram, size
+from gradx.modern.views import View
+from gradx.rules.adam import Moments
+
+Rows: TypeAlias = Sequence[Sequence[float]]
+
+STANDARD = (3.4445, -4.775, 2.0315)
+# Jiacheng You, 2025. Optax calls them "dion".
+_TUNED = (
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+)
+# Amsel et al., 2025.
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+)
+_CONVERGED = (1.875, -1.25, 0.375)
+# Polar Express diverges just past the range that it was fitted to, so each row's input is shrunk by this.
+_SAFETY = 1.05
+
+
+def coefficient_rows(ns_coeffs: Any, ns_steps: int) -> Rows:
+    """One row (a, b, c) for each iteration."""
+    check_size(ns_steps, "ns_steps")
+    if isinstance(ns_coeffs, str):
+        safe = [(a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in _POLAR_EXPRESS]
+        presets = {
+            "standard": STANDARD,
+            "dion": _TUNED,
+            "polar_express": [*safe, *[_CONVERGED] * ns_steps][:ns_steps],
+        }
+        check_choice(ns_coeffs, tuple(presets), "ns_coeffs")
+        ns_coeffs = presets[ns_coeffs]
+    table = np.asarray(ns_coeffs, float)
+    table = np.tile(table, (ns_steps, 1)) if table.ndim == 1 else table
+    if table.shape[1:] != (3,) or not 1 <= len(table) <= ns_steps or not np.isfinite(table).all():
+        raise ValueError(
+            f"ns_coeffs must be three finite numbers, or up to ns_steps={ns_steps} rows of three, "
+            f"but is {ns_coeffs}."
+        )
+    return tuple(map(tuple, table.tolist()))
+
+
+def newton_schulz(x: Array, rows: Rows, side: int) -> Array:
+    """Map each singular value s of `x` to a s + b s³ + c s⁵, once for each row. `side` is the shorter one."""
+    if x.shape[3 - side] <= 1.5 * x.shape[side]:
+        for a, b, c in rows:
+            x = a * x + along(_even_terms(gram(x, side, None), b, c, None), x, side, None)
+        return x
+    # Rounding gives the Gram matrix negative eigenvalues, which grow with each row. Restarting drops them.
+    starts = [0, *range(2, len(rows), 3)]
+    for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
+        x = _through_gram(x, rows[start:end], side)
+    return x
+
+
+def _even_terms(square: Array, b: float, c: float, precision: Any) -> Array:
+    return b * square + c * jnp.matmul(square, square, precision=precision)
+
+
+def _through_gram(x: Array, rows: Rows, side: int) -> Array:
+    """The same map, iterating on the small Gram matrix and touching `x` only twice (Zhang et al., 2026)."""
+    # This form needs at least float16's digits, and a TPU's default is bfloat16.
+    precision = jax.lax.Precision.HIGH if jax.config.jax_default_matmul_precision is None else None
+    times = functools.partial(jnp.matmul, precision=precision)
+    square, total = gram(x, side, precision), jnp.eye(x.shape[side], dtype=x.dtype)
+    for index, (a, b, c) in enumerate(rows):
+        terms = _even_terms(square, b, c, precision)
+        total = a * total + (times(total, terms) if index else terms)
+        if index < len(rows) - 1:
+            half = a * square + times(square, terms)
+            square = a * half + times(terms, half)
+    return along(total, x, side, precision)
+
+
+class orthogonalize(MatrixRule):
+    """Bring each matrix's singular values near 1, keeping its singular vectors (Jordan et al., 2024).
+
+    Args:
+        ns_coeffs: One row (a, b, c) of the iteration to repeat, a table of rows, "standard", "dion" (five
+            tuned rows) or "polar_express". Five rows leave values 30% from 1; ten of the last converge.
+        ns_steps: The number of iterations. A table may hold fewer.
+        eps: Added to the norm that divides each matrix first.
+        consistent_rms: The root mean square to aim for; with 0.2, AdamW's rate and weight decay carry over.
+            By default the result is scaled by √max(1, outputs / inputs).
+        preconditioning: The first divisor: the "frobenius", "spectral" or "schatten" 4-norm, or "aol", one
+            for each row.
+        adaptive: Whether to multiply each leaf by its inner product with the input.
+        matrices: The leaves to take, as in `matrix_shapes`. Others pass unchanged.
+    """
+
+    ns_coeffs: Any = STANDARD
+    ns_steps: int = 5
+    eps: Hyper = hyper(1e-8)
+    _: dataclasses.KW_ONLY
+    consistent_rms: Hyper = hyper(None)
+    preconditioning: str = "frobenius"
+    adaptive: bool = False
+    matrices: MaskOrFn = "hidden"
+
+    def validate(self) -> None:
+        super().validate()
+        self.assign(ns_coeffs=coefficient_rows(self.ns_coeffs, self.ns_steps))
+        check_choice(self.preconditioning, ("frobenius", "spectral", "aol", "schatten"), "preconditioning")
+
+    def _divisor(self, x: Array, side: int) -> Array:
+        norm = size(x)
+        if self.preconditioning == "frobenius":
+            return norm + self.eps
+        unit = divide(x, norm)
+        if self.preconditioning == "spectral":
+            return norm * jnp.linalg.norm(unit, 2, (1, 2), keepdims=True) + self.eps
+        square = gram(unit, side)
+        bound = (
+            size(square)
+            if self.preconditioning == "schatten"
+            else jnp.abs(square).sum(3 - side, keepdims=True)
+        )
+        return jnp.maximum(norm * sqrt(bound), sqrt(self.eps))
+
+    def transform(self, grad: Array, slots: None, at: At, count: Array) -> tuple[Array, None]:
+        side = 1 if grad.shape[1] <= grad.shape[2] else 2
+        return newton_schulz(divide(grad, self._divisor(grad, side)), self.ns_coeffs, side), None
+
+    def finish(self, update: Array, grad: Array, view: View) -> Array:
+        _, inputs, outputs = view.shape
+        if self.adaptive:
+            update = jnp.sum(grad.conj() * update) * update
+        if self.consistent_rms is None:
+            return update * max(1, outputs / inputs) ** 0.5
+        return update * (self.consistent_rms * max(inputs, outputs) ** 0.5)
+
+
+class MuonState(NamedTuple):
+    mu: Any
+
+
+class muon_momentum(Moments):
+    """Adam's corrected first moment, by itself."""
+
+    b1: Hyper = decay()
+    mu_dtype: Any
+    nesterov: bool
+
+    squares_gradient = False
+
+    def init_slots(self, param: Array) -> MuonState:
+        return MuonState(slot_like(param, self.mu_dtype))
+
+    def advance(self, grad: Array, slots: MuonState, at: At) -> MuonState:
+        return MuonState(ema(slots.mu, grad, self.b1))
+
+    def emit(self, grad: Array, slots: MuonState, at: At) -> Array:
+        return self.numerator(grad, slots)
+
+
+class ScaleByNeuronRmsState(NamedTuple):
+    neuron_nu: Any
+
+
+class scale_by_neuron_rms(MatrixRule):
+    """Divide each output by its running root mean square, keeping the matrix's norm (Li et al., 2025)."""
+
+    b2: Hyper = decay(0.95)
+    eps: Hyper = hyper(1e-10)
+    matrices: MaskOrFn = "hidden"
+
+    squares_gradient = True
+
+    def first_slots(self, zeros: Array) -> ScaleByNeuronRmsState:
+        return ScaleByNeuronRmsState(real_like(zeros[:, 0]))
+
+    def transform(self, grad: Array, slots: Any, at: At, count: Array) -> tuple[Array, Any]:
+        nu = ema(slots.neuron_nu, jnp.mean(abs_square(grad), 1), self.b2)
+        even = divide(grad, sqrt(nu[:, None]) + self.eps)
+        return even * divide(size(grad), size(even)), ScaleByNeuronRmsState(nu)

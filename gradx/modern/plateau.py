@@ -1,0 +1,86 @@
+"""Shortening steps when the loss stops falling."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.context import Context
+from gradx.core.module import hyper
+from gradx.core.numerics import safe_increment
+from gradx.core.ranges import UNIT
+from gradx.core.rule import resolve, scaled
+from gradx.core.stage import Stage
+from gradx.core.types import Hyper, Leaves
+from gradx.wrappers.base import COUNT, zero_count
+
+
+class ReduceLROnPlateauState(NamedTuple):
+    scale: Any
+    best_value: Any
+    plateau_count: Any
+    cooldown_count: Any
+    values_seen: Any
+    avg_value: Any
+
+
+class reduce_on_plateau(Stage):
+    """Multiply updates by a scale that falls when the loss stalls. Pass it as `update(..., value=loss)`.
+
+    It goes after the optimizer, and `tree.get(state, "scale")` reads the scale.
+
+    Args:
+        factor: What multiplies the scale at each plateau.
+        patience: The number of checks without improvement that make a plateau.
+        rtol: An improvement must exceed this share of the best value's size, plus `atol`.
+        atol: See `rtol`.
+        cooldown: The number of checks to ignore after each fall.
+        accumulation_size: The number of values to average for each check.
+        min_scale: The lowest scale.
+    """
+
+    factor: Hyper = hyper(0.1, "(0, 1)")
+    patience: Hyper = hyper(10, whole=True)
+    rtol: Hyper = hyper(1e-4, UNIT)
+    atol: Hyper = hyper(0.0)
+    cooldown: Hyper = hyper(0, whole=True)
+    accumulation_size: Hyper = hyper(1, COUNT, whole=True)
+    min_scale: Hyper = hyper(0.0)
+
+    keywords = ("value",)
+
+    def start(self, ctx: Context) -> ReduceLROnPlateauState:
+        scale, best, average = (jnp.full((), value, ctx.dtype) for value in (1, jnp.inf, 0))
+        return ReduceLROnPlateauState(scale, best, zero_count(), zero_count(), zero_count(), average)
+
+    def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, ReduceLROnPlateauState]:
+        dtype = slots.scale.dtype
+        rule, value = resolve(self, ctx.count, dtype), jnp.asarray(ctx.keyword("value", self.title), dtype)
+        if value.ndim:
+            raise ValueError(
+                f"{self.title}: value must be a scalar, but has shape {value.shape}. Pass its mean."
+            )
+        seen = safe_increment(slots.values_seen)
+        slots = slots._replace(
+            values_seen=seen, avg_value=(slots.values_seen * slots.avg_value + value) / seen
+        )
+        due = seen >= rule.accumulation_size
+        slots = jax.tree.map(
+            lambda new, old: jnp.where(due, new, old).astype(old.dtype), rule._check(slots), slots
+        )
+        return scaled(updates, slots.scale), slots
+
+    def _check(self, slots: ReduceLROnPlateauState) -> ReduceLROnPlateauState:
+        best = slots.best_value
+        margin = self.rtol * jnp.where(jnp.isfinite(best), jnp.abs(best), 0) + self.atol
+        improved, cooling = slots.avg_value < best - margin, slots.cooldown_count > 0
+        stalled = jnp.where(improved | cooling, 0, safe_increment(slots.plateau_count))
+        falls = stalled >= jnp.maximum(self.patience, 1)
+        return ReduceLROnPlateauState(
+            scale=jnp.maximum(jnp.where(falls, slots.scale * self.factor, slots.scale), self.min_scale),
+            best_value=jnp.where(improved, slots.avg_value, best),
+            plateau_count=jnp.where(falls, 0, stalled),
+            cooldown_count=jnp.where(falls, self.cooldown, slots.cooldown_count - cooling),
+            values_seen=0,
+            avg_value=0,
+        )

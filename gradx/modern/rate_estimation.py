@@ -1,0 +1,125 @@
+"""Prodigy: Adam that finds its own rate, from a growing lower bound on the distance to the solution."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core import Stage
+from gradx.core.context import Context, each
+from gradx.core.module import child, decay, hyper
+from gradx.core.numerics import divide, saturate, sqrt
+from gradx.core.precision import real_like
+from gradx.core.ranges import POSITIVE, UNIT
+from gradx.core.roles import Role
+from gradx.core.rule import At, resolve, scaled
+from gradx.core.stage import Nested
+from gradx.core.state import State
+from gradx.core.types import Array, Hyper, Leaves, MaskOrFn, Scalar, ScalarOrSchedule
+from gradx.optimizers.pieces import decayed
+from gradx.rules.adam import Moments, ScaleByAdamState
+
+
+class ProdigyState(NamedTuple):
+    exp_avg: Any
+    exp_avg_sq: Any
+    grad_sum: Any
+    params0: Any
+    estim_lr: Any
+    numerator_weighted: Any
+
+
+class _prodigy(Stage):
+    learning_rate: Hyper = hyper()
+    b1: Hyper = decay()
+    b2: Hyper = decay()
+    beta3: Hyper = hyper(within=UNIT, optional=True)
+    eps: Hyper = hyper()
+    estim_lr0: Hyper = hyper(within=POSITIVE, schedule=False)
+    estim_lr_coef: Hyper = hyper()
+    weight_decay: Stage = child()
+    safeguard_warmup: bool
+
+    @property
+    def title(self) -> str:
+        return "prodigy"
+
+    @property
+    def reads_params(self) -> bool:
+        return True
+
+    def role(self) -> Role:
+        return Role.SETS_STEP
+
+    def nested(self, slots: Any) -> list[Nested]:
+        return [Nested(self.weight_decay, None)]
+
+    def start(self, ctx: Context) -> ProdigyState:
+        trees = [each(make, ctx.like) for make in (jnp.zeros_like, real_like, jnp.zeros_like, jnp.copy)]
+        estimate = jnp.asarray(self.estim_lr0, ctx.dtype)
+        return ProdigyState(*map(ctx.layout.slot, trees), estimate, jnp.zeros_like(estimate))  # type: ignore[call-arg]
+
+    def step(self, updates: Leaves, slots: ProdigyState, ctx: Context) -> tuple[Leaves, ProdigyState]:
+        estimate, layout = slots.estim_lr, ctx.layout
+        rule = resolve(self, ctx.count, estimate.dtype)
+        beta3 = sqrt(rule.b2.value) if rule.beta3 is None else rule.beta3
+        rate = estimate * rule.learning_rate * sqrt(rule.b2.mass) / rule.b1.mass
+        growth = estimate / rule.estim_lr0
+        scalars = rule.b1, rule.b2, beta3, estimate, growth * (estimate if self.safeguard_warmup else rate)
+        trees = slots.exp_avg, slots.exp_avg_sq, slots.grad_sum, slots.params0
+        rows = each(
+            lambda *leaf: _advance(*leaf, scalars), updates, ctx.params(self.title), *map(layout.read, trees)
+        )
+        mu, nu, total, progress, length = ([row and row[index] for row in rows] for index in range(5))
+
+        def over_tree(values: Leaves) -> Array:
+            return sum((value for value in values if value is not None), jnp.zeros_like(estimate))
+
+        numerator = beta3 * slots.numerator_weighted + growth * rate * over_tree(progress)
+        estimate = jnp.maximum(estimate, rule.estim_lr_coef * divide(numerator, over_tree(length)))
+        directions = each(lambda m, v: divide(m, sqrt(v) + (estimate * rule.eps).astype(v.dtype)), mu, nu)
+        directions, _ = self.weight_decay.pipeline.step(directions, State(None, {}), ctx)
+        written = map(layout.write, trees, (mu, nu, total))
+        return scaled(directions, -rate), ProdigyState(*written, slots.params0, estimate, numerator)  # type: ignore[call-arg]
+
+
+@jax.jit
+def _advance(
+    grad: Array, param: Array, mu: Array, nu: Array, total: Array, start: Array, scalars: Any
+) -> Any:
+    """One leaf's next slots, and its terms of the estimate's numerator and denominator."""
+    b1, b2, beta3, estimate, weight = jax.tree.map(lambda scalar: scalar.astype(nu.dtype), scalars)
+    grad = saturate(grad)
+    adam = Moments().unchecked(b1=b1, b2=b2)
+    mu, nu = adam.advance(saturate(estimate * grad), ScaleByAdamState(mu, nu), At(None, estimate))
+    total = beta3 * total + weight * grad
+    return mu, nu, total, jnp.sum(grad.conj() * (start - param)).real, jnp.sum(jnp.abs(total))
+
+
+def prodigy(
+    learning_rate: ScalarOrSchedule = 1.0,
+    betas: tuple[ScalarOrSchedule, ScalarOrSchedule] = (0.9, 0.999),
+    beta3: ScalarOrSchedule | None = None,
+    eps: ScalarOrSchedule = 1e-8,
+    estim_lr0: Scalar = 1e-6,
+    estim_lr_coef: ScalarOrSchedule = 1.0,
+    weight_decay: ScalarOrSchedule = 0.0,
+    safeguard_warmup: bool = False,
+    weight_decay_mask: MaskOrFn = None,
+) -> Stage:
+    """AdamW with a rate that it estimates as it goes, for twice the state (Mishchenko and Defazio, 2023).
+
+    Args:
+        learning_rate: Multiplies the estimate. Leave it at 1, or let a schedule fall from 1.
+        betas: Adam's two decays, which `hyperparams` calls "b1" and "b2".
+        beta3: The decay of the sums behind the estimate, by default √b2.
+        eps: Adam's `eps`.
+        estim_lr0: The first estimate. It never falls, so start low.
+        estim_lr_coef: Multiplies each new bound.
+        weight_decay: Decoupled weight decay.
+        safeguard_warmup: Whether to keep a warm-up from inflating the estimate.
+        weight_decay_mask: The leaves to decay, by default all.
+    """
+    b1, b2 = betas
+    decay = decayed(weight_decay, weight_decay_mask)
+    return _prodigy(learning_rate, b1, b2, beta3, eps, estim_lr0, estim_lr_coef, decay, safeguard_warmup)

@@ -1,0 +1,139 @@
+"""Shampoo: whiten both sides of a matrix, and graft on another method's step length."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.context import Context
+from gradx.core.module import decay, hyper
+from gradx.core.numerics import Decay, debiased, divide, ema
+from gradx.core.precision import real_like
+from gradx.core.ranges import UNIT, check_choice, check_size
+from gradx.core.rule import At
+from gradx.core.types import Array, Hyper, MaskOrFn
+from gradx.modern.matrix_rule import MatrixRule
+from gradx.modern.products import SIDES, along, both_sides, diagonal_like, gram, size
+from gradx.modern.views import View
+from gradx.rules.adam import Moments
+from gradx.wrappers.base import COUNT
+
+
+class ScaleByShampooState(NamedTuple):
+    mu: Any
+    nu: Any
+    left: Any
+    right: Any
+    left_root: Any
+    right_root: Any
+
+
+class scale_by_shampoo(MatrixRule):
+    """Momentum, between inverse fourth roots of the gradient's covariances (Gupta et al., 2018).
+
+    Args:
+        b1: The decay of the momentum.
+        b2: The decay of Adam's second moment.
+        eps: Adam's `eps`.
+        graft: Whose step length each block takes: that of "adam", "sgd", or with `None` its own. Until the
+            first roots are ready, steps are that method's, or plain momentum.
+        shampoo_beta: The decay of the covariances, by default `b2`. With 1 they are sums, as in Adagrad.
+        precondition_every: The number of steps between decompositions, and before the first.
+        matrix_eps: Eigenvalues are raised to this share of their matrix's norm. Below, they are noise.
+        block_size: Longer sides are cut into equal blocks, each with factors of its own.
+        matrices: The leaves to take, as in `matrix_shapes`. Others pass unchanged.
+    """
+
+    b1: Hyper = decay(0.9)
+    b2: Hyper = decay(0.999)
+    eps: Hyper = hyper(1e-8)
+    _: dataclasses.KW_ONLY
+    graft: str | None = "adam"
+    shampoo_beta: Hyper = decay(None, UNIT)
+    precondition_every: Hyper = hyper(10, COUNT, whole=True)
+    matrix_eps: Hyper = hyper(1e-6, "(0, 1]")
+    block_size: int = 1024
+    matrices: MaskOrFn = "all"
+
+    squares_gradient = True
+    like_param = ("mu", "nu")
+
+    def validate(self) -> None:
+        super().validate()
+        check_choice(self.graft, ("adam", "sgd", None), f"{self.title}: graft")
+        check_size(self.block_size, f"{self.title}: block_size")
+
+    def views(self, ctx: Context) -> list[View | None]:
+        return [view and view.cut(self.block_size) for view in super().views(ctx)]
+
+    def first_slots(self, zeros: Array) -> ScaleByShampooState:
+        factors = [diagonal_like(zeros, side, value) for value in (0, 1) for side in SIDES]
+        return ScaleByShampooState(zeros, real_like(zeros) if self.graft == "adam" else None, *factors)
+
+    def transform(self, grad: Array, slots: Any, at: At, count: Array) -> tuple[Array, Any]:
+        if self.graft == "adam":
+            adam = Moments().unchecked(b1=self.b1, b2=self.b2, eps=self.eps)
+            slots = adam.advance(grad, slots, at)
+            guide = adam.emit(grad, slots, at)
+        else:
+            slots = slots._replace(mu=ema(slots.mu, grad, self.b1))
+            guide = debiased(slots.mu, self.b1)
+
+        # The factors are kept as means, already corrected, since a sum would overflow.
+        beta = self.shampoo_beta or self.b2
+        summing = beta.rest == 0
+        share = Decay(None, jnp.where(summing, 1 / at.step, divide(beta.rest, beta.mass)))
+        factors = [
+            ema(old, gram(grad, side), share)
+            for old, side in zip((slots.left, slots.right), SIDES, strict=True)
+        ]
+
+        def decompose(old: list[Array]) -> list[Array]:
+            new = [
+                _inverse_root(f, self.matrix_eps) * jnp.where(summing, at.step, 1) ** -0.25 for f in factors
+            ]
+            return [
+                jnp.where(jnp.isfinite(size(root)), root, kept) for root, kept in zip(new, old, strict=True)
+            ]
+
+        period = self.precondition_every.astype(count.dtype)
+        roots = jax.lax.cond(
+            count % period == period - 1, decompose, list, [slots.left_root, slots.right_root]
+        )
+        update = both_sides(roots, debiased(slots.mu, self.b1))
+        if self.graft is not None:
+            update = divide(update, size(update)) * size(guide)
+        update = jnp.where(count < period - 1, guide, update)
+        return update, ScaleByShampooState(slots.mu, slots.nu, *factors, *roots)
+
+
+def _inverse_root(factor: Array, floor: Array) -> Array:
+    norm = size(factor)
+    norm = jnp.where(norm == 0, 1, norm)
+    return _unit_inverse_root(factor / norm, floor) * jnp.exp(-0.25 * jnp.log(norm))
+
+
+@jax.custom_jvp
+def _unit_inverse_root(factor: Array, floor: Array) -> Array:
+    values, vectors = jnp.linalg.eigh(factor)
+    return gram(along(jnp.maximum(values, floor) ** -0.125, vectors, 2), 1)
+
+
+@_unit_inverse_root.defjvp
+def _unit_inverse_root_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """Daleckii and Krein's formula, which unlike the derivative of `eigh` holds where eigenvalues repeat."""
+    factor, floor = primals
+    values, vectors = jnp.linalg.eigh(factor)
+    raised = jnp.maximum(values, floor)
+    (r, s), (e, f), (c, d) = ((x[:, :, None], x[:, None, :]) for x in (raised**-0.25, values, raised))
+    # (r - s) / (c - d), without the subtractions.
+    slope = -(r**4 / (r + s)) * (s**4 / (r**2 + s**2))
+    through_floor = jnp.where((e > floor) & (f > floor), 1, divide(c - d, e - f))
+    rotate = functools.partial(both_sides, (vectors, vectors.conj()))
+    floored = jnp.eye(values.shape[1], dtype=values.dtype) * (e <= floor)
+    change = through_floor * rotate(tangents[0], adjoint=True) + floored * tangents[1]
+    return _unit_inverse_root(*primals), rotate(slope * change)

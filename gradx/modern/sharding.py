@@ -1,0 +1,20 @@
+"""Running arithmetic that reshapes or contracts sharded axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def resharded(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
+    """`function(*arguments)`, whose results are sharded as the arrays in `like` are.
+
+    On a mesh with explicit axes, JAX refuses to guess the sharding of such steps. Here it is told to.
+    """
+    shardings = jax.tree.map(lambda array: jax.typeof(array).sharding, like)
+    meshes = [sharding.mesh for sharding in jax.tree.leaves(shardings) if sharding.mesh.explicit_axes]
+    if not meshes:
+        return function(*arguments)
+    specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+    with jax.sharding.use_abstract_mesh(meshes[0]):
+        return jax.sharding.auto_axes(function, axes=meshes[0].explicit_axes, out_sharding=specs)(*arguments)

@@ -1,0 +1,110 @@
+"""SOAP: Adam, run in the eigenbasis of Shampoo's two factors."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.module import decay, hyper
+from gradx.core.numerics import divide, ema, gathered_mass, sqrt
+from gradx.core.precision import real_like
+from gradx.core.ranges import check_size
+from gradx.core.rule import At
+from gradx.core.types import Array, Hyper, MaskOrFn
+from gradx.modern.matrix_rule import MatrixRule
+from gradx.modern.products import EXACT, SIDES, both_sides, diagonal_like, gram, size
+from gradx.modern.underivable import underivable
+from gradx.rules.adam import Moments
+from gradx.wrappers.base import COUNT
+
+
+class ScaleBySoapState(NamedTuple):
+    mu: Any
+    nu: Any
+    left: Any
+    right: Any
+    left_basis: Any
+    right_basis: Any
+
+
+class scale_by_soap(MatrixRule):
+    """Adam in the eigenbasis of the gradient's row and column covariances (Vyas et al., 2024).
+
+    The first gradient only finds the bases, so the first update is zero. It cannot be differentiated.
+
+    Args:
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment, before bias correction.
+        shampoo_beta: The decay of the covariances, by default `b2`.
+        precondition_every: The number of steps between refreshes of the bases.
+        max_dim: A longer side is not rotated, and costs no state.
+        matrices: The leaves to take, as in `matrix_shapes`. Others pass unchanged.
+    """
+
+    b1: Hyper = decay(0.95)
+    b2: Hyper = decay(0.95)
+    eps: Hyper = hyper(1e-8)
+    _: dataclasses.KW_ONLY
+    shampoo_beta: Hyper = decay(None)
+    precondition_every: Hyper = hyper(10, COUNT, whole=True)
+    max_dim: int = 10_000
+    matrices: MaskOrFn = "all"
+
+    squares_gradient = True
+    like_param = ("mu", "nu")
+
+    def validate(self) -> None:
+        super().validate()
+        check_size(self.max_dim, f"{self.title}: max_dim")
+
+    def first_slots(self, zeros: Array) -> ScaleBySoapState:
+        factors = [
+            diagonal_like(zeros, side, value) if zeros.shape[side] <= self.max_dim else None
+            for value in (0, 1)
+            for side in SIDES
+        ]
+        return ScaleBySoapState(zeros, real_like(zeros), *factors)
+
+    def transform(self, grad: Array, slots: Any, at: At, count: Array) -> tuple[Array, Any]:
+        # The refresh that follows a step is put off until the next needs it, so that it can work in place.
+        due = (count > 1) & ((count - 1) % self.precondition_every.astype(count.dtype) == 0)
+        factors = slots.left, slots.right
+        mu, nu, bases = jax.lax.switch(
+            jnp.where(count == 1, 1, 2 * due),
+            [lambda _, *kept: kept, _decomposed, _refreshed],
+            *(factors, slots.mu, slots.nu, (slots.left_basis, slots.right_basis)),
+        )
+        rotated = jnp.where(count == 0, 0, both_sides(bases, grad, adjoint=True))
+        steps = jnp.maximum(at.step - 1, 1)
+        b1, b2 = (b._replace(mass=gathered_mass(b.value, b.rest, steps)) for b in (self.b1, self.b2))
+        adam = Moments().unchecked(b1=b1, b2=b2, eps=self.eps / sqrt(b2.mass))
+        moments = adam.advance(rotated, slots._replace(mu=mu, nu=nu), at)
+        left, right = (
+            None if factor is None else ema(factor, gram(grad, side), self.shampoo_beta or self.b2)
+            for factor, side in zip(factors, SIDES, strict=True)
+        )
+        update = both_sides(bases, adam.emit(rotated, moments, at))
+        return update, ScaleBySoapState(moments.mu, moments.nu, left, right, *bases)
+
+
+def _unit(factor: Array) -> Array:
+    factor = underivable(factor, "SOAP's bases have no derivative where eigenvalues repeat.")
+    return divide(factor, size(factor))
+
+
+def _decomposed(factors: Any, mu: Array, nu: Array, bases: Any) -> tuple[Array, Array, Any]:
+    return mu, nu, jax.tree.map(lambda factor: jnp.linalg.eigh(_unit(factor))[1][..., ::-1], factors)
+
+
+def _refreshed(factors: Any, mu: Array, nu: Array, bases: Any) -> tuple[Array, Array, Any]:
+    """One power iteration on each basis. `mu` is rotated along, and `nu` only reordered."""
+    fresh = list(bases)
+    for index, (factor, basis, side) in enumerate(zip(factors, bases, SIDES, strict=True)):
+        if factor is not None:
+            image = jnp.matmul(_unit(factor), basis, precision=EXACT)
+            order = jnp.argsort(-jnp.sum(basis.conj() * image, 1).real)
+            nu = jnp.take_along_axis(nu, jnp.expand_dims(order, 3 - side), side)
+            fresh[index] = jnp.linalg.qr(jnp.take_along_axis(image, order[:, None], 2))[0]
+    return both_sides(fresh, both_sides(bases, mu), adjoint=True), nu, tuple(fresh)
