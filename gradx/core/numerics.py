@@ -81,6 +81,11 @@ def divide(numerator: Any, denominator: Any) -> Array:
     return _quotient(numerator, jnp.where(denominator == 0, jnp.inf, denominator))
 
 
+def divide_by_root(numerator: Any, square: Array) -> Array:
+    """`divide(numerator, sqrt(square))`, in a form that XLA compiles as one pass."""
+    return _quotient(numerator, sqrt(jnp.where(square == 0, jnp.inf, square)))
+
+
 @jax.custom_jvp
 def _quotient(numerator: Array, denominator: Array) -> Array:
     return numerator / denominator

@@ -213,6 +213,7 @@ class LeafScale(Stage):
     """A rule that multiplies each leaf by one factor, which depends on that leaf alone."""
 
     reads_params: ClassVar[bool] = False
+    reads_updates: ClassVar[bool] = True
 
     def factor(self, grad: Array, param: Any) -> Array:
         """The factor, which is not negative. Hyperparameters are scalars here, as in a `Rule`."""
@@ -224,7 +225,7 @@ class LeafScale(Stage):
         results, previous = [], jnp.zeros((), ctx.dtype)
         for grad, param in zip(updates, params, strict=True):
             if grad is not None:
-                rule, large = resolved(jnp.finfo(grad.dtype).dtype), grad.size >= LARGE
+                rule, large = resolved(jnp.finfo(grad.dtype).dtype), self.reads_updates and grad.size >= LARGE
                 grad, factor = _scale_leaf(rule, grad, param, previous if large else None)
                 previous = factor if large else previous
             results.append(grad)

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import Decay, abs_square, below_overflow, divide, ema, largest_squarable, saturate, sqrt
+from gradx.core.numerics import (
+    Decay,
+    abs_square,
+    below_overflow,
+    divide_by_root,
+    ema,
+    largest_squarable,
+    saturate,
+    sqrt,
+)
 from gradx.core.precision import real_like, reduced_like
 from gradx.core.ranges import ANY, UNIT, check_size
 from gradx.core.rule import At, PerLeaf
@@ -76,11 +85,11 @@ class scale_by_factored_rms(PerLeaf):
 
     def emit(self, grad: Array, slots: FactoredState, at: At) -> Array:
         if not (axes := self._factored_axes(grad.shape)):
-            return divide(saturate(grad), sqrt(slots.v))
+            return divide_by_root(saturate(grad), slots.v)
         shorter, longer = axes
         rows, columns = jnp.expand_dims(slots.v_row, longer), jnp.expand_dims(slots.v_col, shorter)
         overall = jnp.sum(rows / max(grad.shape[shorter], 1), shorter, keepdims=True)
-        return saturate(grad) * divide(1, sqrt(columns)) * divide(sqrt(overall), sqrt(rows))
+        return saturate(grad) * divide_by_root(1, columns) * divide_by_root(sqrt(overall), rows)
 
 
 class ScaleBySM3State(NamedTuple):
@@ -110,7 +119,7 @@ class scale_by_sm3(PerLeaf):
         weight = jnp.where(self.b2.rest == 0, 1, self.b2.rest)
         total = below_overflow(self.b2.value * tightest + weight * abs_square(grad))
         bounds = [jnp.max(total, axes, initial=0) for axes in others]
-        return ScaleBySM3State(bounds, ema(slots.nu, divide(grad, sqrt(total + self.eps)), self.b1))
+        return ScaleBySM3State(bounds, ema(slots.nu, divide_by_root(grad, total + self.eps), self.b1))
 
     def emit(self, grad: Array, slots: ScaleBySM3State, at: At) -> Array:
         return slots.nu

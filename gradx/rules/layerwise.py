@@ -38,6 +38,7 @@ class scale_by_param_block_norm(LeafScale):
     min_scale: Hyper = hyper(1e-3)
 
     reads_params = True
+    reads_updates = False
 
     def factor(self, grad: Array, param: Array) -> Array:
         return jnp.maximum(norms.norm(param), self.min_scale)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import abs_square, below_overflow, debiased, divide, ema, sqrt
+from gradx.core.numerics import abs_square, below_overflow, debiased, divide, divide_by_root, ema, sqrt
 from gradx.core.precision import real_like
 from gradx.core.ranges import BELOW_ONE, UNIT, check_range
 from gradx.core.rule import At, Elementwise
@@ -31,7 +31,7 @@ class scale_by_rss(Elementwise):
         return ScaleByRssState(below_overflow(slots.sum_of_squares + abs_square(grad)))
 
     def emit(self, grad: Array, slots: ScaleByRssState, at: At) -> Array:
-        return divide(grad, sqrt(slots.sum_of_squares + self.eps))
+        return divide_by_root(grad, slots.sum_of_squares + self.eps)
 
 
 class ScaleByRmsState(NamedTuple):
@@ -72,7 +72,11 @@ class scale_by_rms(Elementwise):
 
     def emit(self, grad: Array, slots: Any, at: At) -> Array:
         spread = self.spread(slots)
-        return divide(grad, sqrt(spread + self.eps) if self.eps_in_sqrt else sqrt(spread) + self.eps)
+        return (
+            divide_by_root(grad, spread + self.eps)
+            if self.eps_in_sqrt
+            else divide(grad, sqrt(spread) + self.eps)
+        )
 
 
 class ScaleByRStdDevState(NamedTuple):
@@ -118,4 +122,4 @@ class scale_by_adadelta(Elementwise):
 
     def emit(self, grad: Array, slots: ScaleByAdaDeltaState, at: At) -> Array:
         e_g = ema(slots.e_g, abs_square(grad), self.rho)
-        return divide(grad, sqrt(e_g + self.eps)) * sqrt(slots.e_x + self.eps)
+        return divide_by_root(grad, e_g + self.eps) * sqrt(slots.e_x + self.eps)

@@ -103,8 +103,12 @@ class MultiSteps(Wrapper):
         mini_step = slots.mini_step + jnp.logical_not(skip)
         go = jnp.logical_not(skip) & (mini_step >= value_at(self.every_k_schedule, slots.gradient_step))
         gathered = each(lambda acc, update: acc.astype(update.dtype), sums, updates)
-        # The weight was for this microbatch. An inner accumulator must not apply it to the whole cycle.
-        inner = ctx.but(extra={name: value for name, value in ctx.extra.items() if name != "weight"})
+        # An inner accumulator gets the weight of the whole cycle, unless that is already in the sum.
+        inner = (
+            ctx.but(extra=ctx.extra | {"weight": total if self.use_grad_mean else 1.0})
+            if "weight" in ctx.extra
+            else ctx
+        )
         updates, inner_state = self.step_if(go, gathered, slots.inner_opt_state, inner)
         return updates, MultiStepsState(
             mini_step=jnp.where(go, 0, mini_step),

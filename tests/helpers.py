@@ -1,0 +1,57 @@
+"""Running a transformation over a given sequence of gradients."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import gradx
+
+SHAPES = {"gain": (), "bias": (4,), "kernel": (3, 5), "heads": (2, 5, 3), "conv": (2, 1, 3, 4)}
+
+
+def random_tree(seed, shapes=SHAPES, steps=None):
+    rng = np.random.default_rng(seed)
+    lead = () if steps is None else (steps,)
+    return {name: rng.normal(size=lead + shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+def scan(tx, params, grads, state=None, apply=gradx.apply_updates, **extra):
+    """The final params and state, and every update, for gradients stacked along a first axis."""
+
+    def step(carry, grad):
+        params, state = carry
+        updates, state = tx.update(grad, state, params, **extra)
+        return (apply(params, updates), state), updates
+
+    (params, state), updates = jax.lax.scan(
+        step, (params, tx.init(params) if state is None else state), grads
+    )
+    return params, state, updates
+
+
+def updates_for(tx, grads, dtype=jnp.float32, grad_dtype=None, **extra):
+    """The updates to one leaf, which starts at 1."""
+    grads = jnp.asarray(grads, grad_dtype or dtype)
+    return np.asarray(scan(tx, jnp.ones(grads.shape[1:], dtype), grads, **extra)[2]).astype(
+        complex if grads.dtype.kind == "c" else float
+    )
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, equal_nan=False), actual, expected
+    )
+
+
+def assert_matches_optax(make, steps=50, **extra):
+    """`make(library)` gives the same updates from both libraries, on leaves of 0 to 4 axes.
+
+    In float64, so that a tight tolerance separates a different formula from different rounding.
+    """
+    with jax.enable_x64():
+        params, grads = jax.tree.map(np.float64, (random_tree(0), random_tree(1, steps=steps)))
+        ours, theirs = (
+            scan(make(lib), params, grads, apply=lib.apply_updates, **extra)[2] for lib in (gradx, optax)
+        )
+    assert_close(ours, theirs, rtol=2e-6, atol=1e-9)
