@@ -12,13 +12,17 @@ import gradx.contrib
 
 MODULES = ["", "contrib", "losses", "projections", "schedules", "tree", "tree_utils"]
 # Defaults that are objects of the library's own, and arguments that gradx leaves out.
-OWN_DEFAULTS = {"decay_rate_fn", "linesearch"}
+OWN_DEFAULTS = {"decay_rate_fn", "linesearch", "clip_value_fn"}
 DROPPED = {"associative_reduction"}
 
 
 def names(path):
     ours, theirs = (getattr(lib, path) if path else lib for lib in (gradx, optax))
-    return ours, theirs, [name for name in dir(theirs) if name[0] != "_" and name != "functools"]
+    return (
+        ours,
+        theirs,
+        [name for name in dir(theirs) if name[0] != "_" and name not in ("functools", "typing")],
+    )
 
 
 @pytest.mark.parametrize("path", MODULES)

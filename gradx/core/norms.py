@@ -14,9 +14,14 @@ from gradx.core.types import Array
 LARGE = 2**14
 
 
+def _opaque(x: Array) -> Array:
+    # For a constant x, XLA would turn (x * s)**2 into x**2 * s**2, which undoes the scaling.
+    return jax.lax.optimization_barrier(x)
+
+
 def norm(x: Array, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Array:
     """The norm of one array, or of its slices along `axis`."""
-    info = jnp.finfo(x.dtype)
+    info, x = jnp.finfo(x.dtype), _opaque(x)
     magnitude = jnp.sum(jnp.abs(jax.lax.stop_gradient(x)), axis, keepdims=True)
     unit = jnp.clip(magnitude, info.tiny * 2**8, 2**-8 / info.tiny)
     result = unit * sqrt(jnp.sum(abs_square(x * (1 / unit)), axis, keepdims=True))
@@ -73,7 +78,7 @@ def _global_norm(leaves: list[Array]) -> Array:
 
 @jax.jit
 def _scaled_squares(leaf: Array, scale: Array) -> Array:
-    return jnp.sum(abs_square(leaf * scale))
+    return jnp.sum(abs_square(_opaque(leaf) * scale))
 
 
 @_global_norm.defjvp

@@ -7,7 +7,7 @@ in `start` and `step`.
 
 import functools
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -40,6 +40,10 @@ class Stage(Module, GradientTransformationExtraArgs):
     """Whether `start` may return `None` although the stage is `stateful`."""
     found_by_position: ClassVar[bool] = False
     """Whether `state[i]` finds this stage's slots when it is member i of a chain."""
+
+    if TYPE_CHECKING:  # A stage without fields takes no arguments, unlike the pair that it derives from.
+
+        def __init__(self) -> None: ...
 
     def init(self, params: Params) -> OptState:
         """The state before the first step."""

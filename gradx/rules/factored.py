@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from gradx.core.module import decay, hyper
@@ -11,6 +12,7 @@ from gradx.core.numerics import (
     Decay,
     abs_square,
     below_overflow,
+    divide,
     divide_by_root,
     ema,
     largest_squarable,
@@ -89,7 +91,21 @@ class scale_by_factored_rms(PerLeaf):
         shorter, longer = axes
         rows, columns = jnp.expand_dims(slots.v_row, longer), jnp.expand_dims(slots.v_col, shorter)
         overall = jnp.sum(rows / max(grad.shape[shorter], 1), shorter, keepdims=True)
-        return saturate(grad) * divide_by_root(1, columns) * divide_by_root(sqrt(overall), rows)
+        return saturate(grad) * divide_by_root(1.0, columns) * divide_by_root(sqrt(overall), rows)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _largest(squares: Array, axes: tuple[int, ...]) -> Array:
+    return jnp.max(squares, axes, initial=0)
+
+
+@_largest.defjvp
+def _largest_jvp(axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # JAX's own rule looks for entries equal to the maximum. If XLA recomputes them with other rounding it
+    # finds none, and divides 0 by 0.
+    largest = _largest(*primals, axes)
+    near = primals[0] >= jnp.expand_dims(largest, axes) * (1 - 4 * jnp.finfo(largest.dtype).eps)
+    return largest, divide(jnp.sum(tangents[0], axes, where=near), jnp.sum(near, axes, largest.dtype))
 
 
 class ScaleBySM3State(NamedTuple):
@@ -118,7 +134,7 @@ class scale_by_sm3(PerLeaf):
         tightest = functools.reduce(jnp.minimum, map(jnp.expand_dims, slots.mu, others))
         weight = jnp.where(self.b2.rest == 0, 1, self.b2.rest)
         total = below_overflow(self.b2.value * tightest + weight * abs_square(grad))
-        bounds = [jnp.max(total, axes, initial=0) for axes in others]
+        bounds = [_largest(total, axes) for axes in others]
         return ScaleBySM3State(bounds, ema(slots.nu, divide_by_root(grad, total + self.eps), self.b1))
 
     def emit(self, grad: Array, slots: ScaleBySM3State, at: At) -> Array:

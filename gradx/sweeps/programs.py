@@ -214,7 +214,9 @@ class Program:
             step = until
         scores, weights = None, []
         if step == stop:
-            scores, weights = jax.tree.map(np.asarray, compiled["score"](leaves, values, self._scoring_arrays, words))
+            scores, weights = jax.tree.map(
+                np.asarray, compiled["score"](leaves, values, self._scoring_arrays, words)
+            )
             # Checked here, because each leaf's check would be one more kernel to compile.
             for leaf in filter(is_trainable, weights[: len(jax.tree.leaves(trial.carry.params))]):
                 healthy &= np.isfinite(leaf).all(axis=tuple(range(2, leaf.ndim)))

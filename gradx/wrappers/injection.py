@@ -21,7 +21,16 @@ from gradx.core.stage import Stage
 from gradx.core.types import Leaves
 
 # Integer arguments of gradx's own optimizers that are seeds or decide shapes.
-_NOT_HYPERPARAMETERS = {"key", "seed", "min_dim_size_to_factor", "memory_size"}
+_NOT_HYPERPARAMETERS = {
+    "key",
+    "seed",
+    "min_dim_size_to_factor",
+    "memory_size",
+    "ns_steps",
+    "max_dim",
+    "block_size",
+    "bits",
+}
 
 
 class InjectHyperparamsState(NamedTuple):

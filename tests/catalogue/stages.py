@@ -63,7 +63,13 @@ ENTRIES = [
     rule("clip_by_global_norm", {"max_norm": 0.7}),
     rule("ema", {"decay": 0.8}),
     rule("normalize_by_update_norm", {"scale_factor": 0.5, "eps": 1e-6}),
-    rule("scale_by_param_block_norm", {"min_scale": 1e-3}),
+    rule(
+        "scale_by_param_block_norm",
+        {"min_scale": 1e-3},
+        exempt={
+            "magnitudes": "Each step multiplies the params by the gradient, so the true result overflows."
+        },
+    ),
     rule("snapshot", static={"measure_name": "size", "measure": gradx.tree.norm}),
     rule("stateless", static={"f": halve_all}),
     rule("stateless_with_tree_map", static={"f": halve}),

@@ -54,6 +54,8 @@ def test_norms_are_accurate_over_the_whole_range(size):
     values = np.float32(size * np.random.default_rng(0).uniform(1, 2, size=(3, 500)))
     exact = np.linalg.norm(np.float64(values))
     assert_close((gradx.tree.norm(list(values)), norms.norm(jnp.asarray(values))), (exact, exact), 1e-6, 0)
+    constants = jax.jit(lambda: (gradx.tree.norm(values), norms.norm(jnp.asarray(values))))()
+    assert_close(constants, (exact, exact), 1e-6, 0)
     assert_close(np.array(jax.grad(gradx.tree.norm)(list(values))), values / exact)
 
 

@@ -65,10 +65,10 @@ def test_same_numbers(name, drawn):
         assert_close(*(scan(getattr(lib, name)(**values), params, grads)[2] for lib in (gradx, optax)))
     elif values or not drawn:
         extra = {"value": 0.9} if "polyak" in name else {}
-        assert_matches_optax(lambda lib: getattr(lib, name)(**values), **extra)
+        assert_matches_optax(lambda lib: lib.chain(getattr(lib, name)(**values), lib.scale(0.3)), **extra)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "rmsprop", "fromage", "lion"])
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "rmsprop", "lion"])
 def test_same_numbers_under_a_schedule(name):
     assert_matches_optax(
         lambda lib: getattr(lib, name)(lib.warmup_cosine_decay_schedule(0, 0.1, 10, 40, 0.01))
@@ -78,6 +78,10 @@ def test_same_numbers_under_a_schedule(name):
 @pytest.mark.parametrize("options", [{"b2": 0.0}, {"b2": 1e-6}, {"b1": 0.99, "b2": 0.3}, {"mode": "refined"}])
 def test_lion_at_its_edges(options):
     assert_matches_optax(lambda lib: lib.scale_by_lion(**options))
+
+
+def test_fromage_under_a_schedule():
+    assert_matches_optax(lambda lib: lib.fromage(lambda count: 0.5 / (count.astype(float) + 1)))
 
 
 def test_adafactor_with_its_own_decay_function():

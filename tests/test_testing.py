@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import gradx
+from gradx.testing import check_transformation
+
+
+def pair(update, init=gradx.init_empty_state):
+    return gradx.GradientTransformation(init, lambda grads, state, params=None: update(grads, state))
+
+
+def stateless(function):
+    return pair(lambda grads, state: (jax.tree.map(function, grads), state))
+
+
+def stuck_after_nan(grads, total):
+    total = total + gradx.tree.sum(grads)
+    return jax.tree.map(lambda grad: jnp.where(jnp.isfinite(total), grad, 0), grads), total
+
+
+def test_a_sound_pair_passes():
+    check_transformation(stateless(lambda grad: -0.1 * grad))
+
+
+@pytest.mark.parametrize(
+    ("check", "tx"),
+    [
+        ("magnitudes", stateless(lambda grad: grad / jnp.abs(grad))),
+        ("magnitudes", optax.scale_by_adam()),
+        ("types", pair(lambda grads, count: (grads, count + 0.5), lambda params: jnp.int32(0))),
+        ("non_finite", pair(stuck_after_nan, lambda params: jnp.float32(0))),
+        ("complex", stateless(jnp.real)),
+        ("jit", stateless(lambda grad: grad if grad.sum() > 0 else -grad)),
+        ("differentiation", stateless(lambda grad: jnp.sqrt(grad**2))),
+        ("odd_leaves", stateless(lambda grad: grad - grad.max())),
+    ],
+)
+def test_each_kind_of_fault_is_named(check, tx):
+    with pytest.raises(AssertionError, match=f"- {check}: "):
+        check_transformation(tx, only=check)
+
+
+def test_an_unknown_check_is_refused():
+    with pytest.raises(ValueError, match="bfloat16"):
+        check_transformation(gradx.sgd(0.1), skip=["bf16"])
