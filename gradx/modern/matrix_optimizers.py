@@ -107,7 +107,7 @@ def normuon(
     adam_weight_decay: ScalarOrSchedule = 0.0,
     adam_learning_rate: ScalarOrSchedule | None = None,
 ) -> Stage:
-    """Muon with even steps for all neurons, at AdamW's rate: see `orthogonalize` and `scale_by_neuron_rms`."""
+    """Muon with even steps for all neurons, at AdamW's rate: see `scale_by_neuron_rms`."""
     direction = chain(
         rules.trace(named("beta", beta, BELOW_ONE), nesterov),
         orthogonalize(ns_coeffs, ns_steps, consistent_rms=consistent_rms, matrices=matrices),

@@ -145,7 +145,7 @@ def _transform_together(views: tuple[View, ...], rule: MatrixRule, grads: Any, r
     if rule.squares_gradient:
         # A whole matrix's squares must have a finite sum. Powers of two change no digit.
         room = 2.0 ** math.ceil(math.log2(grad[0].size) / 2)
-        grad = saturate(grad * room) / room
+        grad = saturate(saturate(grad) * room) / room
     own = [f for f in getattr(slots, "_fields", ()) if f not in rule.shared and getattr(slots, f) is not None]
     if own:
         slots = slots._replace(**{f: join([getattr(r, f) for r in rows], f in rule.like_param) for f in own})

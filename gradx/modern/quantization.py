@@ -69,7 +69,7 @@ def _encode(values: Array, seed: Array, dtype: Any) -> tuple[Array, Array]:
     unsigned = scales[..., None] < 0
     exact = jnp.sqrt(jnp.abs(x)) * divide(1.0, jnp.abs(scales))[..., None]
     below = jnp.floor(exact)
-    # Rounding at random, with no bias in the decoded value. To the nearest code, a slow decay would never move.
+    # Round at random, with no bias in the decoded value. To the nearest code, a slow decay would never move.
     code = below + ((exact - below) * (exact + below) > _uniform(x.shape, seed) * (2 * below + 1))
     # A positive second moment must not become zero, or the next step would be divided by eps alone.
     code = jnp.where(
