@@ -101,10 +101,11 @@ class SweepResult:
         if champion and (champion.round == len(stops) - 1 or not finished):
             trial = trials[champion.structure]
             leaves = trial.weights_layout.from_rows(champion.weights)
-            params, model_state = trial.weights_layout.unflatten(jax.device_put(leaves))
+            params, model_state = trial.weights_layout.unflatten(leaves)
             schedule = _schedule(space, lineage, champion.point, stops[champion.round])
             score = float(ledger.evaluations[champion.round, champion.point].mean(dtype=np.float64))
-            params = trial.skeleton.fill(params)
+            params, model_state = jax.device_put((trial.packing.unpack(params), model_state))
+            params = trial.packing.skeleton.fill(params)
             winner = Winner(
                 champion.point, schedule[-1][1], score, champion.seed, params, model_state, schedule
             )

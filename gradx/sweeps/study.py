@@ -11,9 +11,10 @@ from jax import Array
 
 from gradx.core import eval_params
 from gradx.sweeps.memory import Footprint, intermediates
+from gradx.sweeps.packing import Packing
 from gradx.training.arguments import key_words
 from gradx.training.batches import Dataset
-from gradx.training.leaves import Layout, Skeleton, Static, as_arrays, split_model
+from gradx.training.leaves import Layout, Static, as_arrays, split_model
 from gradx.training.objective import (
     Carry,
     Objective,
@@ -105,7 +106,7 @@ class TracedTrial:
     def __init__(self, study: Study, static: dict[str, Any], values: dict[str, Any]) -> None:
         self.study, self.values, self._static = study, values, static
         self.batch_size = study.dataset.check_batch_size(static.get("batch_size", study.batch_size))
-        self.skeleton = Skeleton()
+        self.packing: Packing  # Known once `start` has been traced.
         self.start, self.step, self.score = jax.jit(self._start), jax.jit(self._step), jax.jit(self._score)
 
         key, index = study.seeds.shape, jax.ShapeDtypeStruct((), np.int32)
@@ -129,7 +130,7 @@ class TracedTrial:
     def objective(self, values: dict[str, Any]) -> Objective:
         study = self.study
         loss_fn = Static(self._bind(study.loss_fn, study.loss_args, values))
-        return Objective(loss_fn, study.has_key, study.has_aux, study.model_state is not None, self.skeleton)
+        return Objective(loss_fn, study.has_key, study.has_aux, study.model_state is not None, self.packing)
 
     def initialise(self, values: dict[str, Any], words: Array) -> tuple[Any, Any]:
         study = self.study
@@ -139,9 +140,10 @@ class TracedTrial:
             if not isinstance(model, tuple | list) or len(model) != 2:
                 raise TypeError("With model_state=True, init_fn must return (params, model_state).")
             model, model_state = model
-        params, self.skeleton = split_model(model)
+        params, skeleton = split_model(model)
         require_trainable("The result of init_fn", params)
-        return params, as_arrays(model_state)
+        self.packing = Packing.of(params, skeleton, study.optimizer_at(self._static | values))
+        return self.packing.pack(params), as_arrays(model_state)
 
     def measure(self, weights: tuple[Any, Any], values: dict[str, Any], batch: Any, words: Array) -> Array:
         study, (params, model_state) = self.study, weights
@@ -149,7 +151,7 @@ class TracedTrial:
             loss, _ = self.objective(values)(params, batch, study.seeds.wrap(words), study.steps, model_state)
             return at_least_float32(loss)
         evaluate = self._bind(study.evaluate, study.evaluate_args, values)
-        return score_of(evaluate, self.skeleton.fill(params), model_state)
+        return score_of(evaluate, self.packing.fill(params), model_state)
 
     def _start(self, values: dict[str, Any], words: Array) -> Carry:
         tx = self.study.optimizer_at(self._static | values)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradx.core import apply_updates, as_stage
-from gradx.training.leaves import Skeleton, Static, as_arrays, is_trainable, leaf_name
+from gradx.training.leaves import Static, as_arrays, is_trainable, leaf_name
 
 # Sets the loss's keys apart from those that an initialiser splits off the same key.
 _LOSS_STREAM = 0x1055_1055
@@ -33,7 +33,7 @@ class Objective:
     has_key: bool
     has_aux: bool
     has_model_state: bool
-    skeleton: Skeleton
+    skeleton: Any  # Its `fill` turns the params that the optimizer sees into the model.
 
     def __call__(
         self, params: Any, batch: Any, key: Array, index: Any, model_state: Any
