@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gradx.plot.canvas import axes, literal
 
 from gradx.core.extras import require
+from gradx.plot.canvas import axes, literal
 from gradx.sweeps.dimensions import codes, is_numeric
 from gradx.sweeps.tables import label
 

@@ -12,7 +12,7 @@ from gradx.sweeps.memory import Footprint, intermediates
 from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.programs import Job
 from gradx.sweeps.spaces import as_space
-from gradx.sweeps.structures import find_structures, known_names
+from gradx.sweeps.structures import find_structures, known_names, values_at
 from gradx.sweeps.study import Seeds
 from gradx.training.arguments import as_key, optional_whole, require_function
 from gradx.training.leaves import Layout, as_arrays
@@ -104,8 +104,7 @@ def map_trials(
 
     def work(job: Job) -> None:
         points, seeds = chunks[job.structure].pad(job.points, job.seeds)
-        shapes = structures[job.structure].traced.values
-        values = {name: space[name][points].astype(shape.dtype) for name, shape in shapes.items()}
+        values = values_at(space, structures[job.structure].traced.values, points)
         trials = job.points[None, :], job.seeds[:, None]
         for output, leaf in zip(outputs, programs[job.structure](values, keys.words[seeds]), strict=True):
             output[trials] = np.asarray(leaf)[: len(job.seeds), : len(job.points)]

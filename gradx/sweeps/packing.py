@@ -35,7 +35,9 @@ class Packing:
         leaves, structure = jax.tree.flatten(params)
         by_dtype = defaultdict(list)
         # Only an optimizer that cannot tell where one leaf ends gives the same result.
-        if all(isinstance(part.stage, Elementwise | TreeScale) and not part.masks for part in tx.pipeline.parts):
+        if all(
+            isinstance(part.stage, Elementwise | TreeScale) and not part.masks for part in tx.pipeline.parts
+        ):
             for index, leaf in enumerate(leaves):
                 if leaf.size <= _SMALL_ENTRIES and jnp.issubdtype(leaf.dtype, jnp.floating):
                     by_dtype[leaf.dtype].append(index)
@@ -56,7 +58,9 @@ class Packing:
         for group, flat in zip(self.groups, packed["flat"], strict=True):
             edges = np.cumsum([math.prod(self.shapes[index]) for index in group])[:-1].tolist()
             pieces = (np if isinstance(flat, np.ndarray) else jnp).split(flat, edges)
-            leaves |= {index: piece.reshape(self.shapes[index]) for index, piece in zip(group, pieces, strict=True)}
+            leaves |= {
+                index: piece.reshape(self.shapes[index]) for index, piece in zip(group, pieces, strict=True)
+            }
         return self.structure.unflatten(leaves[index] for index in range(len(self.shapes)))
 
     def fill(self, packed: Any) -> Any:

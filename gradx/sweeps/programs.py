@@ -14,6 +14,7 @@ from jax import Array
 
 from gradx.sweeps.chunks import Chunk, Per
 from gradx.sweeps.spaces import Space
+from gradx.sweeps.structures import values_at
 from gradx.sweeps.study import TracedTrial
 from gradx.training.batches import Shuffle, take_batch, window_length
 from gradx.training.leaves import Layout, is_trainable, size_in_bytes
@@ -190,7 +191,7 @@ class Program:
         """Trains the job's trials up to `stop` and scores them, unless `halt` is set on the way."""
         trial, compiled = self.trial, self._compiled
         points, seeds = self.chunk.pad(job.points, job.seeds)
-        values = {name: space[name][points].astype(shape.dtype) for name, shape in trial.values.items()}
+        values = values_at(space, trial.values, points)
         words, step = trial.study.seeds.words[seeds], job.start
         if step == 0:
             leaves = self._starts.get(tuple(seeds)) or compiled["start"](values, words)

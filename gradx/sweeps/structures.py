@@ -44,6 +44,11 @@ def value_shapes(space: Space, names: Iterable[str]) -> dict[str, jax.ShapeDtype
     }
 
 
+def values_at(space: Space, shapes: dict[str, Any], points: np.ndarray) -> dict[str, np.ndarray]:
+    with np.errstate(over="ignore"):  # A value past float32 becomes infinity, as it does in JAX.
+        return {name: space[name][points].astype(shape.dtype) for name, shape in shapes.items()}
+
+
 def find_structures(
     space: Space, static: Iterable[str], trace: Callable[[dict[str, Any], dict[str, Any]], Traced]
 ) -> list[Structure[Traced]]:

@@ -24,9 +24,7 @@ def label(value: Any) -> str:
 
 def summary(result: "SweepResult") -> str:
     points, seeds = result.scores.shape
-    title = (
-        f"Sweep of {_count(points, 'point')} x {_count(seeds, 'seed')}, {result.evaluation_steps[-1]} steps"
-    )
+    title = f"Sweep of {_count(points, 'point')} x {_count(seeds, 'seed')}, {_count(result.evaluation_steps[-1], 'step')}"
     stopped = (result.steps < result.evaluation_steps[-1]) & ~result.diverged
     notes = {
         "diverged": result.diverged.sum(),

@@ -266,3 +266,34 @@ def test_bad_input_is_named_before_anything_long_compiles(change, message):
     with compilations() as names, pytest.raises((ValueError, TypeError, MemoryError), match=message):
         gradx.sweep(**arguments | change)
     assert not [name for name in names if "advance" in name or "start" in name]
+
+
+@pytest.mark.parametrize(("mask", "leaves"), [(None, 2), ("b*", 4)])
+def test_packing_small_leaves_changes_nothing(mask, leaves, monkeypatch):
+    def make(key):
+        return init(key) | {"b2": jnp.ones((2, 1)), "large": jnp.ones(5000)}
+
+    def packed_loss(params, batch):
+        return loss(params, batch) * params["b2"].mean() ** 2 + params["large"].mean()
+
+    def optimizer(learning_rate):
+        return gradx.chain(
+            gradx.clip_by_global_norm(1.0), gradx.adamw(learning_rate, weight_decay=0.5, mask=mask)
+        )
+
+    seen, lower = [], Program.lower
+    monkeypatch.setattr(Program, "lower", lambda self: seen.append(self.trial.carry.params) or lower(self))
+    best = gradx.sweep(packed_loss, make, optimizer, DATA, {"learning_rate": [0.01, 0.02]}, 10).best
+    run = gradx.fit(packed_loss, make(jax.random.key(0)), optimizer(**best.hyperparams), DATA, 10)
+    assert_close(best.params, run.params)
+    assert len(jax.tree.leaves(seen)) == leaves
+
+
+def test_evaluation_uses_the_optimizers_own_point():
+    def optimizer(learning_rate):
+        return gradx.lookahead(gradx.sgd(learning_rate), 4, 0.5)
+
+    result = gradx.sweep(lambda x, _: x, lambda key: 0.0, optimizer, None, {"learning_rate": [1.0, 2.0]}, 6)
+    run = gradx.fit(lambda x, _: x, 0.0, optimizer(2.0), None, 6, evaluate=lambda x: x)
+    assert (run.params, run.eval_params, run.evaluations[0]) == (-8, -4, -4)
+    assert (result.best.params, result.scores.ravel().tolist()) == (-4, [-2, -4])
