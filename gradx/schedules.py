@@ -4,6 +4,7 @@ Schedules are pytrees. Every number in one, lengths included, may be traced, so 
 value. A phase of no steps is over before it starts, and past its end a schedule keeps its last value.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -41,12 +42,12 @@ __all__ = [
 __getattr__ = explain_missing(__name__)
 
 
-def _number(*default: Any, within: str = ANY) -> Any:
-    return hyper(*default, within=within, schedule=False)
+def _number(default: Any = dataclasses.MISSING, within: str = ANY) -> Any:
+    return hyper(default, within, schedule=False)
 
 
-def _length(*default: Any) -> Any:
-    return _number(*default, within=NONNEGATIVE)
+def _length(default: Any = dataclasses.MISSING) -> Any:
+    return _number(default, NONNEGATIVE)
 
 
 def _since(count: Any, start: Any) -> Array:
@@ -305,8 +306,8 @@ def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Scalar]]) -> BaseSchedule
 class _piecewise(_Formula):
     shape: str
     init_value: Hyper = _number()
-    boundaries: Any = child()
-    scales: Any = child()
+    boundaries: Any = child(default=())
+    scales: Any = child(default=())
 
     @property
     def title(self) -> str:

@@ -36,7 +36,9 @@ def _gradients(params: Params, size: float = 1.0, steps: int = _STEPS) -> Update
 def _cast(values: ArrayTree, *dtypes: Any) -> ArrayTree:
     """`values`, with the leaves taking `dtypes` in turn."""
     leaves, structure = jax.tree.flatten(values)
-    return structure.unflatten(np.asarray(x).astype(dtypes[i % len(dtypes)]) for i, x in enumerate(leaves))
+    return jax.tree.unflatten(
+        structure, [np.asarray(x).astype(dtypes[i % len(dtypes)]) for i, x in enumerate(leaves)]
+    )
 
 
 def _index(values: ArrayTree, index: Any) -> ArrayTree:
@@ -96,7 +98,7 @@ def _eager(subject: _Subject) -> None:
 
 def _jit(subject: _Subject) -> None:
     """As an argument of `jit`, with params and state donated, it traces once and gives the same."""
-    traces = []
+    traces: list[None] = []
 
     @functools.partial(jax.jit, donate_argnums=(1, 2))
     def step(*arguments: Any) -> Any:
@@ -240,7 +242,7 @@ def _differentiation(subject: _Subject) -> None:
 
     def final_size(tx: Stage, params: Params, grads: Updates) -> Any:
         def step(carry: Any, direction: Updates) -> Any:
-            return subject.step(tx, *carry, tree.mul(direction, carry[0])), None
+            return subject.step(tx, carry[0], carry[1], tree.mul(direction, carry[0])), None
 
         end = jax.lax.scan(step, (params, tx.init(params)), grads)[0][0]
         return tree.vdot(end, end)

@@ -2,7 +2,8 @@ import os
 from importlib.metadata import version
 
 # Test programs are tiny, so nearly all of their time goes to generating code. These flags change only that.
-FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes --xla_cpu_parallel_codegen_split_count=1"
+FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+FLAGS += " --xla_cpu_parallel_codegen_split_count=1"
 if version("jaxlib").startswith("0.10."):
     FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ["XLA_FLAGS"] = f"{FLAGS} {os.environ.get('XLA_FLAGS', '')}"

@@ -15,7 +15,8 @@ CALLS = {
     "sum": (X,), "max": (X,), "min": (X,), "vdot": (COMPLEX, COMPLEX), "norm": (COMPLEX,), "allclose": (X, Y),
     "zeros_like": (X,), "ones_like": (X,), "full_like": (X, 3), "cast": (X, jnp.int32), "cast_like": (X, COMPLEX),
     "random_like": (jax.random.key(0), X), "split_key_like": (jax.random.PRNGKey(0), X),
-    "bias_correction": (X, 0.9, 3), "update_moment": (X, Y, 0.9, 2), "update_moment_per_elem_norm": (COMPLEX, Y, 0.9, 2),
+    "bias_correction": (X, 0.9, 3), "update_moment": (X, Y, 0.9, 2),
+    "update_moment_per_elem_norm": (COMPLEX, Y, 0.9, 2),
 }  # fmt: skip
 
 

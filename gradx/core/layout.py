@@ -67,6 +67,7 @@ class Layout:
 
     def __init__(self, tree: Any) -> None:
         self._tree = tree
+        self._structure: Any
         self._nodes, self._structure = jax.tree.flatten(tree, is_leaf=is_position)
         self.leaves: Leaves = [unbox(node) for node in self._nodes]
 
@@ -120,7 +121,7 @@ class Layout:
     def align(self, tree: Any, what: str) -> Leaves:
         """The leaves of a tree of this structure, in which `None` may stand for a whole subtree."""
         other = Layout(tree)
-        if other._structure == self._structure:  # type: ignore[operator]
+        if other._structure == self._structure:
             return other.leaves
         entries = with_paths(tree)
         exact = {path for path, _ in entries}

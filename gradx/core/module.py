@@ -67,7 +67,7 @@ def named(name: str, value: Any, within: str | None = None) -> Any:
     return value if value is None or isinstance(value, Named) else Named(name, value, within)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(child, dataclasses.field))
 class Module:
     """A frozen dataclass and a pytree, which compares, hashes and pickles by value."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradx.core.numerics import abs_square, divide, sqrt
+from gradx.core.numerics import abs_square, divide, nan_unless_finite, sqrt
 from gradx.core.types import Array
 
 # Leaves of this many entries cost more in memory traffic than in calls.
@@ -90,5 +90,5 @@ def _global_norm_jvp(primals: tuple[list[Array]], tangents: tuple[list[Array]]) 
 
 def all_finite(leaves: Sequence[Array | None]) -> Array:
     """Whether no leaf holds a NaN or an infinity."""
-    # x - x is 0 for finite x and NaN otherwise. Summing that is four times as fast as `isfinite(x).all()`.
-    return jnp.isfinite(sum(jnp.sum(leaf - leaf).real for leaf in leaves if leaf is not None))
+    # A sum is four times as fast as `isfinite(x).all()`, and needs no temporary.
+    return jnp.isfinite(sum(jnp.sum(nan_unless_finite(leaf)) for leaf in leaves if leaf is not None))

@@ -49,13 +49,22 @@ def largest_squarable(dtype: Any) -> float:
     return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 3)
 
 
-def saturate(x: Array) -> Array:
-    """Limit entries to `largest_squarable`. An infinity becomes NaN: hiding it would stall the entry unseen."""
+def limited(x: Array) -> Array:
+    """Limit entries to `largest_squarable`."""
     limit = largest_squarable(x.dtype)
     if jnp.iscomplexobj(x):
         return x * (limit / jnp.maximum(jnp.abs(x), limit))
-    below = jnp.where(x < limit, x, limit)
-    return jnp.where(below > -limit, below, -limit) + (x - x)
+    return jnp.clip(x, -limit, limit)
+
+
+def nan_unless_finite(x: Array) -> Array:
+    """0 for each finite entry, and NaN for the others."""
+    return (x - x).real
+
+
+def saturate(x: Array) -> Array:
+    """`limited`, except that an infinity becomes NaN: hiding it would stall its entry unseen."""
+    return limited(x) + nan_unless_finite(x)
 
 
 def below_overflow(total: Array) -> Array:

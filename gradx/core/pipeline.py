@@ -35,11 +35,9 @@ class Pipeline:
             name, stateful = part.name or part.stage.name, part.stage.stateful
             seen[name, stateful] += 1
             self.keys.append(name if seen[name, stateful] == 1 else f"{name}_{seen[name, stateful]}")
-        stateful = {
-            key: part.stage for key, part in zip(self.keys, parts, strict=True) if part.stage.stateful
-        }
-        self._possible = set(stateful)
-        self._certain = {key for key, stage in stateful.items() if not stage.may_keep_nothing}
+        keepers = {key: part.stage for key, part in zip(self.keys, parts, strict=True) if part.stage.stateful}
+        self._possible = set(keepers)
+        self._certain = {key for key, stage in keepers.items() if not stage.may_keep_nothing}
 
     def _walk(self, ctx: Context) -> Iterator[tuple[str, "Stage", Context]]:
         confined: dict[tuple[int, ...], Context] = {(): ctx}

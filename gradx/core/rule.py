@@ -14,7 +14,7 @@ from gradx.core import precision
 from gradx.core.context import Context, each
 from gradx.core.module import Module, Spec
 from gradx.core.norms import LARGE
-from gradx.core.numerics import Decay, gathered_mass, saturate
+from gradx.core.numerics import Decay, gathered_mass, limited, nan_unless_finite
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Leaves
 
@@ -280,10 +280,16 @@ def _apply(
     rule: Rule, grad: Array, old: Any, where: tuple[Any, Array, Any], replay: bool, from_old: bool
 ) -> tuple[Array, Any]:
     at = At(*where, from_old)
-    grad = saturate(grad) if rule.squares_gradient else grad
+    given, grad = grad, limited(grad) if rule.squares_gradient else grad
     new = old
     if not replay:
         advanced = rule.advance(grad, jax.tree.map(precision.widen, old), at)
+        if rule.squares_gradient:
+            # An infinite gradient must show. Marking one slot is free, whereas marking the gradient makes XLA
+            # write out a copy of it.
+            *others, last = advanced
+            mark = nan_unless_finite(given)
+            advanced = type(advanced)(*others, last + (mark if last.shape == mark.shape else mark.sum()))
         new = jax.tree.map(lambda slot, kept: precision.cast(slot, kept.dtype), advanced, old)
     update = rule.emit(grad, jax.tree.map(precision.widen, old if from_old else new), at)
     return precision.cast(update, grad.dtype), new

@@ -6,6 +6,7 @@ from gradx import rules
 from gradx.core import Stage, chain, named
 from gradx.core.types import MaskOrFn, ScalarOrSchedule
 from gradx.optimizers.pieces import decayed, rate
+from gradx.rules.layerwise import polyak_step
 from gradx.rules.scaling import negate
 
 
@@ -74,6 +75,4 @@ def polyak_sgd(
     variant: str = "sps",
 ) -> Stage:
     """Gradient descent with `scale_by_polyak` choosing the step. Pass the loss as `update(..., value=loss)`."""
-    return chain(
-        rate(named("scaling", scaling)), rules.scale_by_polyak(f_min, max_learning_rate, eps, variant)
-    )
+    return polyak_step(f_min, max_learning_rate, eps, variant, scaling)

@@ -88,7 +88,7 @@ class scale_by_amsgrad(Moments):
     bias_correction_nu: bool = True
 
     def init_slots(self, param: Array) -> ScaleByAmsgradState:
-        return ScaleByAmsgradState(*super().init_slots(param), nu_max=real_like(param))
+        return ScaleByAmsgradState(slot_like(param, self.mu_dtype), real_like(param), real_like(param))
 
     def advance(self, grad: Array, slots: ScaleByAmsgradState, at: At) -> ScaleByAmsgradState:
         slots = super().advance(grad, slots, at)
@@ -194,8 +194,8 @@ class scale_by_radam(Moments):
 class ScaleByAdanState(NamedTuple):
     m: Any
     v: Any
-    n: Any
     g: Any
+    n: Any
 
 
 class scale_by_adan(Elementwise):

@@ -10,6 +10,7 @@ from gradx.core.module import decay, hyper
 from gradx.core.numerics import below_overflow, divide, ema, saturate, sqrt
 from gradx.core.precision import slot_like, storage_dtype
 from gradx.core.ranges import ANY, LIMIT, UNIT, check_choice
+from gradx.core.roles import Role
 from gradx.core.rule import At, LeafScale, PerLeaf, TreeScale
 from gradx.core.types import Array, Hyper
 
@@ -126,3 +127,15 @@ class scale_by_polyak(TreeScale):
         )  # Squares are taken in this unit, so that they stay in range.
         ratio = divide(divide(gap, unit), divide(norm, unit) * norm + divide(self.eps, unit))
         return jnp.minimum(ratio, self.max_learning_rate)
+
+
+class polyak_step(scale_by_polyak):
+    """`scale_by_polyak` of `-scaling * grad`, as one factor, so that the scaled tree is never written out."""
+
+    scaling: Hyper = hyper(1.0)
+
+    def role(self) -> Role:
+        return Role.SETS_STEP
+
+    def factor(self, norm: Array, ctx: Context) -> Array:
+        return -self.scaling * super().factor(self.scaling * norm, ctx)

@@ -45,7 +45,7 @@ class add_noise(Stage):
 
     eta: Hyper = hyper()
     gamma: Hyper = hyper()
-    key: Any = child(None)
+    key: Any = child(default=None)
     _: dataclasses.KW_ONLY
     seed: int | None = dataclasses.field(default=None, repr=False)
 

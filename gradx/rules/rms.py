@@ -111,15 +111,17 @@ class scale_by_adadelta(Elementwise):
     eps: Hyper = hyper(1e-6)
 
     squares_gradient = True
-    emits_from_old_slots = True
 
     def init_slots(self, param: Array) -> ScaleByAdaDeltaState:
         return ScaleByAdaDeltaState(real_like(param), real_like(param))
 
     def advance(self, grad: Array, slots: ScaleByAdaDeltaState, at: At) -> ScaleByAdaDeltaState:
         e_g = ema(slots.e_g, abs_square(grad), self.rho)
-        return ScaleByAdaDeltaState(e_g, ema(slots.e_x, abs_square(self.emit(grad, slots, at)), self.rho))
+        step_square = divide(abs_square(grad), e_g + self.eps) * (slots.e_x + self.eps)
+        return ScaleByAdaDeltaState(e_g, ema(slots.e_x, below_overflow(step_square), self.rho))
 
     def emit(self, grad: Array, slots: ScaleByAdaDeltaState, at: At) -> Array:
-        e_g = ema(slots.e_g, abs_square(grad), self.rho)
-        return divide_by_root(grad, e_g + self.eps) * sqrt(slots.e_x + self.eps)
+        # The step is grad √(old e_x + eps) / √(e_g + eps). This is the same, solved in terms of the new e_x.
+        rho = self.rho
+        scaled = divide_by_root(grad, rho.value * (slots.e_g + self.eps) + rho.rest * abs_square(grad))
+        return scaled * sqrt(slots.e_x + rho.value * self.eps)

@@ -27,7 +27,7 @@ def ones_like(tree: ArrayTree, dtype: Any = None) -> ArrayTree:
 
 def split_key_like(rng_key: Array, target_tree: ArrayTree) -> ArrayTree:
     """An independent key for each leaf."""
-    structure = jax.tree.structure(target_tree)
+    structure: Any = jax.tree.structure(target_tree)
     return structure.unflatten(list(jax.random.split(rng_key, structure.num_leaves)))
 
 

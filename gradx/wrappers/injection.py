@@ -176,7 +176,7 @@ def inject_hyperparams(
     def factory(*args: Any, **kwargs: Any) -> Stage:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             arguments |= (
                 value if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}

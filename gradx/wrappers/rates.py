@@ -41,7 +41,7 @@ class layerwise_decay(Stage):
     """
 
     layer_decay: Hyper = hyper(within=UNIT)
-    layers: Sequence[str]
+    layers: Sequence[str] = ()
 
     @property
     def replayable(self) -> bool:
@@ -52,6 +52,8 @@ class layerwise_decay(Stage):
             raise TypeError(
                 f"layerwise_decay: layers must be a list of globs, but is the string {self.layers!r}."
             )
+        if not self.layers:
+            raise ValueError("layerwise_decay: layers is empty. Give a path glob for each layer.")
         self.assign(layers=tuple(self.layers))
 
     def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import gradx
 from tests.catalogue.entry import Entry
-from tests.catalogue.optimizers import NO_ORDER
+from tests.catalogue.optimizers import NO_ORDER, with_value
 
 LABELS = gradx.by_path({"*kernel": "matrix"}, default="other")
 
@@ -70,6 +70,7 @@ ENTRIES = [
             "magnitudes": "Each step multiplies the params by the gradient, so the true result overflows."
         },
     ),
+    rule("scale_by_polyak", {"max_learning_rate": 0.5}, extra=with_value),
     rule("snapshot", static={"measure_name": "size", "measure": gradx.tree.norm}),
     rule("stateless", static={"f": halve_all}),
     rule("stateless_with_tree_map", static={"f": halve}),

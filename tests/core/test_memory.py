@@ -15,6 +15,8 @@ CLIPPED = gradx.chain(gradx.clip_by_global_norm(1.0), gradx.adamw(1e-3))
     [
         (gradx.sgd(0.1, 0.9, nesterov=True), 0),
         (gradx.rmsprop(0.1), 0),
+        (gradx.nadam(0.1), 0),
+        (gradx.adabelief(0.1), 0),
         (CLIPPED, 0),
         (gradx.lion(1e-3), 0),
         (gradx.apply_if_finite(gradx.adamw(1e-3), 3), 0),

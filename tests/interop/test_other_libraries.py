@@ -28,7 +28,7 @@ def test_equinox_trains_as_with_optax(compile):
             updates, state = tx.update(grads, state, visible(model))
             return eqx.apply_updates(model, updates), state
 
-        model, state = step(*step(start, tx.init(visible(start))))
+        model, _ = step(*step(start, tx.init(visible(start))))
         return eqx.filter(model, eqx.is_array)
 
     expected = train(

@@ -1,0 +1,60 @@
+"""A stored checkpoint of every optimizer, which each later version must restore and continue.
+
+`python -m tests.contract.test_checkpoints` adds those of new entries. It never rewrites an old one.
+"""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import serialization
+
+import gradx
+from tests.catalogue import CATALOGUE
+from tests.helpers import assert_close
+
+FILE = Path(__file__).with_name("checkpoints") / "format_1.msgpack"
+STORED = serialization.msgpack_restore(FILE.read_bytes()) if FILE.exists() else {}
+
+
+def dense(step):
+    values = np.sin(1.7 * (step + 1) * np.arange(1, 13) ** 1.5).astype(np.float32)
+    return {"dense": {"kernel": values[:9].reshape(3, 3), "bias": values[9:].astype(jnp.bfloat16)}}
+
+
+def train(entry, params, state, steps):
+    for step in steps:
+        grads = dense(step)
+        updates, state = entry.build().update(
+            grads, state, params, **entry.extra(grads, params) if entry.extra else {}
+        )
+        params = gradx.apply_updates(params, updates)
+    return params, state
+
+
+def key_paths(state):
+    return sorted(
+        f"{jax.tree_util.keystr(p, simple=True, separator='/')} {jax.typeof(x)}"
+        for p, x in jax.tree.leaves_with_path(state)
+    )
+
+
+@pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entry.name)
+def test_restores_and_continues(entry):
+    stored, fresh = STORED[entry.name], (dense(9), entry.build().init(dense(9)))
+    assert key_paths(fresh[1]) == stored["paths"].split("\n")
+    params, _ = train(entry, *serialization.from_state_dict(fresh, stored["checkpoint"]), range(3, 6))
+    assert_close(params["dense"]["kernel"], stored["continued"], 1e-3, 1e-5)
+
+
+if __name__ == "__main__":
+    for entry in (entry for entry in CATALOGUE if entry.name not in STORED):
+        halfway = train(entry, dense(9), entry.build().init(dense(9)), range(3))
+        STORED[entry.name] = {
+            "paths": "\n".join(key_paths(halfway[1])),
+            "checkpoint": serialization.to_state_dict(halfway),
+            "continued": train(entry, *halfway, range(3, 6))[0]["dense"]["kernel"],
+        }
+    FILE.write_bytes(serialization.msgpack_serialize(STORED))
