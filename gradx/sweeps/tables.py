@@ -24,8 +24,9 @@ def label(value: Any) -> str:
 
 def summary(result: "SweepResult") -> str:
     points, seeds = result.scores.shape
-    title = f"Sweep of {_count(points, 'point')} x {_count(seeds, 'seed')}, {_count(result.evaluation_steps[-1], 'step')}"
-    stopped = (result.steps < result.evaluation_steps[-1]) & ~result.diverged
+    steps = int(result.evaluation_steps[-1])
+    title = f"Sweep of {_count(points, 'point')} x {_count(seeds, 'seed')}, {_count(steps, 'step')}"
+    stopped = (result.steps < steps) & ~result.diverged
     notes = {
         "diverged": result.diverged.sum(),
         "stopped early" if result.finished else "unfinished when interrupted": stopped.sum(),
