@@ -1,0 +1,94 @@
+"""Caution, Schedule-Free and SAM around other optimizers."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradx
+from tests.modern.running import at, first_update, noise, noise_like, run
+
+# Momentum makes the second step disagree with the second gradient in the last entry alone.
+GRADS = np.array([[1, 1, 1], [1, 1, -0.1]], np.float32)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradx.sgd(1, 0.5),
+        gradx.chain(gradx.sgd(1), gradx.trace(0.5)),
+        optax.sgd(1, 0.5),
+        gradx.chain(optax.trace(0.5), gradx.add_decayed_weights(0), gradx.sgd(1)),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 1e-30])
+def test_caution_finds_the_sign_of_the_step(tx, size):
+    params, _ = run(gradx.cautious(tx), np.zeros(3, np.float32), GRADS * size)
+    np.testing.assert_allclose((params[1] - params[0]) / size, [-2.25, -2.25, 0], rtol=1e-6)
+
+
+def test_caution_spares_the_decay_of_both_groups_of_a_matrix_method():
+    params = {"kernel": noise(2, 2), "bias": noise(2)}
+    tx = gradx.cautious(gradx.muon(1, ns_steps=1, weight_decay=0.5, adam_weight_decay=0.25))
+    end = at(0, run(tx, params, jax.tree.map(np.zeros_like, noise_like(params, 1)))[0])
+    chex.assert_trees_all_close(end, {"kernel": params["kernel"] / 2, "bias": params["bias"] * 0.75})
+
+
+@pytest.mark.parametrize(
+    "tx", [gradx.MultiSteps(gradx.adamw(1), 2), gradx.inject_hyperparams(gradx.adamw)(1)]
+)
+def test_caution_refuses_decay_that_it_cannot_reach(tx):
+    with pytest.raises(ValueError, match="Put cautious inside it"):
+        gradx.cautious(tx)
+
+
+def test_cautious_decay_acts_where_the_step_shrinks_or_is_zero():
+    tx, params = (
+        gradx.cautious_weight_decay(gradx.add_decayed_weights(0.5)),
+        jnp.array([2.0, 2.0, 2.0, 1e-30]),
+    )
+    updates, _ = tx.update(jnp.array([1, -1, 0, -1e-30]), tx.init(params), params)
+    np.testing.assert_allclose(updates, [2, -1, 1, -1e-30])
+    with pytest.raises(ValueError, match="no weight decay"):
+        gradx.cautious_weight_decay(gradx.adam(1))
+
+
+def test_schedule_free_reports_the_mean_of_z_even_while_b1_changes():
+    tx = gradx.schedule_free(gradx.sgd(0.1), b1=gradx.linear_schedule(0.5, 0.95, 6))
+    params, states = run(tx, noise(3), noise(8, 3), lambda p, g: p + g)
+    np.testing.assert_allclose(gradx.eval_params(tx, *at(-1, (states, params))), states.z.mean(0), atol=1e-6)
+
+
+def test_schedule_free_says_when_it_cannot_find_the_rate():
+    with pytest.raises(ValueError, match="Pass learning_rate too"):
+        gradx.schedule_free(optax.sgd(0.1)).init(noise(3))
+    with pytest.raises(ValueError, match="not a Schedule-Free"):
+        gradx.schedule_free_eval_params(gradx.sgd(1).init(noise(3)), noise(3))
+
+
+def sam(optimizer, **options):
+    return gradx.sam(optimizer, gradx.chain(gradx.normalize(), gradx.sgd(0.5)), **options)
+
+
+def test_sam_reports_where_its_climb_began_and_leaves_frozen_leaves_alone():
+    tx, start = sam(gradx.frozen(gradx.sgd(0.25), "b")), {"a": jnp.ones(()), "b": jnp.ones(())}
+    params, states = run(tx, start, {"a": np.ones(3, np.float32), "b": np.full(3, 9, np.float32)})
+    chex.assert_trees_all_close(params, {"a": np.array([1.5, 0.75, 1.25]), "b": np.ones(3)})
+    assert [gradx.eval_params(tx, *at(i, (states, params)))["a"] for i in range(3)] == [1, 0.75, 0.75]
+
+
+def test_the_wrappers_leave_the_rate_its_name():
+    for wrap in (sam, gradx.cautious, gradx.quantized, lambda tx: gradx.schedule_free(tx, 0.3)):
+        assert gradx.replace(wrap(gradx.adam(0.1)), learning_rate=0.2) == wrap(gradx.adam(0.2))
+    tx = gradx.replace(sam(gradx.sgd(0.1)), adv_learning_rate=0.7)
+    assert gradx.hyperparams(tx, tx.init(noise(3)))["adv_learning_rate"] == 0.7
+
+
+def test_fit_gives_opaque_sam_its_second_gradient():
+    tx = sam(gradx.sgd(0.5), opaque_mode=True)
+    run = gradx.fit(lambda p, batch: p**2 / 2, jnp.float32(2), tx, np.zeros(1), steps=2)
+    assert run.params == pytest.approx(0.125)  # 2 - (2 + 0.5) / 2 = 0.75, then 0.75 - (0.75 + 0.5) / 2.
+    with pytest.raises(TypeError, match="grad_fn"):
+        first_update(tx, noise(3))
