@@ -1,7 +1,7 @@
 """Which optimizer reaches tuned AdamW's final validation loss soonest, in steps and in seconds.
 
-Training and timing are separate, so that the long part needs no quiet machine. Results gather in one file, and
-a method that is already there is not trained again.
+Training and timing are separate, so that the long part needs no quiet machine. Results gather in one file,
+and a method that is already there is not trained again.
 """
 
 import argparse
@@ -148,7 +148,7 @@ def tune(task, method):
 
 
 def race(task, method, target):
-    """The tuned values, and the final losses of runs of several lengths, until their mean crosses `target`."""
+    """The tuned values, and the final losses at several run lengths, until their mean crosses `target`."""
     values, losses = tune(task, method), {}
 
     def mean_loss(share):

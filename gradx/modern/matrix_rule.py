@@ -16,7 +16,7 @@ from gradx.core.numerics import saturate
 from gradx.core.pipeline import Part
 from gradx.core.rule import At, Rule, resolve
 from gradx.core.types import Array, Leaves
-from gradx.modern.sharding import resharded
+from gradx.modern.sharding import known_sharding, resharded
 from gradx.modern.views import Matrices, View
 
 # Batching saves kernel launches and compile time, but copies. Past this many entries only the copy is left.
@@ -119,7 +119,8 @@ def _batches(updates: Leaves, views: list[Any]) -> Iterator[list[int]]:
     alike = collections.defaultdict(list)
     for index, (update, view) in enumerate(zip(updates, views, strict=True)):
         if update is not None and view is not None:
-            alike[view.shape[1:], update.dtype].append(index)
+            # Stacking leaves that are sharded differently would move them, and their state, between devices.
+            alike[view.shape[1:], update.dtype, known_sharding(update) or index].append(index)
     for members in alike.values():
         length = max(1, _BATCH_ENTRIES // max(updates[index].size for index in members))
         yield from (members[first : first + length] for first in range(0, len(members), length))

@@ -6,12 +6,12 @@ so it gets twice the codes, and says so by a negative scale. One format thus sui
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from gradx.core import GradientTransformation, Stage, as_stage, precision
 from gradx.core.context import Context, each
@@ -30,16 +30,39 @@ from gradx.wrappers.averaging import _overlay
 BLOCK = 32
 
 
-def _blocks(x: Array) -> Array:
-    """`x` with a last axis of `BLOCK`. The other axes stay if they can, and so does their sharding."""
-    if x.ndim and x.shape[-1] % BLOCK == 0:
-        return x.reshape(*x.shape[:-1], x.shape[-1] // BLOCK, BLOCK)
-    return jnp.pad(x.ravel(), (0, -x.size % BLOCK)).reshape(-1, BLOCK)
+def _in_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`shape`, with its last axes merged until a short block at the end of each row wastes little.
+
+    Blocks run along those rows. The other axes stay, and so does their sharding.
+    """
+    *lead, length = shape or (1,)
+    while lead and length % BLOCK and length < 8 * BLOCK:
+        length *= lead.pop()
+    return *lead, length
 
 
-def _unblocked(blocks: Array, shape: tuple[int, ...]) -> Array:
-    size = math.prod(shape)
-    return (blocks if blocks.size == size else blocks.ravel()[:size]).reshape(shape)
+def _extremes(rows: Array) -> list[Array]:
+    """The highest and the lowest entry of each block, or 0 if that lies further out."""
+    *lead, length = rows.shape
+    full, rest = divmod(length, BLOCK)
+    # XLA would write out all of `rows` to pad it, or to reduce it twice.
+    pieces = [rows[..., : length - rest].reshape(*lead, full, BLOCK), rows[..., None, length - rest :]]
+    found = [
+        jax.lax.reduce(
+            (piece, piece),
+            (np.float32(0), np.float32(0)),
+            lambda a, b: (jnp.maximum(a[0], b[0]), jnp.minimum(a[1], b[1])),
+            (piece.ndim - 1,),
+        )
+        for piece in pieces
+        if piece.size
+    ]
+    return [jnp.concatenate(ends, -1) for ends in zip(*found, strict=True)]
+
+
+def _by_entry(by_block: Array, shape: tuple[int, ...]) -> Array:
+    spread = jnp.broadcast_to(by_block[..., None], (*by_block.shape, BLOCK))
+    return spread.reshape(*by_block.shape[:-1], -1)[..., : _in_rows(shape)[-1]].reshape(shape)
 
 
 def _uniform(shape: tuple[int, ...], seed: Array) -> Array:
@@ -54,34 +77,36 @@ def _uniform(shape: tuple[int, ...], seed: Array) -> Array:
 
 def _encode(values: Array, seed: Array, dtype: Any) -> tuple[Array, Array]:
     top = jnp.iinfo(dtype).max
-    x = _blocks(
-        underivable(values, "Quantized slots are integers, and have no derivative.").astype(jnp.float32)
-    )
+    x = underivable(values, "Quantized slots are integers, and have no derivative.").astype(jnp.float32)
     x = jnp.where(jnp.isfinite(x), x, 0)  # Or one entry would spoil its block, through the scale.
-    # One reduction for both ends. With two, XLA writes out `x` in full.
-    high, low = jax.lax.reduce(
-        (x, x),
-        (np.float32(0), np.float32(0)),
-        lambda a, b: (jnp.maximum(a[0], b[0]), jnp.minimum(a[1], b[1])),
-        (x.ndim - 1,),
-    )
+    high, low = _extremes(x.reshape(_in_rows(x.shape)))
     scales = jnp.sqrt(jnp.maximum(high, -low)) * jnp.where(low < 0, np.float32(1 / top), -1 / (2 * top + 1))
-    unsigned = scales[..., None] < 0
-    exact = jnp.sqrt(jnp.abs(x)) * divide(1.0, jnp.abs(scales))[..., None]
+    inverse = _by_entry(divide(1.0, scales), x.shape)
+    exact = jnp.sqrt(jnp.abs(x)) * jnp.abs(inverse)
     below = jnp.floor(exact)
     # Round at random, with no bias in the decoded value. To the nearest code, a slow decay would never move.
     code = below + ((exact - below) * (exact + below) > _uniform(x.shape, seed) * (2 * below + 1))
     # A positive second moment must not become zero, or the next step would be divided by eps alone.
-    code = jnp.where(
-        unsigned, jnp.clip(code, x > 0, 2 * top + 1) - (top + 1), jnp.sign(x) * jnp.minimum(code, top)
-    )
-    return _unblocked(code.astype(dtype), values.shape), scales
+    unsigned = jnp.clip(code, x > 0, 2 * top + 1) - (top + 1)
+    return jnp.where(inverse < 0, unsigned, jnp.sign(x) * jnp.minimum(code, top)).astype(dtype), scales
+
+
+def _scales_like(values: Array) -> jax.ShapeDtypeStruct:
+    """The scales' type. They are split over devices as `values` are, wherever they divide evenly."""
+    *lead, length = _in_rows(values.shape)
+    shape, sharding = (*lead, -(-length // BLOCK)), jax.typeof(values).sharding
+    pieces = np.floor_divide(values.shape, sharding.shard_shape(values.shape))
+    names = [
+        None if size % count else name
+        for size, count, name in zip(shape, pieces, sharding.spec, strict=False)
+    ]
+    return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding.update(spec=PartitionSpec(*names)))
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def encode(values: Array, seed: Array, dtype: Any) -> tuple[Array, Array]:
     """Integer codes shaped like `values`, and their blocks' scales. Entries that are not finite become 0."""
-    return resharded(functools.partial(_encode, dtype=dtype), (values, np.float32(0)), values, seed)
+    return resharded(functools.partial(_encode, dtype=dtype), (values, _scales_like(values)), values, seed)
 
 
 @jax.jit
@@ -89,10 +114,10 @@ def decode(codes: Array, scales: Array) -> Array:
     """The float32 values that `encode` stood for."""
 
     def values(codes: Array, scales: Array) -> Array:
-        scales = scales[..., None]
+        scales = _by_entry(scales, codes.shape)
         offset = jnp.where(scales < 0, np.float32(jnp.iinfo(codes.dtype).max + 1), 0)
-        root = (_blocks(codes).astype(jnp.float32) + offset) * jnp.abs(scales)
-        return _unblocked(root * jnp.abs(root), codes.shape)
+        root = (codes.astype(jnp.float32) + offset) * jnp.abs(scales)
+        return root * jnp.abs(root)
 
     return resharded(values, codes, codes, scales)
 

@@ -1,7 +1,7 @@
 """Record published optimizers' trajectories, so that the tests need none of these packages.
 
 pip install torch jax einops heavyball pytorch-optimizer schedulefree prodigyopt kron-torch
-pip install adam-atan2-pytorch emerging-optimizers  # The last needs Python 3.12.
+pip install adam-atan2-pytorch triton emerging-optimizers  # The last needs Python 3.12.
 python -m tests.modern.record
 
 Matrices are inputs by outputs, as in JAX. Those for a method that tells the two apart are transposed for it.
@@ -28,7 +28,8 @@ from prodigyopt import Prodigy
 
 from tests.modern.problem import KEPT_STEPS, gradient, pushes, start
 
-PACKAGES = "torch heavyball pytorch-optimizer schedulefree prodigyopt kron-torch adam-atan2-pytorch emerging-optimizers"
+PACKAGES = "torch heavyball pytorch-optimizer schedulefree prodigyopt kron-torch"
+PACKAGES += " adam-atan2-pytorch emerging-optimizers"
 heavyball.utils.compile_mode = None
 
 

@@ -41,5 +41,4 @@ for kind in (AxisType.Auto, AxisType.Explicit):
             ("bias", state["quantized_trace"].codes.trace),
         ]:
             assert slot[name].sharding.is_equivalent_to(params[name].sharding, slot[name].ndim), (kind, name)
-    scales = new["quantized_trace"].scales.trace["bias"]
-    assert scales.sharding.is_equivalent_to(first["quantized_trace"].scales.trace["bias"].sharding, 1), kind
+    assert not new["quantized_trace"].scales.trace["bias"].sharding.is_fully_replicated, kind

@@ -74,7 +74,7 @@ def test_it_lowers_for_accelerators(name):
     tx, params = MATRIX.get(name, gradx.quantized(gradx.adam(0.1))), {"kernel": noise(4, 8)}
     state = jax.eval_shape(tx.init, params)
     exported = jax.export.export(jax.jit(tx.update), platforms=("tpu", "cuda"))(params, state, params)
-    products = [line for line in exported.mlir_module().splitlines() if "dot_general" in line]
+    products = [line for line in exported.mlir_module().splitlines() if "stablehlo.dot_general" in line]
     assert all("HIGH" in line for line in products) and bool(products) == (name in MATRIX)
 
 
