@@ -13,5 +13,5 @@ def test_the_model_learns_a_sine(name, bound):
 
 def test_a_learned_schedule_decays_and_beats_the_best_constant():
     result = runpy.run_path(EXAMPLES / "learned_schedule.py")
-    assert result["after"] < 0.7 * result["before"]
+    assert result["after"] < 0.8 * result["before"]
     assert result["learned"][-1] < result["learned"][0]

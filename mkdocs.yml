@@ -1,0 +1,45 @@
+site_name: gradx
+theme:
+  name: readthedocs
+  highlightjs: false
+markdown_extensions: [tables, fenced_code]
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            filters: public
+nav:
+  - Quick start: index.md
+  - Coming from Optax or PyTorch: migrating.md
+  - Training: training.md
+  - Sweeps: sweeps.md
+  - Minimising a function: minimize.md
+  - The classic methods: classic-methods.md
+  - Conventions: conventions.md
+  - Choosing an optimizer: choosing.md
+  - Losses and projections: losses.md
+  - Plots: plots.md
+  - Several devices: devices.md
+  - Guarantees: guarantees.md
+  - Writing your own: custom.md
+  - Architecture: architecture.md
+  - Reference:
+      - api/core.md
+      - api/optimizers.md
+      - api/rules.md
+      - api/wrappers.md
+      - api/schedules.md
+      - api/conventions.md
+      - api/losses.md
+      - api/trees.md
+      - api/drivers.md
+      - api/plots.md
