@@ -1,0 +1,206 @@
+"""Directions that learn curvature from how the gradient changes. They need exact, full-batch gradients.
+
+Their state holds all leaves as one vector. Its slot `offsets` has the params' structure, so a checkpoint does
+not restore into a tree whose leaves were renamed or reordered.
+"""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.context import Context, each
+from gradx.core.module import hyper
+from gradx.core.norms import global_norm
+from gradx.core.numerics import divide
+from gradx.core.ranges import POSITIVE, check_choice, check_size
+from gradx.core.rule import resolve
+from gradx.core.stage import Stage
+from gradx.core.types import Array, Hyper, Leaves
+from gradx.solvers.secants import History, bfgs_update, inner, times
+from gradx.solvers.vectors import offsets, real_size, to_leaves, to_vector
+
+DENSE_LIMIT = 20_000
+
+
+class SecantState(NamedTuple):
+    """The last point and gradient as vectors, and what the method has learnt."""
+
+    last_point: Array
+    last_gradient: Array
+    curvature: Any
+    started: Array
+    offsets: Any
+
+
+class SecantRule(Stage):
+    """A stage that works on one vector, from the last step and the change of the gradient over it."""
+
+    reads_params: ClassVar[bool] = True
+
+    def blank(self, zeros: Array) -> Any:
+        """What is known of the curvature at first."""
+        raise NotImplementedError
+
+    def direction(self, grad: Array, s: Array, y: Array, slots: SecantState) -> tuple[Array, Any]:
+        """The direction uphill, and the new curvature. At the first step, `s` and `y` are zero."""
+        raise NotImplementedError
+
+    def start(self, ctx: Context) -> SecantState:
+        zeros = jnp.zeros(sum(map(real_size, ctx.like)), ctx.dtype)
+        starts = each(jnp.uint32, ctx.select(offsets(ctx.like)))
+        return SecantState(zeros, zeros, self.blank(zeros), jnp.zeros((), bool), ctx.layout.bare(starts))
+
+    def step(self, updates: Leaves, slots: SecantState, ctx: Context) -> tuple[Leaves, SecantState]:
+        dtype, starts = slots.last_point.dtype, ctx.layout.read(slots.offsets)
+        point, grad = to_vector(ctx.params(self.title), dtype), to_vector(ctx.filled(updates), dtype)
+        if point.shape != slots.last_point.shape:
+            raise ValueError(
+                f"{self.title}: the params have {point.size} entries, but the state was made for "
+                f"{slots.last_point.size}. Call init with the params that you pass to update."
+            )
+        s = jnp.where(slots.started, point - slots.last_point, 0)
+        y = jnp.where(slots.started, grad - slots.last_gradient, 0)
+        result, curvature = resolve(self, ctx.count, dtype).direction(grad, s, y, slots)
+        leaves = each(lambda leaf, _: leaf, to_leaves(result, ctx.like, starts), updates)
+        return leaves, SecantState(point, grad, curvature, jnp.ones((), bool), slots.offsets)
+
+
+def _unit_step(grad: Array) -> Array:
+    """The factor that limits a first step to length 1."""
+    return 1 / jnp.maximum(global_norm([grad]), 1)
+
+
+class LimitedMemory(NamedTuple):
+    """L-BFGS's pairs, and their products with the last gradient."""
+
+    history: History
+    products: Array
+
+
+class scale_by_lbfgs(SecantRule):
+    """Multiply by an inverse Hessian built from the last `memory_size` steps (Liu and Nocedal, 1989).
+
+    With `scale_init_precond`, it is built on the identity scaled to the latest curvature, and the first
+    direction is no longer than 1. Follow it with a negative scale and `scale_by_zoom_linesearch`, whose steps
+    keep the estimate positive definite.
+    """
+
+    memory_size: int = 10
+    scale_init_precond: bool = True
+
+    def validate(self) -> None:
+        check_size(self.memory_size, f"{self.title}: memory_size")
+
+    def blank(self, zeros: Array) -> LimitedMemory:
+        history = History.empty(self.memory_size, zeros.size, zeros.dtype)
+        return LimitedMemory(history, jnp.zeros((2, self.memory_size), zeros.dtype))
+
+    def direction(self, grad: Array, s: Array, y: Array, slots: SecantState) -> tuple[Array, Any]:
+        own = jnp.stack([inner(s, y), inner(y, y)])
+        history = slots.curvature.history.pushed(s, y)
+        products = history.products(grad)
+        # y is a difference of gradients, so its products with the older pairs need no pass of their own.
+        history = history.linked((products - slots.curvature.products).at[:, history.newest].set(own))
+        scale: Any = 1
+        if self.scale_init_precond:
+            informed = slots.started & jnp.isfinite(own).all()
+            scale = jax.lax.cond(informed, lambda: history.scale(1), lambda: _unit_step(grad))
+        kept = jnp.where(jnp.isfinite(products), products, 0)
+        return history.solve(grad, products, scale), LimitedMemory(history, kept)
+
+
+class DenseInverse(NamedTuple):
+    """BFGS's matrix, and whether any pair has gone into it yet."""
+
+    inverse_hessian: Array
+    informed: Array
+
+
+class scale_by_bfgs(SecantRule):
+    """Multiply by a dense inverse Hessian that every step refines (Nocedal and Wright, 2006, algorithm 6.1).
+
+    It takes fewer steps than `scale_by_lbfgs`, at n² memory and time for each. A step that shows no positive
+    curvature is left out. `scale_init_precond` scales the first matrix to the first curvature seen.
+    """
+
+    scale_init_precond: bool = True
+
+    def blank(self, zeros: Array) -> DenseInverse:
+        if zeros.size > DENSE_LIMIT:
+            raise ValueError(
+                f"{self.title} keeps a matrix of n² entries, and n is {zeros.size}, above its limit of "
+                f"{DENSE_LIMIT}. Use lbfgs."
+            )
+        return DenseInverse(jnp.eye(zeros.size, dtype=zeros.dtype), jnp.zeros((), bool))
+
+    def direction(self, grad: Array, s: Array, y: Array, slots: SecantState) -> tuple[Array, Any]:
+        inverse, informed = slots.curvature
+        scale = divide(inner(s, y), inner(y, y))
+        usable = (scale > 0) & jnp.isfinite(scale)
+        if self.scale_init_precond:
+            inverse = inverse * jnp.where(usable & ~informed, scale, 1)
+            grad = grad * jnp.where(usable | informed, 1, _unit_step(grad))
+        inverse = bfgs_update(inverse, s, y)
+        return times(inverse, grad), DenseInverse(inverse, informed | usable)
+
+
+class scale_by_conjugate_gradient(SecantRule):
+    """Add β times the last direction to the gradient, with β chosen to keep directions conjugate.
+
+    `variant` is "polak_ribiere", "fletcher_reeves", "hestenes_stiefel" or "dai_yuan". It starts again from the
+    gradient when β is negative or the sum would not descend. It needs a near-exact line search.
+    """
+
+    variant: str = "polak_ribiere"
+
+    def validate(self) -> None:
+        choices = ("polak_ribiere", "fletcher_reeves", "hestenes_stiefel", "dai_yuan")
+        check_choice(self.variant, choices, f"{self.title}: variant")
+
+    def blank(self, zeros: Array) -> Array:
+        return zeros
+
+    def direction(self, grad: Array, s: Array, y: Array, slots: SecantState) -> tuple[Array, Any]:
+        last = slots.curvature
+        above = inner(grad, y if self.variant in ("polak_ribiere", "hestenes_stiefel") else grad)
+        if self.variant in ("polak_ribiere", "fletcher_reeves"):
+            below = inner(slots.last_gradient, slots.last_gradient)
+        else:
+            below = -inner(last, y)
+        beta = divide(above, below)
+        mixed = grad + beta * last
+        slope = inner(mixed, grad)
+        result = jnp.where((beta > 0) & (slope > 0) & jnp.isfinite(slope), mixed, grad)
+        return result, result
+
+
+class scale_by_barzilai_borwein(SecantRule):
+    """Multiply by the inverse of the curvature seen over the last step (Barzilai and Borwein, 1988).
+
+    The value may rise on some steps. That is part of why it is far quicker than a fixed rate.
+
+    Args:
+        initial_step: The factor of the first step.
+        max_step: The largest factor.
+        variant: "long" is s·s / s·y, and "short" is s·y / y·y. Where s·y is not positive, both give ‖s‖ / ‖y‖.
+    """
+
+    initial_step: Hyper = hyper(1e-3, POSITIVE)
+    max_step: Hyper = hyper(1e10, "(0, inf]")
+    variant: str = "long"
+
+    def validate(self) -> None:
+        check_choice(self.variant, ("long", "short"), f"{self.title}: variant")
+
+    def blank(self, zeros: Array) -> Array:
+        return jnp.zeros((), zeros.dtype)
+
+    def direction(self, grad: Array, s: Array, y: Array, slots: SecantState) -> tuple[Array, Any]:
+        length, change = global_norm([s]), global_norm([y])
+        cosine = inner(divide(s, length), divide(y, change))
+        cosine = jnp.where(cosine > 0, cosine, 1)
+        factor = divide(length, change) * (1 / cosine if self.variant == "long" else cosine)
+        factor = jnp.where(factor > 0, factor, jnp.where(slots.started, slots.curvature, self.initial_step))
+        factor = jnp.minimum(factor, self.max_step)
+        return factor * grad, factor

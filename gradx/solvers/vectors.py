@@ -1,0 +1,53 @@
+"""A tree's leaves as one real vector, on which a solver's algebra is a few large products."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradx.core.types import Array, Leaves
+
+
+def dot(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision, which curvature needs and accelerators do not give by default."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def pick(condition: Array, ours: Any, theirs: Any) -> Any:
+    """The tree `ours` if `condition`, and otherwise `theirs`."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), ours, theirs)
+
+
+def real_size(leaf: Any) -> int:
+    """The entries that `leaf` takes in a vector: two for each complex one."""
+    return 0 if leaf is None else leaf.size * (2 if jnp.iscomplexobj(leaf) else 1)
+
+
+def offsets(like: Leaves) -> list[int]:
+    """Where each leaf starts in the vector."""
+    return list(itertools.accumulate(map(real_size, like), initial=0))[:-1]
+
+
+def to_vector(leaves: Leaves, dtype: Any) -> Array:
+    """The entries of all leaves that are not `None`."""
+    parts = [
+        part.ravel().astype(dtype)
+        for leaf in leaves
+        if leaf is not None
+        for part in ((leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,))
+    ]
+    return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)
+
+
+def to_leaves(vector: Array, like: Leaves, starts: Leaves | None = None) -> Leaves:
+    """Undo `to_vector`. Given `starts` that are known only at run time, leaves of one shape share a kernel."""
+
+    def cut(leaf: Any, start: Any) -> Array:
+        part = jax.lax.dynamic_slice_in_dim(vector, start, real_size(leaf), allow_negative_indices=False)
+        if jnp.iscomplexobj(leaf):
+            part = jax.lax.complex(part[: leaf.size], part[leaf.size :])
+        return part.reshape(leaf.shape).astype(leaf.dtype)
+
+    pairs = zip(like, starts or offsets(like), strict=True)
+    return [None if leaf is None else cut(leaf, start) for leaf, start in pairs]
