@@ -9,6 +9,7 @@ from gradx import tree
 from gradx.core import precision
 from gradx.core.entry import lenient_promotion
 from gradx.core.ranges import UNIT, check_range
+from gradx.core.sharding import AxisName
 from gradx.core.types import Array, ArrayTree, EmptyState, Scalar
 
 __all__ = [
@@ -34,9 +35,9 @@ def init_empty_state(params: ArrayTree) -> EmptyState:
     return EmptyState()
 
 
-def global_norm(updates: ArrayTree) -> Array:
+def global_norm(updates: ArrayTree, *, axis_name: AxisName = None) -> Array:
     """The Euclidean norm of all entries: `tree.norm(updates)`."""
-    return tree.norm(updates)
+    return tree.norm(updates, axis_name=axis_name)
 
 
 def incremental_update(new_tensors: ArrayTree, old_tensors: ArrayTree, step_size: Scalar) -> ArrayTree:

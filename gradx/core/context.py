@@ -1,7 +1,7 @@
 """What a stage may know about the step that it takes part in."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ class Context:
         count: The steps that this stage's clock has taken before this one.
         extra: The extra keywords of `update`.
         replay: Whether the state has been advanced already, so that a stage must only emit.
+        axes: The axes of a `shard_map` or `pmap` along which leaves are split.
     """
 
     layout: Layout
@@ -31,6 +32,7 @@ class Context:
     count: Any
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
     replay: bool = False
+    axes: tuple[Hashable, ...] = ()
     _norms: list[tuple[Leaves, Array]] = dataclasses.field(default_factory=list)
 
     @property
@@ -87,7 +89,7 @@ class Context:
         for seen, result in self._norms:
             if all(a is b for a, b in zip(seen, updates, strict=True)):
                 return result
-        self._norms.append((updates, norms.global_norm(updates)))
+        self._norms.append((updates, norms.global_norm(updates, self.axes)))
         return self._norms[-1][1]
 
 

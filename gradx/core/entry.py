@@ -12,6 +12,7 @@ from gradx.core import precision
 from gradx.core.context import Context, each
 from gradx.core.layout import Layout
 from gradx.core.roles import Role, check_coverage, has_role
+from gradx.core.sharding import axis_names, on_mesh_of
 from gradx.core.state import State
 from gradx.core.types import Leaves, Params, Updates
 
@@ -50,8 +51,8 @@ def open_params(params: Params, state: State | None = None) -> Context:
     return Context(layout, like, has_params=True, count=getattr(state, "count", 0))
 
 
-def init(stage: "Stage", params: Params, *, whole_optimizer: bool = True) -> State:
-    """`stage.init`. With `whole_optimizer=False`, stages that are out of sight may step some leaves."""
+def init(stage: "Stage", params: Params, whole_optimizer: bool) -> State:
+    """`stage.init`."""
     with lenient_promotion():
         ctx = open_params(params).but(count=np.int32(0))
         marks = stage.pipeline.marks(ctx)
@@ -67,7 +68,7 @@ def init(stage: "Stage", params: Params, *, whole_optimizer: bool = True) -> Sta
         state = stage.pipeline.start(ctx, jnp.zeros((), jnp.int32))
         if any(leaf is not None for leaf in carry):
             state = state._replace(carry=ctx.layout.slot(carry))
-        return _unaliased(state, params)
+        return on_mesh_of(params, _unaliased(state, params))
 
 
 def _unaliased(state: State, params: Params) -> State:
@@ -86,11 +87,17 @@ def update(
     stage: "Stage", gradients: Updates, state: State, params: Params | None, extra: dict[str, Any]
 ) -> tuple[Updates, State]:
     """`stage.update`."""
+    axes = axis_names(extra.get("axis_name"))
+    if axes and (unable := [part.title for part in stage.descendants() if not part.handles_shards]):
+        raise ValueError(
+            f"{unable[0]} cannot work on one shard of a leaf at a time, so it does not take axis_name. "
+            "Call update under jit, outside shard_map or pmap, where it sees whole arrays."
+        )
     with lenient_promotion():
         ctx, grads = _open_gradients(stage, gradients, state, params)
         layout = ctx.layout
         wide = each(lambda grad, like: precision.cast(grad, like.dtype), grads, ctx.like)
-        steps, new_state = stage.pipeline.step(wide, state, ctx.but(extra=extra))
+        steps, new_state = stage.pipeline.step(wide, state, ctx.but(extra=extra, axes=axes))
         steps = each(lambda step, like: precision.cast(step, like.dtype), steps, ctx.like)
 
         settled: Leaves = [None] * len(steps)

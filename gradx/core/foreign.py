@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import jax
 
-from gradx.core import entry
 from gradx.core.context import Context, each
 from gradx.core.module import call_repr, show
 from gradx.core.pair import GradientTransformation, GradientTransformationExtraArgs
@@ -99,5 +98,5 @@ def to_optax(tx: GradientTransformation) -> Any:
 
     stage = as_stage(tx)
     return optax.GradientTransformationExtraArgs(
-        functools.partial(entry.init, stage, whole_optimizer=False), stage.update
+        functools.partial(stage.init, whole_optimizer=False), stage.update
     )

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from gradx.core.sharding import sharded_like
 from gradx.core.types import Leaves
 
 Path: TypeAlias = tuple[str, ...]
@@ -97,7 +98,7 @@ class Layout:
                     box = _keep_axes(box, kept)
                 elif getattr(value, "shape", None) != jnp.shape(self.leaves[index]):
                     box = None
-            nodes.append(_rebox(box, value))
+            nodes.append(_rebox(box, sharded_like(value, self.leaves[index])))
         return self.bare(nodes)
 
     def _slot_nodes(self, slot: Any) -> list[Any]:

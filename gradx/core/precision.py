@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradx.core.sharding import sharded_like
 from gradx.core.types import Array
 
 
@@ -68,7 +69,9 @@ def real_like(param: Array, value: Any = 0) -> Array:
 
 def reduced_like(param: Array, axes: tuple[int, ...]) -> Array:
     """A real slot that keeps only `axes` of `param`, sharded as they are."""
-    return jnp.sum(real_like(param), [axis for axis in range(param.ndim) if axis not in axes])
+    return jnp.sum(
+        sharded_like(real_like(param), param), [axis for axis in range(param.ndim) if axis not in axes]
+    )
 
 
 def _rounded(x: Array, dtype: Any) -> Array:

@@ -15,6 +15,7 @@ from gradx.core.context import Context, each
 from gradx.core.module import Module, Spec
 from gradx.core.norms import LARGE
 from gradx.core.numerics import Decay, gathered_mass, limited, nan_unless_finite
+from gradx.core.sharding import Axes
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Leaves
 
@@ -200,6 +201,8 @@ class Rule(Stage):
 class Elementwise(Rule):
     """A rule under which each entry's result depends on that entry alone."""
 
+    handles_shards: ClassVar[bool] = True
+
     @property
     def replayable(self) -> bool:
         return not self.emits_from_old_slots
@@ -214,8 +217,9 @@ class LeafScale(Stage):
 
     reads_params: ClassVar[bool] = False
     reads_updates: ClassVar[bool] = True
+    handles_shards: ClassVar[bool] = True
 
-    def factor(self, grad: Array, param: Any) -> Array:
+    def factor(self, grad: Array, param: Any, across: Axes) -> Array:
         """The factor, which is not negative. Hyperparameters are scalars here, as in a `Rule`."""
         raise NotImplementedError
 
@@ -225,26 +229,30 @@ class LeafScale(Stage):
         results, previous = [], jnp.zeros((), ctx.dtype)
         for grad, param in zip(updates, params, strict=True):
             if grad is not None:
-                rule, large = resolved(jnp.finfo(grad.dtype).dtype), self.reads_updates and grad.size >= LARGE
-                grad, factor = _scale_leaf(rule, grad, param, previous if large else None)
+                rule = resolved(jnp.finfo(grad.dtype).dtype)
+                large = self.reads_updates and grad.size >= LARGE and not ctx.axes
+                grad, factor = _scale_leaf(rule, grad, param, previous if large else None, ctx.axes)
                 previous = factor if large else previous
             results.append(grad)
         return results, None
 
 
-@jax.jit
-def _scale_leaf(rule: LeafScale, grad: Array, param: Any, previous: Array | None) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnames="across")
+def _scale_leaf(
+    rule: LeafScale, grad: Array, param: Any, previous: Array | None, across: Axes
+) -> tuple[Array, Array]:
     if previous is not None:
         # The divisor is always 1, but it makes this leaf wait for the last. Otherwise XLA writes out every
         # leaf's incoming update before it reduces any. It would rewrite a scalar divisor, and undo that.
         grad = grad / jnp.where(previous < 0, grad, 1)
-    factor = rule.factor(grad, param)
+    factor = rule.factor(grad, param, across)
     return grad * factor, factor
 
 
 class TreeScale(Stage):
     """A rule that multiplies every leaf by one factor, which depends on their global norm."""
 
+    handles_shards: ClassVar[bool] = True
     replayable: ClassVar[bool] = True
 
     def factor(self, norm: Array, ctx: Context) -> Array:

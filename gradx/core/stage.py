@@ -38,6 +38,8 @@ class Stage(Module, GradientTransformationExtraArgs):
     """The extra keywords of `update` that this stage reads."""
     may_keep_nothing: ClassVar[bool] = False
     """Whether `start` may return `None` although the stage is `stateful`."""
+    handles_shards: ClassVar[bool] = False
+    """Whether `step` is right when each leaf is only a shard, split along `ctx.axes`."""
     found_by_position: ClassVar[bool] = False
     """Whether `state[i]` finds this stage's slots when it is member i of a chain."""
 
@@ -45,9 +47,9 @@ class Stage(Module, GradientTransformationExtraArgs):
 
         def __init__(self) -> None: ...
 
-    def init(self, params: Params) -> OptState:
-        """The state before the first step."""
-        return entry.init(self, params)
+    def init(self, params: Params, *, whole_optimizer: bool = True) -> OptState:
+        """The state before the first step. Unless `whole_optimizer`, some leaves may get no step size."""
+        return entry.init(self, params, whole_optimizer)
 
     def update(
         self, updates: Updates, state: OptState, params: Params | None = None, **extra: Any
@@ -60,7 +62,11 @@ class Stage(Module, GradientTransformationExtraArgs):
             )
         for part, slots in zip(self.pipeline.parts, self.pipeline.slots(state, required=True), strict=True):
             part.stage.check_inputs(slots, extra)
-        if self._packed is not None and (params is not None or not self._reads_params):
+        if (
+            "axis_name" not in extra
+            and self._packed is not None
+            and (params is not None or not self._reads_params)
+        ):
             inputs = updates, state, params, {name: extra[name] for name in self.needs if name in extra}
             if entry.is_concrete(inputs):
                 return _compiled_update(*self._packed, *inputs)

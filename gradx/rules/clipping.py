@@ -1,5 +1,6 @@
 """Limiting updates, by entry, by unit, by leaf or over the whole tree."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,8 @@ from gradx.core.module import hyper
 from gradx.core.numerics import divide
 from gradx.core.ranges import LIMIT, check_range
 from gradx.core.rule import At, Elementwise, LeafScale, PerLeaf, TreeScale
-from gradx.core.types import Array, ArrayTree, Hyper, Scalar
+from gradx.core.sharding import Axes, AxisName, axis_names
+from gradx.core.types import Array, ArrayTree, Hyper, Leaves, Scalar
 
 
 def shrinkage(size: Array, limit: Any) -> Array:
@@ -32,9 +34,20 @@ class clip(Elementwise):
 
 
 class clip_by_global_norm(TreeScale):
-    """Scale all updates together so that their norm is at most `max_norm` (Pascanu et al., 2013)."""
+    """Scale all updates together so that their norm is at most `max_norm` (Pascanu et al., 2013).
+
+    Inside `shard_map` or `pmap`, give the `axis_name` along which the gradients are split.
+    """
 
     max_norm: Hyper = hyper(within=LIMIT)
+    _: dataclasses.KW_ONLY
+    axis_name: AxisName = dataclasses.field(default=None, repr=False)
+
+    def validate(self) -> None:
+        self.assign(axis_name=axis_names(self.axis_name))
+
+    def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
+        return super().step(updates, slots, ctx.but(axes=self.axis_name) if self.axis_name else ctx)
 
     def factor(self, norm: Array, ctx: Context) -> Array:
         return shrinkage(norm, self.max_norm)
@@ -45,8 +58,8 @@ class clip_by_block_rms(LeafScale):
 
     threshold: Hyper = hyper(within=LIMIT)
 
-    def factor(self, grad: Array, param: None) -> Array:
-        return shrinkage(norms.rms(grad), self.threshold)
+    def factor(self, grad: Array, param: None, across: Axes) -> Array:
+        return shrinkage(norms.rms(grad, across), self.threshold)
 
 
 class adaptive_grad_clip(PerLeaf):

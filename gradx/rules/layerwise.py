@@ -12,6 +12,7 @@ from gradx.core.precision import slot_like, storage_dtype
 from gradx.core.ranges import ANY, LIMIT, UNIT, check_choice
 from gradx.core.roles import Role
 from gradx.core.rule import At, LeafScale, PerLeaf, TreeScale
+from gradx.core.sharding import Axes
 from gradx.core.types import Array, Hyper
 
 
@@ -27,8 +28,8 @@ class scale_by_trust_ratio(LeafScale):
 
     reads_params = True
 
-    def factor(self, grad: Array, param: Array) -> Array:
-        size, length = (jnp.maximum(norms.norm(x), self.min_norm) for x in (param, grad))
+    def factor(self, grad: Array, param: Array, across: Axes) -> Array:
+        size, length = (jnp.maximum(norms.norm(x, across=across), self.min_norm) for x in (param, grad))
         ratio = below_overflow(divide(self.trust_coefficient * size, length + self.eps))
         return jnp.where((size == 0) | (length == 0), 1, ratio)
 
@@ -41,15 +42,15 @@ class scale_by_param_block_norm(LeafScale):
     reads_params = True
     reads_updates = False
 
-    def factor(self, grad: Array, param: Array) -> Array:
-        return jnp.maximum(norms.norm(param), self.min_scale)
+    def factor(self, grad: Array, param: Array, across: Axes) -> Array:
+        return jnp.maximum(norms.norm(param, across=across), self.min_scale)
 
 
 class scale_by_param_block_rms(scale_by_param_block_norm):
     """Multiply each leaf's update by its param's root mean square, or by `min_scale` if that is larger."""
 
-    def factor(self, grad: Array, param: Array) -> Array:
-        return jnp.maximum(norms.rms(param), self.min_scale)
+    def factor(self, grad: Array, param: Array, across: Axes) -> Array:
+        return jnp.maximum(norms.rms(param, across), self.min_scale)
 
 
 class ScaleByNovogradState(NamedTuple):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from gradx.core import norms, precision
 from gradx.core.entry import lenient_promotion
 from gradx.core.ranges import check_choice
+from gradx.core.sharding import AxisName, axis_names, share
 from gradx.core.types import Array, ArrayTree, Scalar
 
 
@@ -104,15 +105,27 @@ def vdot(tree_x: ArrayTree, tree_y: ArrayTree) -> Array:
     return _reduce(lambda x, y: jnp.sum(x.conj() * y.reshape(x.shape)), jnp.add, 0, tree_x, tree_y)
 
 
-def norm(tree: ArrayTree, ord: int | float | str | None = None, squared: bool = False) -> Array:
-    """The norm of all entries, of order 2 (the default), 1 or infinity. It is accurate over the whole float range."""
+def norm(
+    tree: ArrayTree,
+    ord: int | float | str | None = None,
+    squared: bool = False,
+    *,
+    axis_name: AxisName = None,
+) -> Array:
+    """The norm of all entries, of order 2 (the default), 1 or infinity, accurate over the whole float range.
+
+    Inside `shard_map` or `pmap`, give the `axis_name` along which the leaves are split.
+    """
     check_choice(ord, (None, 1, 2, jnp.inf, "inf", "infinity"), "tree.norm: ord")
+    across = axis_names(axis_name)
     with lenient_promotion():
         leaves = [leaf if precision.is_float(leaf) else leaf.astype(float) for leaf in _wide_leaves(tree)]
         if ord in (None, 2):
-            result = norms.global_norm(leaves)
+            result = norms.global_norm(leaves, across)
+        elif ord == 1:
+            result = jax.lax.psum(sum([jnp.abs(leaf) * share(leaf, across) for leaf in leaves]), across)
         else:
-            result = (sum if ord == 1 else max)([jnp.zeros(()), *map(jnp.abs, leaves)])
+            result = jax.lax.pmax(max([jnp.zeros(()), *map(jnp.abs, leaves)]), across)
     return result**2 if squared else result
 
 

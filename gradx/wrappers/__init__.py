@@ -2,6 +2,7 @@
 
 from gradx.wrappers.accumulation import MultiSteps, apply_every, skip_large_updates, skip_not_finite
 from gradx.wrappers.averaging import averaged, lookahead
+from gradx.wrappers.distribution import abstract_state, shard_state
 from gradx.wrappers.groups import multi_transform, named_chain, partition
 from gradx.wrappers.injection import inject_hyperparams
 from gradx.wrappers.masking import freeze, frozen, masked, selective_transform
@@ -11,6 +12,7 @@ from gradx.wrappers.skipping import apply_if_finite, conditionally_mask, conditi
 
 __all__ = [
     "MultiSteps",
+    "abstract_state",
     "apply_every",
     "apply_if_finite",
     "averaged",
@@ -27,6 +29,7 @@ __all__ = [
     "partition",
     "scale_by_path",
     "selective_transform",
+    "shard_state",
     "skip_large_updates",
     "skip_not_finite",
     "with_norms",

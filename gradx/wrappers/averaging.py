@@ -55,6 +55,7 @@ class lookahead(_Averaging):
 
     inner_field = "fast_optimizer"
     inner_slot = "fast_state"
+    handles_shards = True
 
     def start(self, ctx: Context) -> LookaheadState:
         fast_state = self.wrapped.start(ctx, zero_count() if self.reset_state else None)
@@ -107,6 +108,8 @@ class averaged(_Averaging):
     inner: Stage = child()
     average_decay: Hyper = decay(0.999, UNIT)
     average_from: Hyper = hyper(0, whole=True)
+
+    handles_shards = True
 
     def start(self, ctx: Context) -> AveragedState:
         return AveragedState(

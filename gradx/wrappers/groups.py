@@ -40,6 +40,7 @@ class partition(Stage):
     mask_compatible_extra_args: bool
 
     may_keep_nothing = True  # Each group checks its own state.
+    handles_shards = True
 
     def __init__(
         self,
@@ -126,6 +127,8 @@ multi_transform = partition
 class _named_stage(Wrapper):
     label: str = dataclasses.field()
     inner: Stage = child()
+
+    handles_shards = True
 
     @property
     def name(self) -> str:

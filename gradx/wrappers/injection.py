@@ -75,6 +75,10 @@ class _Injected(Stage):
     def calls_user_code(self) -> bool:
         return super().calls_user_code or any(stage.calls_user_code for stage in self._initial.descendants())
 
+    @property
+    def handles_shards(self) -> bool:  # type: ignore[override]
+        return all(stage.handles_shards for stage in self._initial.descendants())
+
     def marks(self, ctx: Context) -> list[Marks]:
         return self._initial.pipeline.marks(ctx)
 

@@ -25,6 +25,8 @@ class with_norms(Wrapper):
 
     inner: Stage = child()
 
+    handles_shards = True
+
     def start(self, ctx: Context) -> NormsState:
         return NormsState(self.wrapped.start(ctx), jnp.zeros((), ctx.dtype), jnp.zeros((), ctx.dtype))
 

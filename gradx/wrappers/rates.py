@@ -43,9 +43,8 @@ class layerwise_decay(Stage):
     layer_decay: Hyper = hyper(within=UNIT)
     layers: Sequence[str] = ()
 
-    @property
-    def replayable(self) -> bool:
-        return True
+    replayable = True
+    handles_shards = True
 
     def validate(self) -> None:
         if isinstance(self.layers, str):

@@ -32,6 +32,8 @@ class apply_if_finite(Wrapper):
     inner: Stage = child()
     max_consecutive_errors: Hyper = hyper(within=LIMIT, whole=True)
 
+    handles_shards = True
+
     @property
     def replayable(self) -> bool:
         return self.wrapped.replayable
@@ -45,7 +47,7 @@ class apply_if_finite(Wrapper):
         self, updates: Leaves, slots: ApplyIfFiniteState, ctx: Context
     ) -> tuple[Leaves, ApplyIfFiniteState]:
         if not ctx.replay:
-            finite = all_finite(updates)
+            finite = all_finite(updates, ctx.axes)
             slots = slots._replace(
                 notfinite_count=jnp.where(finite, 0, safe_increment(slots.notfinite_count)),
                 last_finite=finite,
@@ -73,6 +75,7 @@ class conditionally_mask(Wrapper):
     forward_extra_args: bool = False
 
     calls_user_code: ClassVar[bool] = True
+    handles_shards: ClassVar[bool] = True
     passes_through: ClassVar[bool] = False
 
     def start(self, ctx: Context) -> ConditionalState:

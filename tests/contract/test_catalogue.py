@@ -114,8 +114,17 @@ def public_transformations():
 def test_the_catalogue_is_complete():
     listed = {entry.name.partition(":")[0] for entry in CATALOGUE}
     inside = {type(stage) for entry in CATALOGUE for stage in entry.build().descendants()}
-    # Groupings that leave no stage of their own, and are the code behind `frozen`, `freeze` and `lars`.
-    groupings = {"masked", "selective_transform"}
+    # Groupings that leave no stage of their own, and that other entries or the tests on several devices run.
+    groupings = {"masked", "selective_transform", "shard_state"}
     found = dict(public_transformations())
     assert len(found) > 80
     assert [n for n, value in found.items() if n not in listed | groupings and value not in inside] == []
+
+
+@every_entry
+def test_lowers_for_accelerators(entry):
+    params = jax.tree.map(np.float32, PARAMS)
+    exported = jax.export.export(
+        jax.jit(lambda params: train(entry, entry.arguments, params)), platforms=["tpu", "cuda"]
+    )(params)
+    assert exported.platforms == ("tpu", "cuda") and exported.out_avals == exported.in_avals

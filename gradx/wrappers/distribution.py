@@ -1,0 +1,120 @@
+"""Dividing an optimizer's state among devices, and describing a state without making it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from gradx.core.foreign import as_stage
+from gradx.core.module import child
+from gradx.core.pair import GradientTransformation
+from gradx.core.pipeline import Part, Pipeline
+from gradx.core.ranges import check_choice
+from gradx.core.stage import Stage
+from gradx.core.types import ArrayTree, OptState, Params, Updates
+
+
+class shard_state(Stage):
+    """Divide `tx`'s state and work along one axis of a mesh, while the params stay replicated, as in ZeRO-1.
+
+    Each slot is split along its longest axis that divides evenly, or is replicated if none does. Matrix
+    methods give each device some of the matrices. The state's structure is `tx`'s own, so checkpoints pass
+    between the two. It must be the outermost transformation.
+    """
+
+    tx: Stage = child()
+    mesh: Mesh
+    axis_name: str
+
+    def validate(self) -> None:
+        check_choice(self.axis_name, self.mesh.axis_names, "shard_state: axis_name")
+        self.assign(tx=as_stage(self.tx))
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.tx.pipeline
+
+    def parts(self) -> Iterator[Part]:
+        raise TypeError("shard_state must be outermost. Write shard_state(chain(...), mesh, axis_name).")
+
+    def _spec(self, leaf: Any) -> PartitionSpec:
+        shape, ways = jnp.shape(leaf), self.mesh.shape[self.axis_name]
+        axes = [axis for axis, length in enumerate(shape) if length and length % ways == 0]
+        return (
+            PartitionSpec(*[None] * max(axes, key=shape.__getitem__), self.axis_name)
+            if axes
+            else PartitionSpec()
+        )
+
+    def _shardings(self, tree: ArrayTree, mesh: Any, split: bool = True) -> ArrayTree:
+        return jax.tree.map(
+            lambda leaf: NamedSharding(mesh, self._spec(leaf) if split else PartitionSpec()), tree
+        )
+
+    def init(self, params: Params, *, whole_optimizer: bool = True) -> OptState:
+        def make(arrays: list[Any]) -> OptState:
+            state = self.tx.init(merge(arrays), whole_optimizer=whole_optimizer)
+            place = jax.sharding.reshard if self.mesh.explicit_axes else jax.lax.with_sharding_constraint
+            return place(state, self._shardings(state, self.mesh))
+
+        arrays, merge = _set_aside_non_arrays(params)
+        # Compiled, so that no device ever holds the whole state.
+        return jax.jit(make, keep_unused=True)(arrays)
+
+    def update(
+        self, updates: Updates, state: OptState, params: Params | None = None, **extra: Any
+    ) -> tuple[Updates, OptState]:
+        explicit = self.mesh.explicit_axes
+        automatic = self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.axis_names))
+        arrays, merge = _set_aside_non_arrays((self.tx.as_argument(), updates, state, params, extra))
+
+        def placed(tree: ArrayTree, split: bool = True) -> ArrayTree:
+            def place(leaf: Any) -> Any:
+                if not isinstance(leaf, jax.Array):
+                    return leaf
+                return jax.lax.with_sharding_constraint(leaf, self._shardings(leaf, automatic, split))
+
+            return jax.tree.map(place, tree)
+
+        def step(arrays: list[Any]) -> tuple[Updates, OptState]:
+            tx, grads, state, params, extra = merge(arrays)
+            matrices = NamedSharding(automatic, PartitionSpec(self.axis_name))
+            updates, state = tx.update(
+                placed(grads), state, placed(params), **extra, matrix_sharding=matrices
+            )
+            return placed(placed(updates), split=False), placed(state)
+
+        if not explicit:
+            return step(arrays)
+        # Slots are split along different axes, which explicit mode would refuse to combine.
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            specs = PartitionSpec(), jax.tree.map(self._spec, state)
+            return jax.sharding.auto_axes(step, axes=explicit, out_sharding=specs)(arrays)
+
+
+def _set_aside_non_arrays(tree: ArrayTree) -> tuple[list[Any], Any]:
+    """The array leaves of `tree`, and a function that puts such a list back among the other leaves."""
+    leaves, structure = jax.tree.flatten(tree)
+
+    def merge(arrays: list[Any]) -> ArrayTree:
+        return jax.tree.unflatten(
+            structure, [a if a is not None else b for a, b in zip(arrays, leaves, strict=True)]
+        )
+
+    return [leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else None for leaf in leaves], merge
+
+
+def abstract_state(tx: GradientTransformation, params: Params) -> OptState:
+    """The shapes, types and shardings of `tx.init(params)`, without allocating it: a target for restoring.
+
+    The leaves of `params` may be arrays or `jax.ShapeDtypeStruct`s with shardings.
+    """
+    arrays, merge = _set_aside_non_arrays(params)
+    lowered = jax.jit(lambda arrays: tx.init(merge(arrays)), keep_unused=True).lower(arrays)
+    return jax.tree.map(
+        lambda info, sharding: jax.ShapeDtypeStruct(info.shape, info.dtype, sharding=sharding),
+        lowered.out_info,
+        lowered.compile().output_shardings,
+    )

@@ -1,0 +1,27 @@
+"""JAX fixes its devices when it starts, so the tests in `four_devices.py` run in processes of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "selection", ["test_catalogue and auto", "test_catalogue and not auto", "not test_catalogue"]
+)
+def test_on_four_devices(selection):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        Path(__file__).with_name("four_devices.py"),
+        "-k",
+        selection,
+    ]
+    result = subprocess.run(
+        command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-8000:]
