@@ -76,12 +76,13 @@ CORRECTED = {"adan", "rprop"}
 class Run:
     """A training loop's optimizer, with params and state donated."""
 
-    def __init__(self, lib, case, tree, dtype=jnp.float32, compiled=True):
+    def __init__(self, lib, case, tree, dtype=jnp.float32, compiled=True, packed=False):
         tx, self.params, self.grads = (
             CASES[case](lib),
             random_tree(tree, 0, dtype),
             random_tree(tree, 1, dtype),
         )
+        tx = gradx.packed(tx) if packed and lib is gradx else tx
         if lib is optax and case == "lookahead":
             self.params = optax.LookaheadParams(self.params, random_tree(tree, 0, dtype))
         extra = {"value": 1.0} if case == "polyak_sgd" else {}
@@ -117,9 +118,9 @@ def check_same_numbers(case, ours, theirs):
         assert case in CORRECTED or agree.mean() > 0.999, f"{case}: the two libraries disagree"
 
 
-def compare(case, tree, compiled):
+def compare(case, tree, compiled, packed):
     jax.clear_caches()
-    ours, theirs = (Run(lib, case, tree, compiled=compiled) for lib in (gradx, optax))
+    ours, theirs = (Run(lib, case, tree, compiled=compiled, packed=packed) for lib in (gradx, optax))
     check_same_numbers(case, ours, theirs)
     times = timing.interleaved({"gradx": ours, "optax": theirs})
     per_step = [timing.milliseconds([t / ours.calls for t in times[name]]) for name in ("optax", "gradx")]
@@ -131,13 +132,18 @@ def compare(case, tree, compiled):
     timing.row(*cells)
 
 
-def table(tree, cases, compiled=True):
+def table(tree, cases, compiled=True, packed=False):
     columns = ["first call, s", "temporaries, MB", "state, MB"] if compiled else []
     timing.header(
-        f"{tree}, {'jit' if compiled else 'eager'}", "case", "Optax, ms", "gradx, ms", "speed-up", *columns
+        f"{tree}, {'jit' if compiled else 'eager'}{', packed' * packed}",
+        "case",
+        "Optax, ms",
+        "gradx, ms",
+        "speed-up",
+        *columns,
     )
     for case in cases:
-        compare(case, tree, compiled)
+        compare(case, tree, compiled, packed)
 
 
 def main(argv=()):
@@ -145,11 +151,12 @@ def main(argv=()):
     parser.add_argument("--tree", choices=SHAPES, help="time one tree, and not the standard set")
     parser.add_argument("--cases", nargs="+", default=list(HEADLINE), help="globs over the cases' names")
     parser.add_argument("--eager", action="store_true")
+    parser.add_argument("--packed", action="store_true")
     options = parser.parse_args(argv)
     warnings.filterwarnings("ignore", module="optax")
     if options.tree:
         chosen = [case for case in CASES if any(fnmatch.fnmatch(case, glob) for glob in options.cases)]
-        return table(options.tree, chosen, not options.eager)
+        return table(options.tree, chosen, not options.eager, options.packed)
     table("resnet-50", CASES)
     for tree in ("mlp", "small-300"):
         table(tree, HEADLINE)

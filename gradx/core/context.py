@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from gradx.core import norms
 from gradx.core.layout import Layout
+from gradx.core.packing import Packing
 from gradx.core.types import Array, Leaves
 
 
@@ -24,6 +25,7 @@ class Context:
         extra: The extra keywords of `update`.
         replay: Whether the state has been advanced already, so that a stage must only emit.
         axes: The axes of a `shard_map` or `pmap` along which leaves are split.
+        packing: Under `packed`, how the real leaves were gathered into the buffers that stand for them here.
     """
 
     layout: Layout
@@ -33,6 +35,7 @@ class Context:
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
     replay: bool = False
     axes: tuple[Hashable, ...] = ()
+    packing: Packing | None = None
     _norms: list[tuple[Leaves, Array]] = dataclasses.field(default_factory=list)
 
     @property
@@ -50,6 +53,9 @@ class Context:
         inner = dataclasses.replace(self, like=like)
         if not covers_extra:
             return inner
+        if self.packing:
+            loose = self.packing.loosen(inner)
+            return inner.but(extra=loose.only([True] * len(loose.like), covers_extra).extra)
         trees = {
             name: layout
             for name, value in self.extra.items()
@@ -58,6 +64,12 @@ class Context:
         return inner.but(
             extra=self.extra | {name: tree.tree(inner.select(tree.leaves)) for name, tree in trees.items()}
         )
+
+    def choose(self, selector: Any) -> list[Any]:
+        """What a mask or labels say of each leaf."""
+        if self.packing is None:
+            return selector.resolve(self)
+        return self.packing.of_groups(selector.resolve(self.packing.loosen(self)))
 
     def params(self, asker: str) -> Leaves:
         """The params, in 32 bits or more. `asker` is named if they were not passed."""

@@ -2,11 +2,12 @@
 
 import collections
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from gradx.core.context import Context
 from gradx.core.numerics import safe_increment
-from gradx.core.roles import Marks
+from gradx.core.packing import Loosened, Packing
+from gradx.core.roles import Marks, placed
 from gradx.core.selectors import Mask
 from gradx.core.state import State
 from gradx.core.types import Leaves
@@ -39,15 +40,20 @@ class Pipeline:
         self._possible = set(keepers)
         self._certain = {key for key, stage in keepers.items() if not stage.may_keep_nothing}
 
-    def _walk(self, ctx: Context) -> Iterator[tuple[str, "Stage", Context]]:
+    def _walk(self, ctx: Context) -> Iterator[tuple[str, "Stage | Loosened", Context]]:
         confined: dict[tuple[int, ...], Context] = {(): ctx}
         for key, part in zip(self.keys, self.parts, strict=True):
             route: tuple[int, ...] = ()
             for mask in part.masks:
                 outer, route = confined[route], (*route, id(mask))
                 if route not in confined:
-                    confined[route] = outer.only(mask.resolve(outer), mask.covers_extra)
-            yield key, part.stage, confined[route]
+                    confined[route] = outer.only(outer.choose(mask), mask.covers_extra)
+            as_it_is = ctx.packing is None or part.stage.ignores_layout
+            yield (
+                key,
+                part.stage if as_it_is else Loosened(part.stage, cast(Packing, ctx.packing)),
+                confined[route],
+            )
 
     def slots(self, state: State | None, required: bool = False) -> list[Any]:
         """Each part's slots, after checking that `state` was made by a pipeline like this one."""
@@ -91,8 +97,9 @@ class Pipeline:
     def marks(self, ctx: Context) -> list[Marks]:
         """For each leaf, the roles of the stages that it passes through."""
         marks: list[Marks] = [frozenset()] * len(ctx.like)
-        for _, stage, inner in self._walk(ctx):
-            marks = inner.merge([a | b for a, b in zip(marks, stage.marks(inner), strict=True)], marks)
+        for index, (_, stage, inner) in enumerate(self._walk(ctx)):
+            passed = [old | placed(new, index) for old, new in zip(marks, stage.marks(inner), strict=True)]
+            marks = inner.merge(passed, marks)
         return marks
 
     @property

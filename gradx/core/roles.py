@@ -1,6 +1,8 @@
 """Which leaves are given a step size. That decides who gets a carry, and catches a half-masked optimizer."""
 
 import enum
+import functools
+from collections.abc import Hashable
 from typing import TypeAlias
 
 from gradx.core.context import Context
@@ -16,8 +18,14 @@ class Role(enum.Enum):
     HOLDS_STILL = enum.auto()
 
 
-# The role and the identity of each stage that one leaf passes through.
-Marks: TypeAlias = frozenset[tuple[Role | None, int]]
+# The role of each stage that one leaf passes through, and that stage's place in the whole transformation.
+Marks: TypeAlias = frozenset[tuple[Role | None, tuple[Hashable, ...]]]
+
+
+@functools.lru_cache(maxsize=1024)
+def placed(marks: Marks, place: Hashable) -> Marks:
+    """A member's marks, as the chain or partition that holds it at `place` sees them."""
+    return frozenset({(None, (place,)), *((role, (place, *inner)) for role, inner in marks)})
 
 
 def has_role(marks: Marks, *roles: Role) -> bool:

@@ -201,7 +201,7 @@ class Rule(Stage):
 class Elementwise(Rule):
     """A rule under which each entry's result depends on that entry alone."""
 
-    handles_shards: ClassVar[bool] = True
+    ignores_layout: ClassVar[bool] = True
 
     @property
     def replayable(self) -> bool:
@@ -252,7 +252,7 @@ def _scale_leaf(
 class TreeScale(Stage):
     """A rule that multiplies every leaf by one factor, which depends on their global norm."""
 
-    handles_shards: ClassVar[bool] = True
+    ignores_layout: ClassVar[bool] = True
     replayable: ClassVar[bool] = True
 
     def factor(self, norm: Array, ctx: Context) -> Array:

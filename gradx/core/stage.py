@@ -38,8 +38,8 @@ class Stage(Module, GradientTransformationExtraArgs):
     """The extra keywords of `update` that this stage reads."""
     may_keep_nothing: ClassVar[bool] = False
     """Whether `start` may return `None` although the stage is `stateful`."""
-    handles_shards: ClassVar[bool] = False
-    """Whether `step` is right when each leaf is only a shard, split along `ctx.axes`."""
+    ignores_layout: ClassVar[bool] = False
+    """Whether this stage's own work is the same however the entries are divided into leaves."""
     found_by_position: ClassVar[bool] = False
     """Whether `state[i]` finds this stage's slots when it is member i of a chain."""
 
@@ -97,6 +97,11 @@ class Stage(Module, GradientTransformationExtraArgs):
         return type(self).start is not Stage.start
 
     @property
+    def handles_shards(self) -> bool:
+        """Whether `step` is right when each leaf is only a shard, split along `ctx.axes`."""
+        return self.ignores_layout
+
+    @property
     def reads_params(self) -> bool:
         """Whether `step` asks for the params."""
         return False
@@ -120,7 +125,7 @@ class Stage(Module, GradientTransformationExtraArgs):
 
     def marks(self, ctx: Context) -> list[Marks]:
         """For each leaf, the roles of the stages that it passes through."""
-        return [frozenset({(self.role(), id(self))})] * len(ctx.like)
+        return [frozenset({(self.role(), ())})] * len(ctx.like)
 
     def parts(self) -> Iterator[Part]:
         """The stages that do this one's work. A mere grouping, such as a chain, yields its members."""

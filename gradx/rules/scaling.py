@@ -32,7 +32,7 @@ class identity(Stage):
     """Pass updates on unchanged."""
 
     replayable: ClassVar[bool] = True
-    handles_shards: ClassVar[bool] = True
+    ignores_layout: ClassVar[bool] = True
 
     def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
         return updates, None

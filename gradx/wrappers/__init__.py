@@ -7,6 +7,7 @@ from gradx.wrappers.groups import multi_transform, named_chain, partition
 from gradx.wrappers.injection import inject_hyperparams
 from gradx.wrappers.masking import freeze, frozen, masked, selective_transform
 from gradx.wrappers.monitoring import with_norms
+from gradx.wrappers.packing import packed
 from gradx.wrappers.rates import layerwise_decay, scale_by_path
 from gradx.wrappers.skipping import apply_if_finite, conditionally_mask, conditionally_transform
 
@@ -26,6 +27,7 @@ __all__ = [
     "masked",
     "multi_transform",
     "named_chain",
+    "packed",
     "partition",
     "scale_by_path",
     "selective_transform",

@@ -60,8 +60,8 @@ class MultiSteps(Wrapper):
         return self.should_skip_update_fn is not None or super().calls_user_code
 
     @property
-    def handles_shards(self) -> bool:  # type: ignore[override]
-        return self.should_skip_update_fn is None  # Each shard would decide for itself.
+    def ignores_layout(self) -> bool:  # type: ignore[override]
+        return self.should_skip_update_fn is None  # That function sees the tree.
 
     def settings(self, slots: Any, count: Any) -> dict[str, Any]:
         return super().settings(slots, None if slots is None else slots.gradient_step)

@@ -55,7 +55,7 @@ class lookahead(_Averaging):
 
     inner_field = "fast_optimizer"
     inner_slot = "fast_state"
-    handles_shards = True
+    ignores_layout = True
 
     def start(self, ctx: Context) -> LookaheadState:
         fast_state = self.wrapped.start(ctx, zero_count() if self.reset_state else None)
@@ -109,7 +109,7 @@ class averaged(_Averaging):
     average_decay: Hyper = decay(0.999, UNIT)
     average_from: Hyper = hyper(0, whole=True)
 
-    handles_shards = True
+    ignores_layout = True
 
     def start(self, ctx: Context) -> AveragedState:
         return AveragedState(

@@ -9,7 +9,7 @@ from gradx.core.context import Context
 from gradx.core.foreign import as_stage
 from gradx.core.module import call_repr, child
 from gradx.core.pair import GradientTransformation
-from gradx.core.roles import Marks
+from gradx.core.roles import Marks, placed
 from gradx.core.selectors import Labels
 from gradx.core.stage import Nested, Stage
 from gradx.core.state import State
@@ -40,7 +40,7 @@ class partition(Stage):
     mask_compatible_extra_args: bool
 
     may_keep_nothing = True  # Each group checks its own state.
-    handles_shards = True
+    ignores_layout = True
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class partition(Stage):
     def _groups(
         self, slots: PartitionState | None, ctx: Context
     ) -> Iterator[tuple[Any, Any, State, Context]]:
-        labels = self.param_labels.resolve(ctx)
+        labels = ctx.choose(self.param_labels)
         for index, label in enumerate(labels):
             if ctx.like[index] is not None and label not in self.names:
                 raise ValueError(
@@ -102,8 +102,8 @@ class partition(Stage):
 
     def marks(self, ctx: Context) -> list[Marks]:
         marks: list[Marks] = [frozenset()] * len(ctx.like)
-        for _, group, _, inner in self._groups(None, ctx):
-            marks = inner.merge(group.marks(inner), marks)
+        for key, group, _, inner in self._groups(None, ctx):
+            marks = inner.merge([placed(leaf, key) for leaf in group.marks(inner)], marks)
         return marks
 
     @property
@@ -128,7 +128,7 @@ class _named_stage(Wrapper):
     label: str = dataclasses.field()
     inner: Stage = child()
 
-    handles_shards = True
+    ignores_layout = True
 
     @property
     def name(self) -> str:

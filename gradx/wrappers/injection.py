@@ -51,6 +51,7 @@ class _Injected(Stage):
     fixed: _Arguments
     dtype: Any
 
+    ignores_layout: ClassVar[bool] = True
     found_by_position: ClassVar[bool] = True
     name: ClassVar[str] = "inject_hyperparams"
 
@@ -76,7 +77,7 @@ class _Injected(Stage):
         return super().calls_user_code or any(stage.calls_user_code for stage in self._initial.descendants())
 
     @property
-    def handles_shards(self) -> bool:  # type: ignore[override]
+    def handles_shards(self) -> bool:
         return all(stage.handles_shards for stage in self._initial.descendants())
 
     def marks(self, ctx: Context) -> list[Marks]:

@@ -43,7 +43,7 @@ class masked(Stage):
 
 class _hold_still(Stage):
     replayable: ClassVar[bool] = True
-    handles_shards: ClassVar[bool] = True
+    ignores_layout: ClassVar[bool] = True
 
     def role(self) -> Role:
         return Role.HOLDS_STILL

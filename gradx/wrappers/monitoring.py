@@ -25,7 +25,7 @@ class with_norms(Wrapper):
 
     inner: Stage = child()
 
-    handles_shards = True
+    ignores_layout = True
 
     def start(self, ctx: Context) -> NormsState:
         return NormsState(self.wrapped.start(ctx), jnp.zeros((), ctx.dtype), jnp.zeros((), ctx.dtype))

@@ -32,7 +32,7 @@ class apply_if_finite(Wrapper):
     inner: Stage = child()
     max_consecutive_errors: Hyper = hyper(within=LIMIT, whole=True)
 
-    handles_shards = True
+    ignores_layout = True
 
     @property
     def replayable(self) -> bool:
@@ -75,7 +75,7 @@ class conditionally_mask(Wrapper):
     forward_extra_args: bool = False
 
     calls_user_code: ClassVar[bool] = True
-    handles_shards: ClassVar[bool] = True
+    ignores_layout: ClassVar[bool] = True
     passes_through: ClassVar[bool] = False
 
     def start(self, ctx: Context) -> ConditionalState:

@@ -101,6 +101,12 @@ ENTRIES = [
         extra=weighted,
     ),
     wrapper("with_norms"),
+    Entry(
+        "packed",
+        lambda rate: gradx.packed(gradx.lamb(rate)),
+        {"rate": 0.01},
+        refuses={"odd_leaves": "A leaf with no gradient cannot keep its part of a shared buffer as it is."},
+    ),
     Entry("inject_hyperparams", gradx.inject_hyperparams(gradx.adamw), {"learning_rate": 0.01, "b2": 0.9}),
     Entry(
         "named_chain",

@@ -1,0 +1,46 @@
+"""Keeping the state of small leaves in flat buffers."""
+
+from typing import Any, NamedTuple
+
+from gradx.core.context import Context
+from gradx.core.module import child
+from gradx.core.packing import Packing
+from gradx.core.stage import Stage
+from gradx.core.types import Leaves
+from gradx.wrappers.base import Wrapper
+
+
+class PackedState(NamedTuple):
+    inner_state: Any
+
+
+class packed(Wrapper):
+    """`tx`, with the state of small leaves in a few flat buffers. It is faster on trees of many small leaves.
+
+    Results are the same: leaves share a buffer only if the masks treat them alike, and rules that reduce over
+    a leaf still see each one. But the slots are no longer shaped like the params, so a checkpoint fits only the
+    same tree with its leaves in the same order, and sharding annotations are lost. Use it on one device.
+    """
+
+    tx: Stage = child()
+
+    inner_field = "tx"
+
+    @property
+    def replayable(self) -> bool:
+        return self.wrapped.replayable
+
+    def _packing(self, ctx: Context) -> Packing:
+        return Packing(ctx, self.marks(ctx))
+
+    def start(self, ctx: Context) -> PackedState:
+        return PackedState(self.wrapped.start(self._packing(ctx).context()))
+
+    def step(self, updates: Leaves, slots: PackedState, ctx: Context) -> tuple[Leaves, PackedState]:
+        packing = self._packing(ctx)
+        buffers, state = self.wrapped.step(packing.pack(updates), slots.inner_state, packing.context())
+        return packing.unpack(buffers), PackedState(state)
+
+    def report(self, params: Leaves, slots: PackedState, ctx: Context) -> Leaves:
+        packing = self._packing(ctx)
+        return packing.unpack(self.wrapped.report(packing.pack(params), slots.inner_state, packing.context()))
