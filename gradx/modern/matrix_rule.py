@@ -20,7 +20,7 @@ from gradx.modern.sharding import known_sharding, resharded
 from gradx.modern.views import Matrices, View
 
 # Batching saves kernel launches and compile time, but copies. Past this many entries only the copy is left.
-_BATCH_ENTRIES = 2**20
+_BATCH_ENTRIES = 2**17
 
 
 class MatrixRule(Rule):

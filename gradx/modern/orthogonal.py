@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -44,6 +45,8 @@ _POLAR_EXPRESS = (
 _CONVERGED = (1.875, -1.25, 0.375)
 # Polar Express diverges just past the range that it was fitted to, so each row's input is shrunk by this.
 _SAFETY = 1.05
+# While small singular values grow by no more than this, float32 needs no restart to keep three digits.
+_SAFE_GROWTH = 500
 
 
 def coefficient_rows(ns_coeffs: Any, ns_steps: int) -> Rows:
@@ -74,7 +77,16 @@ def newton_schulz(x: Array, rows: Rows, side: int) -> Array:
         for a, b, c in rows:
             x = a * x + along(_even_terms(gram(x, side, None), b, c, None), x, side, None)
         return x
-    # Rounding gives the Gram matrix negative eigenvalues, which grow with each row. Restarting drops them.
+    if len(rows) > 5 or math.prod(abs(a) for a, _, _ in rows) > _SAFE_GROWTH:
+        return restarting(x, rows, side)
+    # Only a CPU is sure to multiply in full float32.
+    return jax.lax.platform_dependent(
+        x, cpu=lambda x: _through_gram(x, rows, side), default=lambda x: restarting(x, rows, side)
+    )
+
+
+def restarting(x: Array, rows: Rows, side: int) -> Array:
+    """The Gram form, begun afresh every few rows, since its rounding errors grow with each."""
     starts = [0, *range(2, len(rows), 3)]
     for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
         x = _through_gram(x, rows[start:end], side)

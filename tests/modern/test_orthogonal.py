@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradx
-from gradx.modern.orthogonal import coefficient_rows, newton_schulz
+from gradx.modern.orthogonal import coefficient_rows, restarting
 from tests.modern.running import first_update, noise
 
 
@@ -60,16 +60,25 @@ def test_the_gram_form_is_stable_when_products_round_to_tensorfloat_32(coefficie
     monkeypatch.setattr(jnp, "einsum", rounding(jnp.einsum))
     monkeypatch.setattr(jnp, "matmul", rounding(jnp.matmul))
     matrix = with_spectrum((64, 256), np.exp(-np.arange(64) / 2))
-    result = jax.jit(lambda x: newton_schulz(x, coefficient_rows(coefficients, 5), 1))(
+    result = jax.jit(lambda x: restarting(x, coefficient_rows(coefficients, 5), 1))(
         matrix[None] / np.linalg.norm(matrix)
     )
     assert 1 < np.linalg.norm(result[0], 2) < 1.25
 
 
-def test_a_long_matrix_is_multiplied_four_times_and_not_ten():
+def test_a_long_matrix_is_multiplied_twice_on_a_cpu_and_four_times_elsewhere():
     tx, grad = gradx.orthogonalize(), noise(4, 32)
-    text = jax.jit(lambda grad: tx.update(grad, tx.init(grad))[0]).lower(grad).as_text()
-    assert sum("dot_general" in line and "x32x" in line for line in text.splitlines()) == 4
+    traced = jax.jit(lambda grad: tx.update(grad, tx.init(grad))[0]).trace(grad)
+    for platform, count in {"cpu": 2, "cuda": 4}.items():
+        lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+        assert sum("dot_general" in line and "x32x" in line for line in lines) == count
+
+
+def test_three_digits_survive_a_steep_spectrum():
+    matrix = with_spectrum((256, 64), 1 / np.arange(1, 65) ** 2)
+    expected = by_svd(matrix, coefficient_rows("standard", 5))
+    error = first_update(gradx.orthogonalize(), matrix) - expected
+    assert np.linalg.norm(error) < 1e-3 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(
