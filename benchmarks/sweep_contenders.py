@@ -3,6 +3,8 @@
 Every contender gets the same points, the same initial weights and the same minibatches.
 """
 
+import functools
+import gc
 import json
 import resource
 import subprocess
@@ -32,7 +34,7 @@ def one_vmap(task, space, order):
     """What people write today."""
 
     def trial(values, key, data, order):
-        tx, params = getattr(optax, task.optimizer)(**values), task.init(key)
+        tx, params = task.make_optimizer(optax, len(order), **values), task.init(key)
         (params, _), _ = jax.lax.scan(optax_step(task, tx, data), (params, tx.init(params)), order)
         return task.evaluate(params)
 
@@ -46,14 +48,14 @@ def with_optuna(task, space, order):
 
     @jax.jit
     def advance(values, carry, data, order, start, stop):
-        step = optax_step(task, getattr(optax, task.optimizer)(**values), data)
+        step = optax_step(task, task.make_optimizer(optax, len(order), **values), data)
         carry = jax.lax.fori_loop(start, stop, lambda index, carry: step(carry, order[index])[0], carry)
         return carry, task.evaluate(carry[0])
 
     @jax.jit
     def begin(key):
         params = task.init(key)
-        return params, getattr(optax, task.optimizer)(**space[0]).init(params)
+        return params, task.make_optimizer(optax, len(order), **space[0]).init(params)
 
     first, data, order = begin(jax.random.key(0)), jax.device_put(task.train), jax.device_put(order)
     stops = [one.stop for one in gradx.halving().rounds(len(space), len(order))]
@@ -79,7 +81,7 @@ def with_optuna(task, space, order):
 
 
 def with_gradx(task, space, order, strategy=None):
-    optimizer = getattr(gradx, task.optimizer)
+    optimizer = functools.partial(task.make_optimizer, gradx, len(order))
     options = {"evaluate": task.evaluate, "strategy": strategy, "progress": False}
     result = gradx.sweep(
         task.loss, task.init, optimizer, task.train, space, len(order), task.batch_size, **options
@@ -108,6 +110,7 @@ def _run(contender, name, trials, steps):
     if contender == "optuna":
         import optuna  # noqa: F401
     jax.jit(lambda key: key)(jax.random.key(0)).block_until_ready()  # Imports and start-up are not timed.
+    gc.collect()
     began = time.perf_counter()
     result = CONTENDERS[contender](task, space, order)
     seconds = time.perf_counter() - began

@@ -20,6 +20,12 @@ class Task:
     optimizer: str
     ranges: dict
     batch_size: int = 64
+    decays: bool = False
+
+    def make_optimizer(self, library, steps, learning_rate, **values):
+        if self.decays:
+            learning_rate = library.cosine_decay_schedule(learning_rate, steps)
+        return getattr(library, self.optimizer)(learning_rate, **values)
 
     def evaluate(self, params):
         return self.loss(params, self.validation)
@@ -131,5 +137,6 @@ TASKS = {
     "digits, 2 x 400": functools.partial(digits, 400, 400),
     "digits, 2 x 1000": functools.partial(digits, 1000, 1000),
     "text": text,
+    "text, cosine decay": lambda: dataclasses.replace(text(), decays=True),
     "photograph": photograph,
 }

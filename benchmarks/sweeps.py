@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.sweep_contenders import measure
 
-HALVING_TASKS = ("digits", "text", "photograph")
+HALVING_TASKS = ("digits", "photograph", "text, cosine decay", "text")
 # Task, trials and steps.
 SIZES = [
     ("line", 4, 405),

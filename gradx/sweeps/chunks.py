@@ -23,6 +23,7 @@ _CACHE_BYTES = 2**21
 # Fixed costs, as the bytes that a step would go through in the same time.
 _STEP_OVERHEAD = 50_000
 _CHUNK_OVERHEAD = 3_000_000
+_COMPILING_VMAP = 800_000_000
 
 
 class Per(enum.Enum):
@@ -75,6 +76,16 @@ class Chunk:
             fn, in_shardings=tuple(map(self.sharding, takes)), out_shardings=self.sharding(Per.TRIAL)
         )
         return program.trace(*(self._shapes(per, tree) for per, tree in arguments))
+
+    def trace_each(self, fn: Callable[..., Any], *arguments: tuple[Per, Any]) -> Any:
+        """Vectorizes and traces a function of one trial."""
+        each = self.vectorize(lambda *values: (fn(*values),), [per for per, _ in arguments], (Per.TRIAL,))
+
+        def whole(*values: Any) -> Any:
+            return each(*values)[0]
+
+        whole.__name__ = fn.__name__  # For profiles and logs.
+        return self.trace(whole, *arguments)
 
     def _mesh(self) -> Mesh:
         return Mesh(np.array(self.devices), ("gradx_points",), axis_types=(jax.sharding.AxisType.Auto,))
@@ -180,7 +191,7 @@ class Machine:
         def cost(shape: tuple[int, int]) -> float:
             step = overhead + math.prod(shape) * footprint.hot
             chunks = [math.ceil(seeds / shape[0]) * math.ceil(n / shape[1] / len(devices)) for n, _ in rounds]
-            return sum(
+            return _COMPILING_VMAP * (on_cpu and shape != (1, 1)) + sum(
                 math.ceil(count / self.workers) * (_CHUNK_OVERHEAD + steps * step)
                 for count, (_, steps) in zip(chunks, rounds, strict=True)
             )

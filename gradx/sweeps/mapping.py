@@ -126,10 +126,7 @@ def map_trials(
 
 
 def _lower(traced: _Traced, chunk: Chunk, keys: Seeds) -> Any:
-    def trial(values: dict[str, Any], words: jax.Array) -> tuple:
-        return (traced.layout.flatten(traced.fn(values, words)),)
+    def trials(values: dict[str, Any], words: jax.Array) -> list[jax.Array]:
+        return traced.layout.flatten(traced.fn(values, words))
 
-    def trials(values: dict[str, Any], words: jax.Array) -> Any:
-        return chunk.vectorize(trial, (Per.POINT, Per.SEED), (Per.TRIAL,))(values, words)[0]
-
-    return chunk.trace(trials, (Per.POINT, traced.values), (Per.SEED, keys.shape)).lower()
+    return chunk.trace_each(trials, (Per.POINT, traced.values), (Per.SEED, keys.shape)).lower()

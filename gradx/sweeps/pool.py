@@ -44,3 +44,13 @@ def run_jobs(
                 tick()
         finally:
             halt.set()
+
+
+def run_as_made(calls: Iterable[Callable[[], None]], workers: int) -> None:
+    """Runs each call on a worker while this thread, which has the caller's JAX settings, makes the next."""
+    with ThreadPoolExecutor(workers, "gradx-compile") as pool:
+        try:
+            for future in [pool.submit(call) for call in calls]:
+                future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)

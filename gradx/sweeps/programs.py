@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -48,7 +48,9 @@ class Outcome(NamedTuple):
 class Program:
     """Start, advance and score, for chunks of one shape. Step bounds are traced, so rounds share them."""
 
-    def __init__(self, trial: TracedTrial, chunk: Chunk, chunks: int, put: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, trial: TracedTrial, chunk: Chunk, chunks: int, structures: int, put: Callable[[Any], Any]
+    ) -> None:
         self.trial, self.chunk = trial, chunk
         study = trial.study
         self._window = min(study.steps, window_length(trial.batch_size and trial.batch_size * chunk.seeds))
@@ -59,64 +61,59 @@ class Program:
         self._compiled: dict[str, Any] = {}
         # Unless a value shapes the first state, every chunk of the same seeds begins from one copy.
         self._starts: dict[tuple[int, ...], list[Array]] = {}
-        state_bytes = len(study.seeds) * chunk.points * trial.layout.bytes
-        self._keeps_starts = trial.starts_alike and (len(study.seeds) == 1 or state_bytes < _KEPT_START_BYTES)
+        copies = structures * len(study.seeds)
+        affordable = copies == 1 or copies * chunk.points * trial.layout.bytes < _KEPT_START_BYTES
+        self._keeps_starts = trial.starts_alike and affordable
         draws = len(study.seeds) if self._keeps_starts else chunks * chunk.seeds
         work = draws * size_in_bytes(trial.carry.params)
         quick = chunk.devices[0].platform == "cpu" and work < _UNOPTIMISED_BYTES
-        self._start_options = {"xla_backend_optimization_level": 0} if quick else {}
+        self._start_options = {"xla_backend_optimization_level": 0} if quick else None
 
-    def lower(self) -> list[Callable[[], None]]:
-        """Traces the programs, and returns the calls that compile them, the slowest first."""
-        trial, layout = self.trial, self.trial.layout
-        # Under vmap, a cond on a batched counter runs both sides. So counters stay unbatched, where vmap
-        # can prove that they are the same in every trial; it raises where it cannot.
-        integers = [i for i, leaf in enumerate(layout.shapes) if not leaf.shape and leaf.dtype.kind in "iu"]
-        outermost = [i for i in integers if layout.names[i] == "opt_state/count"]
-        traced = None
-        for clocks in (integers, outermost):
-            if traced is None and clocks:
-                with contextlib.suppress(ValueError):
-                    traced = self._trace_training(clocks)
-        start, advance = traced or self._trace_training([])
+    def lower(self) -> Iterator[Callable[[], None]]:
+        """Traces each program in turn, and yields the call that compiles it."""
+        trial, layout, words = self.trial, self.trial.layout, (Per.SEED, self.trial.study.seeds.shape)
+
+        def start(values: Any, words: Array) -> list[Array]:
+            return layout.flatten(trial.start(values, words))
 
         def score(leaves: list[Array], values: Any, batch: Any, words: Array) -> tuple:
             score, weights = trial.score(layout.unflatten(leaves), values, batch, words)
             return score, trial.weights_layout.flatten(weights)
 
-        takes = (Per.TRIAL, Per.POINT, Per.CHUNK, Per.SEED)
-        shapes = (layout.shapes, trial.values, trial.scoring_batch, trial.study.seeds.shape)
-        scoring = self.chunk.vectorize(score, takes, (Per.TRIAL, Per.TRIAL))
-        stages = {
-            "advance": (advance, {}),
-            "start": (start, self._start_options),
-            "score": (self.chunk.trace(scoring, *zip(takes, shapes, strict=True)), {}),
-        }
-        return [
-            functools.partial(self._compile, name, stage.lower(), options)
-            for name, (stage, options) in stages.items()
-        ]
+        values, batch = (Per.POINT, trial.values), (Per.CHUNK, trial.scoring_batch)
+        yield self._build("start", self.chunk.trace_each(start, values, words), self._start_options)
+        yield self._build("advance", self._trace_with_clocks())
+        yield self._build(
+            "score", self.chunk.trace_each(score, (Per.TRIAL, layout.shapes), values, batch, words)
+        )
 
-    def _compile(self, name: str, lowered: Any, options: dict[str, Any]) -> None:
-        self._compiled[name] = lowered.compile(options or None)
+    def _build(self, name: str, traced: Any, options: dict[str, Any] | None = None) -> Callable[[], None]:
+        return functools.partial(self._compile, name, traced.lower(), options)
 
-    def _trace_training(self, clocks: list[int]) -> tuple[Any, Any]:
+    def _compile(self, name: str, lowered: Any, options: dict[str, Any] | None) -> None:
+        self._compiled[name] = lowered.compile(options)
+
+    def _trace_with_clocks(self) -> Any:
+        """Under vmap, a cond on a batched counter runs both sides, so counters stay unbatched if they can.
+
+        They can if they start the same in every trial and vmap proves that a step keeps them so.
+        """
+        counters = self.trial.counters
+        outermost = [i for i in counters if self.trial.layout.names[i] == "opt_state/count"]
+        for clocks in filter(None, (counters, outermost)):
+            with contextlib.suppress(ValueError):
+                return self._trace_advance(clocks)
+        return self._trace_advance([])
+
+    def _trace_advance(self, clocks: list[int]) -> Any:
         trial, chunk, layout, study = self.trial, self.chunk, self.trial.layout, self.trial.study
 
         def split(leaves: list[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
-            return {i: leaf for i, leaf in enumerate(leaves) if i not in clocks}, {
-                i: leaves[i] for i in clocks
-            }
+            own = dict(enumerate(leaves))
+            return own, {i: own.pop(i) for i in clocks}
 
         def join(own: dict[int, Any], shared: dict[int, Any]) -> list[Any]:
-            return [(own | shared)[i] for i in range(len(layout.shapes))] if shared else list(own.values())
-
-        def stacked(own: dict[int, Any], shared: dict[int, Any]) -> list[Array]:
-            shape = (chunk.seeds, chunk.points_per_device)
-            return join(own, {i: jnp.broadcast_to(leaf, shape) for i, leaf in shared.items()})
-
-        def start_one(values: Any, words: Array) -> tuple:
-            return split(layout.flatten(trial.start(values, words)))
+            return [leaf for _, leaf in sorted((own | shared).items())]
 
         def step_one(
             own: Any, shared: Any, values: Any, arrays: Any, table: Any, words: Array, index: Array
@@ -124,11 +121,6 @@ class Program:
             batch = take_batch(arrays, table, jax.lax.rem(index, np.int32(self._window)))
             carry, loss = trial.step(layout.unflatten(join(own, shared)), values, batch, words, index)
             return *split(layout.flatten(carry)), loss
-
-        def start(values: Any, words: Array) -> list[Array]:
-            return stacked(
-                *chunk.vectorize(start_one, (Per.POINT, Per.SEED), (Per.TRIAL, Per.CHUNK))(values, words)
-            )
 
         def advance(leaves: list[Array], curves: Array, *inputs: Any) -> tuple[list[Array], Array]:
             *constant, first, stop = inputs
@@ -151,11 +143,12 @@ class Program:
             own, shared = split(leaves)
             loop = own, {i: leaf[0, 0] for i, leaf in shared.items()}, jnp.moveaxis(curves, 2, 0)
             own, shared, curves = jax.lax.fori_loop(first, stop, body, loop)
-            return stacked(own, shared), jnp.moveaxis(curves, 0, 2)
+            shared = {i: jnp.broadcast_to(leaf, curves.shape[1:]) for i, leaf in shared.items()}
+            return join(own, shared), jnp.moveaxis(curves, 0, 2)
 
         values, words = (Per.POINT, trial.values), (Per.SEED, study.seeds.shape)
         table = trial.batch_size and jax.ShapeDtypeStruct((self._window, trial.batch_size), np.int32)
-        return chunk.trace(start, values, words), chunk.trace(
+        return chunk.trace(
             advance,
             (Per.TRIAL, layout.shapes),
             (Per.TRIAL, jax.ShapeDtypeStruct((study.curve_length,), jnp.result_type(float))),

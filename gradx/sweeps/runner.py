@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from gradx.sweeps.ledger import Ledger
-from gradx.sweeps.pool import run_jobs
+from gradx.sweeps.pool import run_as_made, run_jobs
 from gradx.sweeps.processes import gather
 from gradx.sweeps.programs import Job, Program
 from gradx.sweeps.strategies import Cohort, Strategy
@@ -70,10 +70,8 @@ class Runner:
         if self.is_finished:
             return
         with Bar("sweep", self._work_until(len(self.ledger.rounds)), self._work_done(), progress) as bar:
-            builds = [build for program in self._programs for build in program.lower()]
-            run_jobs(
-                lambda build: build(), builds, max(2, self._workers), tick=lambda: bar.show(self._work_done())
-            )
+            builds = (build for program in self._programs for build in program.lower())
+            run_as_made(builds, max(3, self._workers))
             while not self.is_finished:
                 if len(self.ledger.unfinished()):
                     self._wave(bar)

@@ -112,10 +112,16 @@ class TracedTrial:
         key, index = study.seeds.shape, jax.ShapeDtypeStruct((), np.int32)
         start = self.start.trace(values, key)
         self.carry: Carry = start.out_info
-        self.starts_alike = not _reaches_output(start.jaxpr.jaxpr, len(values))
+        self.starts_alike = not any(_affected_outputs(start.jaxpr.jaxpr, len(values)))
         self.batch = study.dataset.batch_shapes(self.batch_size)
         self.scoring_batch = study.scoring_data.batch_shapes(None)
         self.layout = Layout(self.carry)
+        varied = _affected_outputs(start.jaxpr.jaxpr, len(values) + 1)
+        self.counters = [
+            index
+            for index, leaf in enumerate(self.layout.shapes)
+            if not leaf.shape and leaf.dtype.kind in "iu" and not varied[index]
+        ]
         self.weights_layout = Layout((self.carry.params, self.carry.model_state))
         self.strict = not survives_bad_steps(self.carry.opt_state)
         stored, largest = intermediates(self.step.trace(self.carry, values, self.batch, key, index).jaxpr)
@@ -168,10 +174,10 @@ class TracedTrial:
         return self.measure(weights, values, batch, words), weights
 
 
-def _reaches_output(jaxpr: Any, inputs: int) -> bool:
-    """Whether the first `inputs` arguments may affect the result."""
+def _affected_outputs(jaxpr: Any, inputs: int) -> list[bool]:
+    """For each result, whether the first `inputs` arguments may affect it."""
     affected = set(map(id, jaxpr.invars[:inputs]))
     for equation in jaxpr.eqns:
         if not affected.isdisjoint(map(id, equation.invars)):
             affected.update(map(id, equation.outvars))
-    return not affected.isdisjoint(map(id, jaxpr.outvars))
+    return [id(result) in affected for result in jaxpr.outvars]

@@ -224,5 +224,5 @@ def _plan(
             trial.footprint, machine.within_memory(trial.footprint, kept, remedy)[1], seeds, work
         )
         chunks = math.ceil(work[0][0] / chunk.points) * math.ceil(seeds / chunk.seeds)
-        programs.append(Program(trial, chunk, chunks, put))
+        programs.append(Program(trial, chunk, chunks, len(structures), put))
     return machine, programs
