@@ -14,6 +14,7 @@ import numpy as np
 import optax
 
 import gradx
+import gradx.contrib
 from benchmarks import timing
 from benchmarks.trees import SHAPES, dense, transformer
 

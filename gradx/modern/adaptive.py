@@ -139,7 +139,8 @@ class scale_by_mars(PerLeaf):
         return Moments().unchecked(b1=self.b1, b2=self.b2, eps=self.eps)
 
     def init_slots(self, param: Array) -> ScaleByMarsState:
-        return ScaleByMarsState(*self._adam.init_slots(param), previous_gradient=jnp.zeros_like(param))
+        mu, nu = self._adam.init_slots(param)
+        return ScaleByMarsState(mu, nu, jnp.zeros_like(param))
 
     def advance(self, grad: Array, slots: ScaleByMarsState, at: At) -> ScaleByMarsState:
         corrected = grad + (self.gamma * self.b1.value / self.b1.rest) * (grad - slots.previous_gradient)

@@ -82,7 +82,7 @@ class scale_by_kron(MatrixRule):
         white = both_sides(factors, both_sides(factors, divide(grad, norm)), adjoint=True)
         limit = divide(_LARGEST_RMS * grad[0].size ** 0.5, size(white))
         update = white * (norm * shrinkage(norm, limit))
-        return update, ScaleByKronState(*factors, jnp.where(due, 0, waited))
+        return update, ScaleByKronState(factors[0], factors[1], jnp.where(due, 0, waited))
 
     def _fit(self, factors: list[Array], grad: Array, count: Array) -> list[Array]:
         # The matrices of a batch are fitted independently, so one draw serves them all.

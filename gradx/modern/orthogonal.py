@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -45,8 +44,6 @@ _POLAR_EXPRESS = (
 _CONVERGED = (1.875, -1.25, 0.375)
 # Polar Express diverges just past the range that it was fitted to, so each row's input is shrunk by this.
 _SAFETY = 1.05
-# While small singular values grow by no more than this, float32 needs no restart to keep three digits.
-_SAFE_GROWTH = 500
 
 
 def coefficient_rows(ns_coeffs: Any, ns_steps: int) -> Rows:
@@ -77,9 +74,9 @@ def newton_schulz(x: Array, rows: Rows, side: int) -> Array:
         for a, b, c in rows:
             x = a * x + along(_even_terms(gram(x, side, None), b, c, None), x, side, None)
         return x
-    if len(rows) > 5 or math.prod(abs(a) for a, _, _ in rows) > _SAFE_GROWTH:
+    if len(rows) > 5 or set(rows) != {STANDARD}:
         return restarting(x, rows, side)
-    # Only a CPU is sure to multiply in full float32.
+    # These gentle rows keep three digits with no restart, given full float32, as only a CPU is sure to use.
     return jax.lax.platform_dependent(
         x, cpu=lambda x: _through_gram(x, rows, side), default=lambda x: restarting(x, rows, side)
     )
@@ -100,7 +97,7 @@ def _even_terms(square: Array, b: float, c: float, precision: Any) -> Array:
 def _through_gram(x: Array, rows: Rows, side: int) -> Array:
     """The same map, iterating on the small Gram matrix and touching `x` only twice (Zhang et al., 2026)."""
     # This form needs at least float16's digits, and a TPU's default is bfloat16.
-    precision = jax.lax.Precision.HIGH if jax.config.jax_default_matmul_precision is None else None
+    precision = None if jax.config.jax_default_matmul_precision else jax.lax.Precision.HIGH  # type: ignore[attr-defined]
     times = functools.partial(jnp.matmul, precision=precision)
     square, total = gram(x, side, precision), jnp.eye(x.shape[side], dtype=x.dtype)
     for index, (a, b, c) in enumerate(rows):
@@ -178,8 +175,8 @@ class muon_momentum(Moments):
     """Adam's corrected first moment, by itself."""
 
     b1: Hyper = decay()
-    mu_dtype: Any
-    nesterov: bool
+    mu_dtype: Any = None
+    nesterov: bool = True
 
     squares_gradient = False
 

@@ -30,6 +30,8 @@ class ProdigyState(NamedTuple):
 
 
 class _prodigy(Stage):
+    weight_decay: Stage = child()
+    safeguard_warmup: bool
     learning_rate: Hyper = hyper()
     b1: Hyper = decay()
     b2: Hyper = decay()
@@ -37,8 +39,6 @@ class _prodigy(Stage):
     eps: Hyper = hyper()
     estim_lr0: Hyper = hyper(within=POSITIVE, schedule=False)
     estim_lr_coef: Hyper = hyper()
-    weight_decay: Stage = child()
-    safeguard_warmup: bool
 
     @property
     def title(self) -> str:
@@ -122,4 +122,4 @@ def prodigy(
     """
     b1, b2 = betas
     decay = decayed(weight_decay, weight_decay_mask)
-    return _prodigy(learning_rate, b1, b2, beta3, eps, estim_lr0, estim_lr_coef, decay, safeguard_warmup)
+    return _prodigy(decay, safeguard_warmup, learning_rate, b1, b2, beta3, eps, estim_lr0, estim_lr_coef)

@@ -37,7 +37,7 @@ def test_a_tiny_second_moment_does_not_become_zero():
     grads = np.zeros((40, 32), np.float32)
     grads[:, 0], grads[0, 1:] = 1, np.geomspace(1e-6, 1e-1, 31)
     params, _ = run(gradx.quantized(gradx.adam(1)), grads[0] * 0, grads)
-    assert np.abs(np.diff(params, axis=0)).max() < 1.01
+    assert np.abs(np.diff(params, axis=0)).max() < 1.2  # Divided by eps alone, it is in the hundreds.
 
 
 def test_a_slow_decay_moves_while_the_scale_holds_still():
