@@ -1,11 +1,15 @@
 """Running stages on a few flat buffers in place of many small leaves."""
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradx.core.layout import Layout
 from gradx.core.types import Leaves
@@ -16,6 +20,15 @@ if TYPE_CHECKING:
 
 # Past this size, copying a leaf into a buffer costs more than the kernel calls that it saves.
 LARGEST_PACKED = 2**14
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _piece(buffer: Any, starts: Any, zero: Any, shape: tuple[int, ...]) -> Any:
+    # XLA compiles a kernel for each constant offset, but one for all that it must read from a table.
+    start = jax.lax.dynamic_index_in_dim(starts, zero, keepdims=False, allow_negative_indices=False)
+    return jax.lax.dynamic_slice_in_dim(
+        buffer, start, math.prod(shape), allow_negative_indices=False
+    ).reshape(shape)
 
 
 class Packing:
@@ -75,8 +88,13 @@ class Packing:
         if id(buffer) in self._sources:
             return self._sources[id(buffer)][1]
         likes = [self._ctx.like[index] for index in group]
-        pieces = jnp.split(buffer, list(itertools.accumulate(like.size for like in likes[:-1])))
-        return [piece.reshape(like.shape) for piece, like in zip(pieces, likes, strict=True)]
+        starts = itertools.accumulate((like.size for like in likes), initial=0)
+        # The count is never negative, but XLA cannot know that.
+        zero = jnp.minimum(self._ctx.count, 0)
+        return [
+            _piece(buffer, np.array([start, -1], np.int32), zero, like.shape)
+            for start, like in zip(starts, likes, strict=False)
+        ]
 
     def of_groups(self, values: Sequence[Any]) -> list[Any]:
         """From a value for each leaf, on which a group agrees, to one for each buffer."""

@@ -31,7 +31,8 @@ class packed(Wrapper):
         return self.wrapped.replayable
 
     def _packing(self, ctx: Context) -> Packing:
-        return Packing(ctx, self.marks(ctx))
+        # With no state there is nothing to gain, so each leaf is then a kind of its own.
+        return Packing(ctx, self.marks(ctx) if self.wrapped.stateful else range(len(ctx.like)))
 
     def start(self, ctx: Context) -> PackedState:
         return PackedState(self.wrapped.start(self._packing(ctx).context()))
