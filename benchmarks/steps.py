@@ -2,16 +2,15 @@
 
 import argparse
 import fnmatch
-import time
+import statistics
 import warnings
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 
 import gradx
 from benchmarks import timing
+from benchmarks.stepping import Run, check_same_numbers
 from benchmarks.trees import SHAPES, random_tree
 
 RATE = 1e-3
@@ -41,8 +40,31 @@ def groups(lib):
     return lib.partition({"matrix": lib.adamw(RATE), "other": lib.sgd(RATE, 0.9)}, labels)
 
 
+def frozen(lib):
+    if lib is gradx:
+        return gradx.frozen(gradx.adamw(RATE), ["*bias", "*scale"])
+    return optax.partition({True: optax.adamw(RATE), False: optax.set_to_zero()}, is_matrix)
+
+
+def averaged(lib):
+    if lib is gradx:
+        return gradx.averaged(gradx.adamw(RATE))
+
+    def update(updates, average, params):
+        return updates, optax.incremental_update(optax.apply_updates(params, updates), average, 1e-3)
+
+    return optax.chain(optax.adamw(RATE), optax.GradientTransformation(optax.tree.zeros_like, update))
+
+
+def with_norms(lib):
+    if lib is gradx:
+        return gradx.with_norms(clipped(lib))
+    return optax.chain(
+        optax.snapshot("grad", optax.tree.norm), clipped(lib), optax.snapshot("update", optax.tree.norm)
+    )
+
+
 HEADLINE = {
-    "sgd": named("sgd"),
     "sgd, Nesterov": lambda lib: lib.sgd(RATE, 0.9, nesterov=True),
     "adamw": named("adamw"),
     "clip + adamw": clipped,
@@ -64,65 +86,43 @@ CASES = (
         "lookahead": lambda lib: lib.lookahead(lib.adamw(RATE), 4, 0.5),
         "masked": lambda lib: lib.adamw(RATE, mask=is_matrix),
         "partition": groups,
+        "frozen": frozen,
+        "averaged": averaged,
+        "with_norms": with_norms,
+        "named_chain": lambda lib: lib.named_chain(("clip", lib.clip(1.0)), ("adamw", lib.adamw(RATE))),
         "apply_every": lambda lib: lib.chain(lib.apply_every(4), lib.sgd(RATE)),
         "adaptive_grad_clip": lambda lib: lib.chain(lib.adaptive_grad_clip(0.01), lib.sgd(RATE)),
         "zero_nans": lambda lib: lib.chain(lib.zero_nans(), lib.sgd(RATE)),
     }
 )
+# These act on some calls only, so each is timed over a whole cycle.
+CYCLES = {
+    "MultiSteps": CYCLE,
+    "lookahead": 4,
+    "apply_every": 4,
+    "conditionally_mask": 2,
+    "conditionally_transform": 2,
+}
 # Optax's formula is wrong for these, so the two libraries' numbers differ by design.
 CORRECTED = {"adan", "rprop"}
 
 
-class Run:
-    """A training loop's optimizer, with params and state donated."""
-
-    def __init__(self, lib, case, tree, dtype=jnp.float32, compiled=True, packed=False):
-        tx, self.params, self.grads = (
-            CASES[case](lib),
-            random_tree(tree, 0, dtype),
-            random_tree(tree, 1, dtype),
-        )
-        tx = gradx.packed(tx) if packed and lib is gradx else tx
-        if lib is optax and case == "lookahead":
-            self.params = optax.LookaheadParams(self.params, random_tree(tree, 0, dtype))
-        extra = {"value": 1.0} if case == "polyak_sgd" else {}
-        self.calls = (
-            CYCLE if case in ("MultiSteps", "lookahead", "apply_every") or "conditionally" in case else 1
-        )
-        self.state = tx.init(self.params)
-        self.state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state))
-
-        def step(params, state, grads):
-            updates, state = tx.update(grads, state, params, **extra)
-            return lib.apply_updates(params, updates), state
-
-        self.step, start = step, time.perf_counter()
-        if compiled:
-            self.step = (
-                jax.jit(step, donate_argnums=(0, 1)).lower(self.params, self.state, self.grads).compile()
-            )
-            self.temporary_bytes = self.step.memory_analysis().temp_size_in_bytes
-        self.first_call = time.perf_counter() - start
-
-    def __call__(self):
-        for _ in range(self.calls):
-            self.params, self.state = self.step(self.params, self.state, self.grads)
-        return self.params
-
-
-def check_same_numbers(case, ours, theirs):
-    mine, other = ours(), theirs()
-    for a, b in zip(jax.tree.leaves(mine), jax.tree.leaves(getattr(other, "fast", other)), strict=True):
-        # A sign near a tie may round either way, so a few entries may differ.
-        agree = np.isclose(np.asarray(a, np.float32), np.asarray(b, np.float32), rtol=1e-4, atol=1e-6)
-        assert case in CORRECTED or agree.mean() > 0.999, f"{case}: the two libraries disagree"
+def start(lib, case, tree, compiled, packed):
+    tx, params = CASES[case](lib), random_tree(tree, 0)
+    if lib is gradx and packed:
+        tx = gradx.packed(tx)
+    if lib is optax and case == "lookahead":
+        params = optax.LookaheadParams(params, random_tree(tree, 0))
+    extra = {"value": 1.0} if case == "polyak_sgd" else {}
+    calls = CYCLES.get(case, 1)
+    return Run(tx, lib.apply_updates, params, random_tree(tree, 1), calls=calls, compiled=compiled, **extra)
 
 
 def compare(case, tree, compiled, packed):
-    jax.clear_caches()
-    ours, theirs = (Run(lib, case, tree, compiled=compiled, packed=packed) for lib in (gradx, optax))
-    check_same_numbers(case, ours, theirs)
-    times = timing.interleaved({"gradx": ours, "optax": theirs})
+    ours, theirs = (start(lib, case, tree, compiled, packed) for lib in (gradx, optax))
+    if case not in CORRECTED:
+        check_same_numbers(case, ours(), getattr(result := theirs(), "fast", result))
+    times = timing.interleaved({"gradx": ours, "optax": theirs}, rounds=5 if ours.calls > 1 else 11)
     per_step = [timing.milliseconds([t / ours.calls for t in times[name]]) for name in ("optax", "gradx")]
     cells = [case, *per_step, timing.ratio(times["optax"], times["gradx"])]
     if compiled:
@@ -130,20 +130,17 @@ def compare(case, tree, compiled, packed):
         cells.append(f"{theirs.temporary_bytes / 1e6:.1f} / {ours.temporary_bytes / 1e6:.1f}")
         cells.append(f"{theirs.state_bytes / 1e6:.1f} / {ours.state_bytes / 1e6:.1f}")
     timing.row(*cells)
+    return statistics.median(a / b for a, b in zip(times["optax"], times["gradx"], strict=True))
 
 
 def table(tree, cases, compiled=True, packed=False):
     columns = ["first call, s", "temporaries, MB", "state, MB"] if compiled else []
-    timing.header(
-        f"{tree}, {'jit' if compiled else 'eager'}{', packed' * packed}",
-        "case",
-        "Optax, ms",
-        "gradx, ms",
-        "speed-up",
-        *columns,
-    )
-    for case in cases:
-        compare(case, tree, compiled, packed)
+    title = f"{tree}, {'jit' if compiled else 'eager'}{', packed' * packed}"
+    timing.header(title, "case", "Optax, ms", "gradx, ms", "speed-up", *columns)
+    ratios = {case: compare(case, tree, compiled, packed) for case in cases}
+    if ratios.keys() >= HEADLINE.keys():
+        mean = statistics.geometric_mean(ratios[case] for case in HEADLINE)
+        print(f"\nThe geometric mean of the first {len(HEADLINE)} cases is **{mean:.2f}**.")
 
 
 def main(argv=()):
@@ -160,6 +157,7 @@ def main(argv=()):
     table("resnet-50", CASES)
     for tree in ("mlp", "small-300"):
         table(tree, HEADLINE)
+    table("small-300", HEADLINE, packed=True)
     for tree in ("mlp", "resnet-50"):
         table(tree, ["sgd, Nesterov", "adamw", "clip + adamw"], compiled=False)
 
