@@ -9,15 +9,20 @@ from gradx.solvers.directions import (
 )
 from gradx.solvers.line_search import value_and_grad_from_state
 from gradx.solvers.methods import barzilai_borwein, bfgs, conjugate_gradient, lbfgs
+from gradx.solvers.minimization import minimize
+from gradx.solvers.solution import Solution, Status
 from gradx.solvers.zoom import ZoomLinesearchInfo, scale_by_zoom_linesearch
 
 __all__ = [
     "BacktrackingLinesearchInfo",
+    "Solution",
+    "Status",
     "ZoomLinesearchInfo",
     "barzilai_borwein",
     "bfgs",
     "conjugate_gradient",
     "lbfgs",
+    "minimize",
     "scale_by_backtracking_linesearch",
     "scale_by_barzilai_borwein",
     "scale_by_bfgs",

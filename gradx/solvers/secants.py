@@ -15,11 +15,11 @@ from gradx.core.types import Array
 from gradx.solvers.vectors import dot
 
 
-def times(matrix: Array, vector: Array) -> Array:
-    """`matrix @ vector`. A tiny one is spelt out, so that it fuses with its neighbours, also under `vmap`."""
-    if 0 < vector.size <= 12:
-        return sum((matrix[:, i] * vector[i] for i in range(1, vector.size)), matrix[:, 0] * vector[0])
-    return dot(matrix, vector)
+def times(matrix: Array, other: Array) -> Array:
+    """`matrix @ other`. A tiny one is a sum of products, which fuses with its neighbours, also under `vmap`."""
+    if len(other) > 12:
+        return dot(matrix, other)
+    return jnp.sum(matrix.reshape(matrix.shape + (1,) * (other.ndim - 1)) * other, axis=1)
 
 
 def inner(a: Array, b: Array) -> Array:

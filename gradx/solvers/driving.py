@@ -1,0 +1,111 @@
+"""The loop around an optimizer of the caller's choice.
+
+Its steps are exactly the optimizer's own, projected onto the box. The costly test of convergence runs only when
+they have become small, and again each time the gradient has fallen by a further factor.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradx import tree
+from gradx.core import Stage, apply_updates, eval_params
+from gradx.core.layout import Layout
+from gradx.core.types import Array, OptState, Params
+from gradx.solvers.line_search import LineSearch
+from gradx.solvers.problem import Sample
+from gradx.solvers.stopping import RUNNING, Goal, Trail
+from gradx.solvers.vectors import pick, to_leaves, to_vector
+
+
+class _Run(NamedTuple):
+    at: Sample  # Where the gradient is taken.
+    shown: Sample  # The point to report, which is another under look-ahead or averaging.
+    state: OptState
+    trail: Trail
+    still: Array  # Steps in a row that moved nothing.
+    gate: Array  # The steepness below which the next test is worth making.
+    due: Array
+    broken: Array
+    code: Array
+
+
+def _final_search(optimizer: Stage) -> LineSearch | None:
+    """The line search that has the last word on every leaf, and so has evaluated the next point."""
+    for part in optimizer.pipeline.parts[-1:]:
+        if isinstance(part.stage, LineSearch) and part.stage.keeps_grad and not part.masks:
+            return part.stage
+    return None
+
+
+def run_optimizer(
+    goal: Goal, optimizer: Stage, like: Params, at: Sample, trail: Trail, code: Array
+) -> tuple[Sample, Trail, Array]:
+    """Step from `at` until there is a reason to stop. The optimizer sees trees shaped `like` the start."""
+    problem, layout = goal.problem, Layout(like)
+    # A schedule or an accumulator may rest for a while. A search that fails a few times has finished.
+    patience = 5 if any(isinstance(stage, LineSearch) for stage in optimizer.descendants()) else 100
+    reuses = problem.bounds is None and _final_search(optimizer) is not None
+
+    def as_tree(vector: Array) -> Params:
+        return layout.tree(to_leaves(vector, layout.leaves))
+
+    def as_vector(params: Params) -> Array:
+        return to_vector(Layout(params).leaves, at.x.dtype)
+
+    def step(run: _Run) -> _Run:
+        held, params = problem.held(run.at), as_tree(run.at.x)
+
+        def place(point: Params) -> Array:
+            vector = as_vector(point)
+            if problem.bounds is None:
+                return vector
+            # Unlike `clip`, this keeps the whole slope of a variable that is exactly on its bound.
+            inside = jnp.where(vector == problem.clip(vector), vector, problem.clip(vector))
+            return jnp.where(held, run.at.x, inside)
+
+        grad = as_tree(jnp.where(held, 0, run.at.grad))
+        extra = {
+            "value": run.at.value,
+            "grad": grad,
+            "value_fn": lambda point: problem.function(place(point)),
+        }
+        updates, state = optimizer.update(grad, run.state, params, **extra)
+        params = as_tree(x := place(apply_updates(params, updates)))
+        cost: Any = sum(count for _, count in tree.get_all_with_path(state, "num_linesearch_steps"))
+        if reuses:
+            found = optimizer.pipeline.slots(state)[-1]
+            new = Sample(x, found.value.astype(x.dtype), as_vector(tree.conj(found.grad)))
+        else:
+            new, cost = problem.sample(x), cost + 1
+        shown = new
+        if (reported := eval_params(optimizer, state, params)) is not params:
+            shown, cost = problem.sample(problem.clip(as_vector(reported))), cost + 1
+
+        sound, moved = new.finite & shown.finite, shown.x - run.shown.x
+        slowed = (
+            (jnp.abs(moved) <= goal.allowed(shown.x)).all() if goal.tol is None else goal.flat_enough(shown)
+        )
+        still = jnp.where((moved == 0).all() & (x == run.at.x).all(), run.still + 1, 0)
+        shown = pick(sound, shown, run.shown)
+        trail = run.trail.spend(cost).reach(shown, sound)
+        due = slowed & (problem.steepness(shown) < run.gate)
+        due |= ~sound | (still >= patience) | (trail.steps >= goal.max_steps)
+        return _Run(new, shown, state, trail, still, run.gate, due, ~sound, run.code)
+
+    def stretch(run: _Run) -> _Run:
+        run = jax.lax.while_loop(lambda run: ~run.due, step, run)
+        stuck = run.still >= patience
+        seen, minimum = goal.examine(run.shown, stuck)
+        code = goal.status(
+            run.shown, run.trail.steps, minimum & goal.flat_enough(run.shown), stuck, run.broken
+        )
+        gate = problem.steepness(run.shown) / 2
+        return run._replace(trail=run.trail.spend(seen.cost), gate=gate, due=code != RUNNING, code=code)
+
+    due = (code != RUNNING) | (goal.max_steps == 0) | (problem.steepness(at) == 0)
+    state, gate = optimizer.init(as_tree(at.x)), jnp.full_like(at.value, jnp.inf)
+    run = _Run(at, at, state, trail, jnp.int32(0), gate, due, jnp.zeros((), bool), code)
+    run = jax.lax.while_loop(lambda run: run.code == RUNNING, stretch, run)
+    return run.shown, run.trail, run.code
