@@ -234,6 +234,7 @@ def report(name, task, results, seconds):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--results", type=Path, default=Path("out/race.json"))
     parser.add_argument("--untimed", action="store_true", help="only train")
     options = parser.parse_args(arguments)
@@ -241,7 +242,7 @@ def main(arguments=None):
     options.results.parent.mkdir(parents=True, exist_ok=True)
     for name in options.tasks:
         task, results = TASKS[name](), saved.setdefault(name, {})
-        for method in [method for method in METHODS if method not in results]:
+        for method in [name for name in dict.fromkeys(["adamw", *options.methods]) if name not in results]:
             target = statistics.mean(dict(results["adamw"]["losses"])[task.steps]) if results else None
             results[method] = race(task, method, target)
             options.results.write_text(json.dumps(saved))

@@ -71,8 +71,9 @@ def coefficient_rows(ns_coeffs: Any, ns_steps: int) -> Rows:
 def newton_schulz(x: Array, rows: Rows, side: int) -> Array:
     """Map each singular value s of `x` to a s + b s³ + c s⁵, once for each row. `side` is the shorter one."""
     if x.shape[3 - side] <= 1.5 * x.shape[side]:
+        identity = jnp.eye(x.shape[side], dtype=x.dtype)
         for a, b, c in rows:
-            x = a * x + along(_even_terms(gram(x, side, None), b, c, None), x, side, None)
+            x = along(a * identity + _even_terms(gram(x, side, None), b, c, None), x, side, None)
         return x
     if len(rows) > 5 or set(rows) != {STANDARD}:
         return restarting(x, rows, side)
