@@ -16,7 +16,7 @@ from gradx.core.numerics import saturate
 from gradx.core.pipeline import Part
 from gradx.core.rule import At, Rule, resolve
 from gradx.core.types import Array, Leaves
-from gradx.modern.sharding import known_sharding, resharded
+from gradx.modern.sharding import divided, known_sharding, replicated, resharded
 from gradx.modern.views import Matrices, View
 
 # Batching saves kernel launches and compile time, but copies. Past this many entries only the copy is left.
@@ -83,13 +83,16 @@ class MatrixRule(Rule):
     def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, Any]:
         views: list[Any] = self.views(ctx)
         rows, results, written = self.rows(slots, ctx), list(updates), [None] * len(updates)
-        for members in _batches(updates, views):
+        split = ctx.extra.get("matrix_sharding")  # From `shard_state`.
+        for members in _batches(updates, views, split):
             if slots is not None:
                 for index in members:
                     self._check_row(rows[index], updates[index], views[index], ctx.layout.name(index))
             rule = resolve(self, ctx.count, jnp.finfo(updates[members[0]].dtype).dtype)
             seen, grads, old = (tuple(column[i] for i in members) for column in (views, updates, rows))
-            for index, (update, row) in zip(members, _apply(rule, seen, grads, old, ctx.count), strict=True):
+            for index, (update, row) in zip(
+                members, _apply(seen, split, rule, grads, old, ctx.count), strict=True
+            ):
                 results[index], written[index] = update, row
         if slots is None:
             return results, None
@@ -114,25 +117,34 @@ class MatrixRule(Rule):
             )
 
 
-def _batches(updates: Leaves, views: list[Any]) -> Iterator[list[int]]:
-    """The leaves to process together."""
+def _batches(updates: Leaves, views: list[Any], split: Any) -> Iterator[list[int]]:
+    """The leaves to process together. If devices are to `split` each batch, it is as long as can be."""
     alike = collections.defaultdict(list)
     for index, (update, view) in enumerate(zip(updates, views, strict=True)):
         if update is not None and view is not None:
             # Stacking leaves that are sharded differently would move them, and their state, between devices.
-            alike[view.shape[1:], update.dtype, known_sharding(update) or index].append(index)
+            alike[view.shape[1:], update.dtype, split or known_sharding(update) or index].append(index)
     for members in alike.values():
-        length = max(1, _BATCH_ENTRIES // max(updates[index].size for index in members))
+        length = (
+            len(members) if split else max(1, _BATCH_ENTRIES // max(updates[index].size for index in members))
+        )
         yield from (members[first : first + length] for first in range(0, len(members), length))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _apply(rule: MatrixRule, views: tuple[View, ...], grads: Any, rows: Any, count: Array) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(views: tuple[View, ...], split: Any, rule: MatrixRule, grads: Any, rows: Any, count: Array) -> Any:
     like = list(zip(grads, rows, strict=True))
-    return resharded(functools.partial(_transform_together, views), like, rule, grads, rows, count)
+    return resharded(functools.partial(_transform_together, views, split), like, rule, grads, rows, count)
 
 
-def _transform_together(views: tuple[View, ...], rule: MatrixRule, grads: Any, rows: Any, count: Any) -> Any:
+def _transform(common: tuple[MatrixRule, Array], batch: tuple[Array, Any]) -> tuple[Array, Any]:
+    (rule, count), (grad, slots) = common, batch
+    return rule.transform(grad, slots, At(None, jnp.asarray(count, jnp.finfo(grad.dtype).dtype) + 1), count)
+
+
+def _transform_together(
+    views: tuple[View, ...], split: Any, rule: MatrixRule, grads: Any, rows: Any, count: Any
+) -> Any:
     ends = list(itertools.accumulate(view.shape[0] for view in views))
 
     def join(arrays: Any, like_param: bool) -> Array:
@@ -140,7 +152,10 @@ def _transform_together(views: tuple[View, ...], rule: MatrixRule, grads: Any, r
 
     def part(batch: Array, like_param: bool) -> list[Array]:
         pieces = jnp.split(batch, ends[:-1])
-        return list(map(View.restore, views, pieces)) if like_param else pieces
+        if like_param:
+            return list(map(View.restore, views, pieces))
+        # Factors stay as `init` placed them, unless `shard_state` places them.
+        return pieces if split else list(map(replicated, pieces, grads))
 
     grad, slots = join(grads, True), rows[0]
     if rule.squares_gradient:
@@ -150,8 +165,8 @@ def _transform_together(views: tuple[View, ...], rule: MatrixRule, grads: Any, r
     own = [f for f in getattr(slots, "_fields", ()) if f not in rule.shared and getattr(slots, f) is not None]
     if own:
         slots = slots._replace(**{f: join([getattr(r, f) for r in rows], f in rule.like_param) for f in own})
-    at = At(None, jnp.asarray(count, jnp.finfo(grad.dtype).dtype) + 1)
-    update, new = rule.transform(grad, slots, at, count)
+    inputs = (rule, count), (grad, slots)
+    update, new = divided(_transform, split, *inputs) if split else _transform(*inputs)
     new = jax.tree.map(lambda slot, old: precision.cast(slot, old.dtype), new, slots)
     columns = {field: part(getattr(new, field), field in rule.like_param) for field in own}
     updates = map(rule.finish, part(precision.cast(update, grad.dtype), True), grads, views)

@@ -94,8 +94,22 @@ def _unit(factor: Array) -> Array:
     return divide(factor, size(factor))
 
 
+def _eigenbasis(factor: Array) -> Array:
+    """Eigenvectors, by falling eigenvalue.
+
+    One gradient leaves the longer side a null space, whose basis would be rounding noise, and so differ from
+    device to device. There, the basis is the one that diagonalises a fixed ramp.
+    """
+    values, vectors = jnp.linalg.eigh(_unit(factor))
+    null = values < 8 * jnp.finfo(values.dtype).eps
+    ramp = jnp.linspace(0, 1, values.shape[1], dtype=values.dtype)
+    within = gram(vectors.conj() * null[:, None] * jnp.sqrt(ramp)[:, None], 2)
+    apart = jax.vmap(jnp.diag)(jnp.where(null, 0, 2 + ramp))
+    return jnp.matmul(vectors, jnp.linalg.eigh(within + apart)[1], precision=EXACT)[..., ::-1]
+
+
 def _decomposed(factors: Any, mu: Array, nu: Array, bases: Any) -> tuple[Array, Array, Any]:
-    return mu, nu, jax.tree.map(lambda factor: jnp.linalg.eigh(_unit(factor))[1][..., ::-1], factors)
+    return mu, nu, jax.tree.map(_eigenbasis, factors)
 
 
 def _refreshed(factors: Any, mu: Array, nu: Array, bases: Any) -> tuple[Array, Array, Any]:

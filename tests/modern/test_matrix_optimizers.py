@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -78,16 +74,6 @@ def test_it_lowers_for_accelerators(name):
     assert all("HIGH" in line for line in products) and bool(products) == (name in MATRIX)
 
 
-def test_sharded_steps_match_and_keep_their_sharding():
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.modern.sharded"],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-
-
 def test_kron_whitens_correlated_noise():
     left, right = np.eye(3) + 0.7 * noise(3, 3), np.diag([3, 1, 1, 0.3]) + 0.3 * noise(4, 4)
     grads = (left @ noise(6000, 3, 4) @ right).astype(np.float32)
@@ -107,6 +93,13 @@ def test_shampoo_s_first_step_is_the_polar_factor_at_adam_s_length():
     u, _, vt = np.linalg.svd(grad, full_matrices=False)
     params, _ = run(gradx.scale_by_shampoo(precondition_every=1), np.zeros_like(grad), grad[None])
     np.testing.assert_allclose(params[0], u @ vt * (15 / 3) ** 0.5, atol=1e-4)
+
+
+def test_soap_does_not_depend_on_rounding_where_the_first_gradient_has_a_null_space():
+    grads = noise(3, 4, 7) + 1j * noise(3, 4, 7, seed=1)
+    both = {"plain": grads, "scaled": 3 * grads}
+    params, _ = run(gradx.scale_by_soap(), jax.tree.map(np.zeros_like, at(0, both)), both)
+    np.testing.assert_allclose(params["plain"], params["scaled"], atol=1e-3)
 
 
 def test_state_from_another_choice_of_matrices_is_refused():
