@@ -90,7 +90,8 @@ def _try(goal: Goal, stiffness: Array, last_step: Array, walk: _Walk) -> _Walk:
     new = problem.sample(problem.clip(old.x + walk.rate * walk.direction))
     s, rise = new.x - old.x, new.value - old.value
     slope, end_slope = inner(old.grad, s), inner(new.grad, s)
-    # Where rounding hides the change in value, a flatter slope is the evidence of progress.
+    # Where rounding hides the change in value, a flatter slope is the evidence of progress. A step that the
+    # radius keeps too short to show either is taken as well, so that the radius can grow.
     level = jnp.abs(old.value)
     noise = problem.eps * (100 * level + 4 * jnp.sqrt(level) * largest(stiffness * old.x))
     noise = jnp.minimum(noise, 0.01 * level)
@@ -98,7 +99,10 @@ def _try(goal: Goal, stiffness: Array, last_step: Array, walk: _Walk) -> _Walk:
         rise < 1e-4 * jnp.minimum(slope, 0),
         (rise <= noise) & (jnp.abs(end_slope) < -0.8 * slope),
     )
-    accepted = new.finite & (fell | flattened)
+    too_short = (
+        walk.limited & (walk.trials == 0) & (jnp.abs(rise) <= noise) & (end_slope < 0) & (-slope <= noise)
+    )
+    accepted = new.finite & (fell | flattened | too_short)
     trail = run.trail.spend(1).reach(pick(accepted, new, old), accepted)
 
     def move() -> _Walk:

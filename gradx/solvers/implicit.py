@@ -27,8 +27,13 @@ def _solve(problem: Problem, x: Array, free: Array, target: Array) -> Array:
     fixed, point = jax.lax.stop_gradient((problem, x))
     scale = estimate_stiffness(lambda v: fixed.curvature(point, v), point)
     unit = jnp.where(free & (scale > 0), 1 / scale, 0)
-    solved, _ = cg(lambda v: unit * problem.curvature(x, unit * v), unit * target, tol=problem.eps**0.75)
-    return unit * solved
+    # `cg` alone cannot be transposed, since it ties its first guess to the target.
+    return unit * jax.lax.custom_linear_solve(
+        lambda v: unit * problem.curvature(x, unit * v),
+        unit * target,
+        lambda product, b: cg(product, b, tol=problem.eps**0.75)[0],
+        symmetric=True,
+    )
 
 
 def tangents(problem: Problem, change: Problem, x: Array, meaningful: Array) -> tuple[Array, Array]:

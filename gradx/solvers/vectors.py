@@ -29,10 +29,18 @@ def offsets(like: Leaves) -> list[int]:
     return list(itertools.accumulate(map(real_size, like), initial=0))[:-1]
 
 
+def _placed(value: Array, like: Any, whole: bool = False) -> Array:
+    """On a mesh with explicit axes, `value` split as `like` is, or else `whole` on each device."""
+    sharding = jax.typeof(like).sharding
+    if not sharding.mesh.explicit_axes:
+        return value
+    return jax.sharding.reshard(value, sharding.update(spec=jax.P()) if whole else sharding)
+
+
 def to_vector(leaves: Leaves, dtype: Any) -> Array:
     """The entries of all leaves that are not `None`."""
     parts = [
-        part.ravel().astype(dtype)
+        _placed(part, part, whole=True).ravel().astype(dtype)
         for leaf in leaves
         if leaf is not None
         for part in ((leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,))
@@ -47,7 +55,7 @@ def to_leaves(vector: Array, like: Leaves, starts: Leaves | None = None) -> Leav
         part = jax.lax.dynamic_slice_in_dim(vector, start, real_size(leaf), allow_negative_indices=False)
         if jnp.iscomplexobj(leaf):
             part = jax.lax.complex(part[: leaf.size], part[leaf.size :])
-        return part.reshape(leaf.shape).astype(leaf.dtype)
+        return _placed(part.reshape(leaf.shape).astype(leaf.dtype), leaf)
 
     pairs = zip(like, starts or offsets(like), strict=True)
     return [None if leaf is None else cut(leaf, start) for leaf, start in pairs]

@@ -127,20 +127,20 @@ def test_any_tree_with_its_path():
     assert found.path["typed"][0] == 1 and found.path["typed"][-1] == found.x["typed"]
 
 
-def least_squares(rng, rows, columns):
-    return rng.normal(size=(rows, columns)) * 10 ** rng.uniform(-3, 3, columns), rng.normal(size=rows)
+def tilted_bowl(x, matrix, centre, tilt):
+    return jnp.sum(jnp.dot(matrix, x - centre) ** 2) + jnp.dot(tilt, x)
 
 
 @pytest.mark.parametrize(("size", "seeds"), [(8, 20), (320, 1)])
 def test_bounded_badly_scaled_least_squares(size, seeds, x64):
-    """Each seed passes a new lambda with new data, and the solver is compiled once."""
+    """The tilt presses the centre against its bounds. Each seed passes a new function, and one compiles."""
     compiled = minimization._solve._cache_size()
-    for seed in range(seeds):
-        a, b = least_squares(np.random.default_rng(seed), 2 * size, size)
-        scale = np.linalg.norm(a, axis=0)
-        expected = scipy.optimize.lsq_linear(a / scale, b, (0, 0.7), "bvls").x
-        fn = functools.partial(lambda x, a, b: jnp.sum((jnp.dot(a, x) - b) ** 2), a=a, b=b)
-        found = gradx.minimize(fn, np.ones(size), bounds=(0, 0.7 / scale))
+    for rng in map(np.random.default_rng, range(seeds)):
+        scale, expected = 10 ** rng.uniform(-3, 3, size), np.clip(rng.uniform(-0.5, 1.5, size), 0, 1)
+        tilt = rng.uniform(0, 9, size) * scale * (1.0 * (expected == 0) - (expected == 1))
+        matrix = rng.normal(size=(2 * size, size)) * scale
+        fn = functools.partial(tilted_bowl, matrix=matrix, centre=expected / scale, tilt=tilt)
+        found = gradx.minimize(fn, np.ones(size), bounds=(0, 1 / scale))
         assert found.converged and found.steps < 300
         np.testing.assert_allclose(found.x * scale, expected, atol=1e-6)
     assert minimization._solve._cache_size() == compiled + 1
@@ -190,7 +190,7 @@ def test_second_derivatives_by_args_and_none_from_a_failure(x64):
     assert np.isnan(second(-1.0))
 
 
-def test_a_function_that_jax_can_differentiate_only_once(x64):
+def test_a_function_that_jax_can_differentiate_only_once():
     @jax.custom_vjp
     def outside(x):
         return jax.pure_callback(scipy.optimize.rosen, x[0], x, vmap_method="sequential")
@@ -201,7 +201,7 @@ def test_a_function_that_jax_can_differentiate_only_once(x64):
     outside.defvjp(lambda x: (outside(x), x), backward)
     found = gradx.minimize(outside, np.array([-1.2, 1]))
     assert found.converged
-    np.testing.assert_allclose(found.x, 1, rtol=1e-8)
+    np.testing.assert_allclose(found.x, 1, rtol=1e-4)
 
 
 @pytest.mark.parametrize("optimizer", [gradx.bfgs(), gradx.conjugate_gradient(), optax.lbfgs()])

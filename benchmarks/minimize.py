@@ -1,0 +1,115 @@
+"""`minimize` against SciPy on small problems, and the L-BFGS direction against Optax's on ResNet-50's tree.
+
+python -m benchmarks.minimize [small] [direction]
+"""
+
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import scipy.optimize
+
+import gradx
+from benchmarks.trees import random_tree
+
+TIMES = np.linspace(0, 4, 40)
+SIGNAL = 3 * np.exp(-1.3 * TIMES) + 0.5 + 0.02 * np.random.default_rng(0).normal(size=40)
+
+
+def rosenbrock(x):
+    return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+def decay(b):
+    return jnp.sum((b[0] * jnp.exp(-b[1] * TIMES) + b[2] - SIGNAL) ** 2)
+
+
+def seconds(call):
+    begun = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - begun
+
+
+def row(name, ours, theirs, first=""):
+    ratios = np.array(theirs) / np.array(ours)
+    spread = f"{np.median(ratios):.1f}x ({ratios.min():.1f} to {ratios.max():.1f})"
+    print(
+        f"| {name} | {1e3 * np.median(ours):.4g} | {1e3 * np.median(theirs):.4g} | {spread} | {first} |",
+        flush=True,
+    )
+
+
+def compare(name, fn, start):
+    gradient = jax.jit(jax.value_and_grad(fn))
+
+    def with_scipy(x0):
+        return scipy.optimize.minimize(
+            lambda x: tuple(map(np.asarray, gradient(x))), x0, jac=True, method="BFGS"
+        )
+
+    one = jax.jit(lambda x0: gradx.minimize(fn, x0))
+    starts = start + np.random.default_rng(0).uniform(-0.9, 0.9, (1000, len(start)))
+    for label, solve in ("under jit", one), ("called plainly", lambda x0: gradx.minimize(fn, x0)):
+        first = seconds(lambda solve=solve: solve(start))
+        np.testing.assert_allclose(solve(start).x, with_scipy(start).x, rtol=1e-4)
+        times = [[seconds(lambda f=f: f(start).x) for f in (solve, solve, with_scipy)][1:] for _ in range(15)]
+        row(f"{name}, {label}", *np.transpose(times), f"{first:.1f}")
+    many = jax.jit(jax.vmap(one))
+    first, ours, theirs, reached = seconds(lambda: many(starts)), [], [], []
+    for part in np.split(starts, 5):
+        ours.append(seconds(lambda: many(starts)))
+        theirs.append(5 * seconds(lambda part=part: reached.extend(with_scipy(x0).fun for x0 in part)))
+    found = many(starts)
+    as_low = int((found.value <= np.array(reached) + 1e-8).sum())
+    row(f"{name}, 1,000 starts ({found.message}; {as_low} as low as SciPy's)", ours, theirs, f"{first:.1f}")
+
+
+def small():
+    print(
+        "| problem, float64 | gradx, ms | SciPy BFGS, ms | speed-up (range) | first call, s |\n|---|---|---|---|---|"
+    )
+    with jax.enable_x64():
+        compare("Rosenbrock, 2 variables", rosenbrock, np.array([-1.2, 1]))
+        compare("decay fit, 3 variables", decay, np.ones(3))
+
+
+def direction():
+    targets, runs, compiling = random_tree("resnet-50", 1), {}, {}
+    slope = jax.jit(lambda param, target: (param - target) * (1 + 50 * target**2))
+    for library in (gradx, optax):
+        tx, params = library.lbfgs(0.5, linesearch=None), random_tree("resnet-50", 0)
+
+        def step(params, state, grads, tx=tx, library=library):
+            updates, state = tx.update(grads, state, params)
+            return library.apply_updates(params, updates), state
+
+        state = jax.tree.map(lambda x: jax.device_put(np.array(x)), tx.init(params))
+        begun = time.perf_counter()
+        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, targets).compile()
+        compiling[library], runs[library] = time.perf_counter() - begun, (compiled, params, state)
+    times = {library: [] for library in runs}
+    for _ in range(7):
+        for library, (compiled, params, state) in runs.items():
+            grads = jax.block_until_ready(jax.tree.map(slope, params, targets))
+            begun = time.perf_counter()
+            runs[library] = compiled, *jax.block_until_ready(compiled(params, state, grads))
+            times[library].append(time.perf_counter() - begun)
+    np.testing.assert_allclose(*(run[1]["head"]["kernel"] for run in runs.values()), atol=1e-3)
+    print(
+        "\n| L-BFGS, ResNet-50's tree, 10 pairs | gradx, ms | Optax, ms | speed-up (range) | |\n|---|---|---|---|---|"
+    )
+    row("direction and `apply_updates`", times[gradx][2:], times[optax][2:])
+    row("tracing and compiling, once", [compiling[gradx]], [compiling[optax]])
+
+
+def main(parts=()):
+    for part in (small, direction):
+        if not parts or part.__name__ in parts:
+            part()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,96 @@
+"""Running optimizers for a picture: a fixed number of steps, with every point kept."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradx import tree
+from gradx.core import Stage, apply_updates, as_stage, eval_params, precision
+from gradx.core.ranges import check_size
+from gradx.core.types import Array, Params
+from gradx.solvers import Solution
+from gradx.solvers.traced import Traced, scalar, trace
+
+
+class Trajectory(NamedTuple):
+    """The start and the point after each step, along a first axis, and the function's values there."""
+
+    points: Any
+    values: np.ndarray
+
+
+def start_of(fn: Callable[..., Any], x0: Params | None) -> Params:
+    """`x0`, or the surface's own start, in floats. A plain sequence of numbers is one vector."""
+    x0 = getattr(fn, "start", None) if x0 is None else x0
+    if x0 is None:
+        raise TypeError("This function has no start of its own. Pass x0.")
+    if isinstance(x0, list | tuple) and not hasattr(x0, "_fields") and all(map(np.isscalar, x0)):
+        x0 = np.array(x0)
+    return jax.tree.map(lambda x: precision.widen(x if precision.is_float(x) else jnp.asarray(x, float)), x0)
+
+
+def _by_name(optimizers: Any) -> dict[Any, Any]:
+    if isinstance(optimizers, Mapping):
+        return dict(optimizers)
+    # A transformation is itself a pair, of functions.
+    several = type(optimizers) in (list, tuple) and not any(map(callable, optimizers))
+    named = {}
+    for number, one in enumerate(optimizers if several else [optimizers], 1):
+        stages = [] if isinstance(one, Solution | Trajectory) else as_stage(one).descendants()
+        names = [stage.name.removeprefix("scale_by_") for stage in stages if stage.stateful]
+        name = " + ".join(names) or ("gradient descent" if stages else "path")
+        named[f"{number}: {name}" if several else name] = one
+    return named
+
+
+def _descend(function: Traced, optimizer: Stage, start: Params, steps: int) -> tuple[Params, Array]:
+    def step(carry: Any, _: None) -> Any:
+        params, state = carry
+        value, grad = jax.value_and_grad(function)(params)
+        grad = tree.conj(grad)
+        updates, new_state = optimizer.update(grad, state, params, value=value, grad=grad, value_fn=function)
+        shown = eval_params(optimizer, state, params)
+        return (apply_updates(params, updates), new_state), (
+            shown,
+            value if shown is params else function(shown),
+        )
+
+    return jax.lax.scan(step, (start, optimizer.init(start)), length=steps + 1)[1]
+
+
+_compiled_descend = jax.jit(_descend, static_argnums=3)
+
+
+def trajectories(
+    fn: Callable[[Params], Any], optimizers: Any, x0: Params | None = None, steps: int = 100
+) -> dict[Any, Trajectory]:
+    """Run each optimizer on `fn` for `steps` steps. A run that diverges ends at its last finite value.
+
+    `optimizers` is one, a list, or a dict by label. A `Trajectory`, or a `Solution` from
+    `minimize(..., keep_path=True)`, may stand in for an optimizer.
+    """
+    check_size(steps, "steps")
+    tracks = {}
+    for name, one in _by_name(optimizers).items():
+        if isinstance(one, Solution):
+            if one.path is None or one.steps.ndim:
+                raise ValueError(
+                    f"{name} has no path to draw. Pass one run of minimize(..., keep_path=True)."
+                )
+            found = jax.tree.map(
+                lambda x, end=int(one.steps) + 1: np.asarray(x)[:end], (one.path, one.values)
+            )
+        elif isinstance(one, Trajectory):
+            found = one
+        else:
+            start = start_of(fn, x0)
+            function = trace(lambda x: scalar(fn(x), "The function to plot"), start)
+            found = _compiled_descend(function, as_stage(one).as_argument(), start, steps)
+        points, values = jax.device_get(found)
+        if not (end := int(np.cumprod(np.isfinite(values)).sum())):
+            raise ValueError(f"The function is {values[0]} at the start. Choose an x0 inside its domain.")
+        tracks[name] = Trajectory(jax.tree.map(lambda x, end=end: x[:end], points), values[:end])
+    return tracks

@@ -1,0 +1,83 @@
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from PIL import Image
+
+import gradx
+from gradx import plot
+
+DESCENT = np.array([2, 1]) * np.array([0.98, 0.5]) ** np.arange(6)[:, None]
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def labels(ax):
+    return [text.get_text() for text in ax.get_legend().texts]
+
+
+@pytest.mark.parametrize("name", ["ravine", "rosenbrock", "beale", "saddle", "several_minima"])
+def test_the_marked_minima_are_the_lowest_points(name):
+    surface = getattr(plot, name)
+    grid = np.meshgrid(np.linspace(*surface.xlim, 99), np.linspace(*surface.ylim, 99))
+    for minimum in surface.minima:
+        assert surface(np.float32(minimum)) <= surface(np.array(grid)).min()
+
+
+def test_paths_show_the_iterates_under_the_labels_given():
+    ax = plot.paths(plot.ravine, {"_$1 or $2": gradx.sgd(0.02), "wild": gradx.sgd(1e9)}, steps=5)
+    np.testing.assert_allclose(ax.lines[1].get_xydata(), DESCENT, rtol=1e-5)
+    assert labels(ax) == ["\N{ZERO WIDTH SPACE}_\\$1 or \\$2", "wild"] and ax.get_xlim() == (-0.8, 2.4)
+    assert len(ax.lines[3].get_xdata()) < 6
+    ax.figure.draw_without_rendering()
+
+
+def test_any_tree_and_a_window_that_ignores_a_divergent_run():
+    def fn(p):
+        return plot.ravine([p["a"], p["b"]])
+
+    ax = plot.surface(fn, [gradx.sgd(0.02), gradx.sgd(9)], {"a": 2, "b": 1}, steps=5)
+    np.testing.assert_allclose(np.transpose(ax.lines[0].get_data_3d())[:, :2], DESCENT, rtol=1e-5)
+    assert labels(ax) == ["1: gradient descent", "2: gradient descent"] and ax.get_xlim()[1] < 3
+    ax.figure.draw_without_rendering()
+
+
+def test_convergence_takes_line_searches_and_solutions():
+    kept = gradx.Solution(0.0, 2.0, np.int32(1), 2, 0, np.zeros(4), np.array([5.0, 2, 2, 2]))
+    ax = plot.convergence(lambda x: 1 + jnp.sum(x**2), [gradx.lbfgs(), kept], [3, 4, 0], 4, minimum=1)
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [25, 16, 0, 0, 0], atol=1e-5)
+    assert ax.lines[1].get_ydata().tolist() == [4, 1] and ax.get_yscale() == "log"
+
+
+def test_schedules_of_every_kind():
+    ax = plot.schedules([gradx.linear_schedule(0, 1, 4), lambda step: 1 if step < 2 else 0, 0.5], 4)
+    np.testing.assert_allclose(
+        [line.get_ydata() for line in ax.lines], [np.arange(5) / 4, [1, 1, 0, 0, 0], [0.5] * 5]
+    )
+
+
+def test_a_race_is_saved_frame_by_frame(tmp_path):
+    ax = plt.subplots(dpi=30)[1]
+    plot.race(plot.ravine, gradx.sgd(0.02), steps=5, frames=3, ax=ax, save=tmp_path / "race.gif")
+    with Image.open(tmp_path / "race.gif") as film:
+        assert film.n_frames == 3
+    np.testing.assert_allclose(ax.lines[1].get_xydata(), DESCENT, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fn", "x0", "words"),
+    [
+        (jnp.sum, None, "Pass x0"),
+        (jnp.sum, [1, 2, 3], "two real variables"),
+        (jax.nn.relu, [1, 2], "must return a scalar"),
+        (lambda x: jnp.log(x).sum(), [-1, 2], "nan at the start"),
+    ],
+)
+def test_bad_input_is_named(fn, x0, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        plot.paths(fn, gradx.sgd(0.1), x0, 2)
