@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import precision
+from gradx.core import carry, precision
 from gradx.core.context import Context, each
 from gradx.core.layout import Layout
 from gradx.core.roles import Role, check_coverage, has_role
@@ -42,11 +42,11 @@ def floats(leaves: Leaves) -> Leaves:
 
 
 def open_params(params: Params, state: State | None = None) -> Context:
-    """A context over `params`, which for 16-bit leaves includes what the carry still owes them."""
+    """A context over `params`, which for 16-bit leaves holds the float32 values that they stand for."""
     layout = Layout(params)
     like = each(precision.widen, floats(layout.leaves))
     if isinstance(state, State) and state.carry is not None:
-        owed = each(jnp.add, like, layout.read(state.carry))
+        owed = each(carry.exact_value, floats(layout.leaves), layout.read(state.carry))
         like = [plain if exact is None else exact for plain, exact in zip(like, owed, strict=True)]
     return Context(layout, like, has_params=True, count=getattr(state, "count", 0))
 
@@ -58,16 +58,16 @@ def init(stage: "Stage", params: Params, whole_optimizer: bool) -> State:
         marks = stage.pipeline.marks(ctx)
         if whole_optimizer:
             check_coverage(marks, ctx)
-        carry = [
-            jnp.zeros_like(like)
+        carried = [
+            like
             if has_role(roles, Role.SETS_STEP, Role.MAY_SET_STEP)
             and precision.is_narrow(precision.dtype_of(param))
             else None
             for param, like, roles in zip(ctx.layout.leaves, ctx.like, marks, strict=True)
         ]
         state = stage.pipeline.start(ctx, jnp.zeros((), jnp.int32))
-        if any(leaf is not None for leaf in carry):
-            state = state._replace(carry=ctx.layout.slot(carry))
+        if any(leaf is not None for leaf in carried):
+            state = state._replace(carry=ctx.layout.slot(carried))
         return on_mesh_of(params, _unaliased(state, params))
 
 
@@ -97,12 +97,14 @@ def update(
         ctx, grads = _open_gradients(stage, gradients, state, params)
         layout = ctx.layout
         wide = each(lambda grad, like: precision.cast(grad, like.dtype), grads, ctx.like)
+        _check_carry(stage, state, ctx)
         steps, new_state = stage.pipeline.step(wide, state, ctx.but(extra=extra, axes=axes))
         steps = each(lambda step, like: precision.cast(step, like.dtype), steps, ctx.like)
 
         settled: Leaves = [None] * len(steps)
         if state.carry is not None:
-            settled = each(precision.compensate, steps, layout.leaves, layout.read(state.carry))
+            carried = each(lambda value, _: value, ctx.like, layout.read(state.carry))
+            settled = each(carry.take_step, steps, layout.leaves, carried)
             new_state = new_state._replace(
                 carry=layout.write(state.carry, each(lambda pair: pair[1], settled))
             )
@@ -118,6 +120,21 @@ def update(
             for pair, step, leaf, grad, roles in zip(settled, steps, layout.leaves, grads, marks, strict=True)
         ]
         return layout.tree(updates), new_state
+
+
+def _check_carry(stage: "Stage", state: State, ctx: Context) -> None:
+    """Raise if params have been cast to or from 16 bits since `init`, after which steps would be lost."""
+    leaves = floats(ctx.layout.leaves) if ctx.has_params else []
+    narrow = [leaf is not None and precision.is_narrow(precision.dtype_of(leaf)) for leaf in leaves]
+    carried = [None] * len(narrow) if state.carry is None else ctx.layout.read(state.carry)
+    odd = [index for index, value in enumerate(carried) if narrow[index] != (value is not None)]
+    marks = stage.pipeline.marks(ctx) if odd else []
+    for index in odd:
+        if not narrow[index] or has_role(marks[index], Role.SETS_STEP):
+            raise ValueError(
+                f"The param at {ctx.layout.name(index)} is {precision.dtype_of(leaves[index])}, but had another "
+                "type when the optimizer's state was made. Cast the params before calling init."
+            )
 
 
 def _open_gradients(

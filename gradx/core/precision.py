@@ -1,8 +1,4 @@
-"""Arithmetic runs in 32 bits or more, and 16-bit params lose no step to rounding.
-
-A step smaller than half the spacing of a 16-bit param vanishes in `p + u`. So the state keeps a float32
-carry of what was dropped, and adds it to the next update.
-"""
+"""Arithmetic runs in 32 bits or more, whatever the type in which values are stored."""
 
 from typing import Any
 
@@ -72,24 +68,3 @@ def reduced_like(param: Array, axes: tuple[int, ...]) -> Array:
     return jnp.sum(
         sharded_like(real_like(param), param), [axis for axis in range(param.ndim) if axis not in axes]
     )
-
-
-def _rounded(x: Array, dtype: Any) -> Array:
-    """Round to the grid of `dtype`. XLA may drop a cast down and up again, but it keeps this."""
-    info = jnp.finfo(dtype)
-    normal = jax.lax.reduce_precision(x, info.nexp, info.nmant)
-    if info.nexp == jnp.finfo(x.dtype).nexp:
-        return normal
-    spacing = float(info.smallest_subnormal)  # `reduce_precision` flushes subnormals, and `p + u` does not.
-    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / spacing) * spacing, normal)
-
-
-@jax.jit
-def compensate(step: Array, param: Array, carry: Array) -> tuple[Array, Array]:
-    """The 16-bit update for a float32 `step`, and the part of it that `param + update` will drop."""
-    start = param.astype(step.dtype)
-    # A zero step pays out nothing, so that a skipped or frozen leaf keeps every bit.
-    wanted = jnp.where(step == 0, step, step + carry)
-    update = _rounded(wanted, param.dtype)
-    moved = _rounded(start + update, param.dtype) - start
-    return update.astype(param.dtype), jnp.where(step == 0, carry, wanted - moved)

@@ -18,7 +18,7 @@ class State(_Fields):
     Attributes:
         count: The number of steps taken, or `None` in a nested state that shares the outer clock.
         stages: The slots of each stateful stage, by the stage's name.
-        carry: For each 16-bit param, the float32 remainder that rounding has dropped. `None` if there are none.
+        carry: For each 16-bit param, its float32 value, which keeps what rounding drops. `None` if there are none.
     """
 
     __slots__ = ()

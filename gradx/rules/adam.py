@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import Decay, abs_square, debiased, divide, ema, sqrt
+from gradx.core.numerics import Decay, abs_square, debiased, divide, ema, limited, nan_unless_finite, sqrt
 from gradx.core.precision import real_like, slot_like, storage_dtype
 from gradx.core.rule import At, Elementwise
 from gradx.core.types import Array, Hyper
@@ -207,20 +207,18 @@ class scale_by_adan(Elementwise):
     eps: Hyper = hyper(1e-8)
     eps_root: Hyper = hyper(0.0)
 
-    squares_gradient = True
-
     def init_slots(self, param: Array) -> ScaleByAdanState:
         zeros = jnp.zeros_like(param)
         return ScaleByAdanState(m=zeros, v=zeros, n=real_like(param), g=zeros)
 
     def advance(self, grad: Array, slots: ScaleByAdanState, at: At) -> ScaleByAdanState:
+        given, grad = grad, limited(grad)
         change = jnp.where(at.step == 1, 0, grad - slots.g)
-        return ScaleByAdanState(
-            m=ema(slots.m, grad, self.b1),
-            v=ema(slots.v, change, self.b2),
-            n=ema(slots.n, abs_square(grad + self.b2.value * change), self.b3),
-            g=grad,
-        )
+        v = ema(slots.v, change, self.b2)
+        n = ema(slots.n, abs_square(grad + self.b2.value * change), self.b3) + nan_unless_finite(given)
+        # Adding zeros made from v and n has XLA overwrite g after they have read it, and not copy it.
+        g = grad + nan_unless_finite(v) + nan_unless_finite(n)
+        return ScaleByAdanState(m=ema(slots.m, grad, self.b1), v=v, g=g, n=n)
 
     def emit(self, grad: Array, slots: ScaleByAdanState, at: At) -> Array:
         forecast = debiased(slots.m, self.b1) + self.b2.value * debiased(slots.v, self.b2)

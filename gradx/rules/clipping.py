@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradx.core import entry, norms, precision
 from gradx.core.context import Context
 from gradx.core.module import hyper
-from gradx.core.numerics import divide
+from gradx.core.numerics import abs_square, below_overflow, divide, sqrt
 from gradx.core.ranges import LIMIT, check_range
 from gradx.core.rule import At, Elementwise, LeafScale, PerLeaf, TreeScale
 from gradx.core.sharding import Axes, AxisName, axis_names
@@ -82,7 +82,9 @@ class adaptive_grad_clip(PerLeaf):
         axis = self.axis
         if axis is None and sum(length != 1 for length in grad.shape) > 1:
             axis = 0 if grad.ndim <= 3 else tuple(range(grad.ndim - 1))
-        limit = self.clipping * jnp.maximum(norms.norm(at.param, axis, keepdims=True), self.eps)
+        # One plain pass is enough for the weights, since `eps` covers any that are too small to square.
+        weights = sqrt(below_overflow(jnp.sum(abs_square(at.param), axis, keepdims=True)))
+        limit = self.clipping * jnp.maximum(weights, self.eps)
         return grad * shrinkage(norms.norm(grad, axis, keepdims=True), limit)
 
 

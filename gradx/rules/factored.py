@@ -31,9 +31,11 @@ class FactoredState(NamedTuple):
     v: Any
 
 
-def _mean_square(grad: Array, axis: int) -> Array:
+def _mean_square(grad: Array, axis: int, negated: bool) -> Array:
     # Limited after the sum, since XLA would write out a saturated copy of the gradient to reduce it.
-    mean = jnp.sum(abs_square(grad), axis) / max(grad.shape[axis], 1)
+    # The same goes for squares that two sums share, so one of them sums their negatives.
+    total = -jnp.sum((grad * -grad.conj()).real, axis) if negated else jnp.sum(abs_square(grad), axis)
+    mean = total / max(grad.shape[axis], 1)
     return jnp.minimum(mean, largest_squarable(grad.dtype) ** 2)
 
 
@@ -80,7 +82,7 @@ class scale_by_factored_rms(PerLeaf):
         if not (axes := self._factored_axes(grad.shape)):
             return slots._replace(v=ema(slots.v, abs_square(saturate(grad)) + self.epsilon, at.common))
         v_col, v_row = (
-            ema(average, _mean_square(grad, axis) + self.epsilon, at.common)
+            ema(average, _mean_square(grad, axis, axis == axes[0]) + self.epsilon, at.common)
             for average, axis in zip((slots.v_col, slots.v_row), axes, strict=True)
         )
         return slots._replace(v_row=v_row, v_col=v_col)
@@ -133,8 +135,8 @@ class scale_by_sm3(PerLeaf):
         others = [tuple(axis for axis in range(grad.ndim) if axis != kept) for kept in range(len(slots.mu))]
         tightest = functools.reduce(jnp.minimum, map(jnp.expand_dims, slots.mu, others))
         weight = jnp.where(self.b2.rest == 0, 1, self.b2.rest)
-        total = below_overflow(self.b2.value * tightest + weight * abs_square(grad))
-        bounds = [_largest(total, axes) for axes in others]
+        total = self.b2.value * tightest + weight * abs_square(grad)
+        bounds = [below_overflow(_largest(total, axes)) for axes in others]
         return ScaleBySM3State(bounds, ema(slots.nu, divide_by_root(grad, total + self.eps), self.b1))
 
     def emit(self, grad: Array, slots: ScaleBySM3State, at: At) -> Array:

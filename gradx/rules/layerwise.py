@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from gradx.core import norms
 from gradx.core.context import Context
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import below_overflow, divide, ema, saturate, sqrt
+from gradx.core.numerics import abs_square, below_overflow, divide, ema, largest_squarable, saturate, sqrt
 from gradx.core.precision import slot_like, storage_dtype
 from gradx.core.ranges import ANY, LIMIT, UNIT, check_choice
 from gradx.core.roles import Role
@@ -83,11 +83,10 @@ class scale_by_novograd(PerLeaf):
         )
 
     def advance(self, grad: Array, slots: ScaleByNovogradState, at: At) -> ScaleByNovogradState:
-        length = norms.norm(grad)
-        limited = saturate(length)
-        nu = jnp.where(at.step == 1, limited**2, ema(slots.nu, limited**2, self.b2))
-        grad = grad * jnp.where(length > limited, divide(limited, length), 1)
-        direction = divide(grad, sqrt(nu + self.eps_root) + self.eps) + self.weight_decay * at.param
+        square = jnp.minimum(jnp.sum(abs_square(grad)), largest_squarable(grad.dtype) ** 2)
+        nu = jnp.where(at.step == 1, square, ema(slots.nu, square, self.b2))
+        scale = divide(1.0, sqrt(nu + self.eps_root) + self.eps)
+        direction = saturate(grad) * scale + self.weight_decay * at.param
         return ScaleByNovogradState(self.b1 * slots.mu + direction, nu)
 
     def emit(self, grad: Array, slots: ScaleByNovogradState, at: At) -> Array:

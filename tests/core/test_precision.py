@@ -42,6 +42,26 @@ def test_a_bare_direction_has_no_carry():
     assert_close(updates_for(gradx.clip(1), [1e-3] * 9, bf16), float(bf16(1e-3)), 0, 0)
 
 
+@pytest.mark.parametrize("dtype", [bf16, jnp.float16])
+def test_a_skipped_step_changes_no_bit(dtype):
+    start, grads = np.random.default_rng(0).normal(size=5000).astype(dtype), np.ones((9, 5000), dtype)
+    updates = scan(gradx.MultiSteps(gradx.sgd(1e-3), 2), start, grads)[2]
+    assert not updates[::2].any() and updates[1::2].all()
+
+
+def test_the_carry_follows_params_that_the_caller_sets():
+    tx = gradx.sgd(1e-3)
+    state = scan(tx, bf16(100), jnp.ones(200, bf16))[1]
+    assert scan(tx, bf16(1), jnp.ones(500, bf16), state)[0] == 0.5
+
+
+@pytest.mark.parametrize(("first", "later"), [(bf16, jnp.float32), (jnp.float32, bf16)])
+def test_casting_params_after_init_is_refused(first, later):
+    tx = gradx.sgd(1e-3)
+    with pytest.raises(ValueError, match="Cast the params before calling init"):
+        tx.update(later(1), tx.init(first(1)), later(1))
+
+
 def test_without_params():
     tx = gradx.adam(1e-3)
     assert tx.update(jnp.float16(1), tx.init(1.0))[0].dtype == jnp.float32
