@@ -84,11 +84,14 @@ def sizes(repeats, only):
 
 def memory(repeats, only):
     header("Peak memory of the process on digits, in MB", "trials", "one vmap", "exhaustive", "halving")
+
+    def peak(contender, trials):
+        if contender == "vmap" and trials > 1000:
+            return "not run"
+        return f"{measure(contender, 'digits', trials, 15)['megabytes']:,.0f}"
+
     for trials in (4, 1000, 10_000)[only]:
-        peaks = (
-            measure(name, "digits", trials, 15)["megabytes"] for name in ("vmap", "exhaustive", "halving")
-        )
-        row(f"{trials:,}", *(f"{peak:,.0f}" for peak in peaks))
+        row(f"{trials:,}", *(peak(name, trials) for name in ("vmap", "exhaustive", "halving")))
 
 
 TABLES = {"halving": halving, "sizes": sizes, "memory": memory}

@@ -9,7 +9,7 @@ import enum
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -128,6 +128,7 @@ class Machine:
     workers: int
     chunk_size: int | None
     memory_limit: float
+    spare_workers: int = 0
 
     @classmethod
     def of(cls, devices: Any, workers: Any, chunk_size: Any, memory_limit: Any) -> "Machine":
@@ -151,7 +152,12 @@ class Machine:
             optional_whole("workers", workers) or default,
             optional_whole("chunk_size", chunk_size),
             memory_limit or host_memory(),
+            spare_workers=2 if workers is None and devices[0].platform == "cpu" and len(devices) == 1 else 0,
         )
+
+    def threads(self, footprint: Footprint) -> int:
+        """Between small chunks a core would wait for Python, so spare threads keep it fed."""
+        return self.workers + self.spare_workers * (footprint.peak <= 4 * _CACHE_BYTES)
 
     def within_memory(self, footprint: Footprint, kept: int, remedy: str) -> tuple["Machine", int]:
         """This machine with as many workers as fit beside `kept` bytes, and the most trials for each."""
@@ -168,7 +174,7 @@ class Machine:
         # The footprint is an estimate, so half of the room stays free.
         workers = int(max(1, min(self.workers, room / 2 / trial)))
         most = int(max(1, min(2**20, room / 2 / (footprint.peak * workers * len(self.devices)))))
-        return Machine(self.devices, workers, self.chunk_size, self.memory_limit), most
+        return replace(self, workers=workers), most
 
     def chunk(self, footprint: Footprint, most: int, seeds: int, rounds: Sequence[tuple[int, int]]) -> Chunk:
         """The quickest chunk of at most `most` trials a device, for `rounds` of (points, steps)."""

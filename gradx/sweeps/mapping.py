@@ -117,7 +117,7 @@ def map_trials(
     try:
         with Bar("map_trials", done.size, 0, progress, unit="trial") as bar:
             run_jobs(build, range(len(programs)), machine.workers)
-            run_jobs(work, jobs, machine.workers, tick=lambda: bar.show(int(done.sum())))
+            run_jobs(work, jobs, machine.threads(largest), tick=lambda: bar.show(int(done.sum())))
     except KeyboardInterrupt:
         raise Interrupted(
             "map_trials stopped. This exception's `result` holds (outputs, done).", result()

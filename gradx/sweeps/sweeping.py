@@ -84,7 +84,7 @@ def sweep(
         checkpoint_dir: A folder to save to. The same call made again resumes from it.
         checkpoint_seconds: The time between saves. The default grows from a second to a minute.
         chunk_size: The most trials in one call on one device. The default fits the cache or the memory.
-        workers: How many threads run chunks. The default is one a core on a CPU.
+        workers: How many threads run chunks. The default on a CPU is about one a core.
         devices: The devices to use. The default is all of this process's.
         memory_limit: The bytes of host memory that the study may plan on. The default is the machine's.
         progress: Whether to show a bar. None shows one for long work on a terminal or in a notebook.
@@ -133,14 +133,14 @@ def sweep(
     for structure in structures:
         _check_values(study, space, structure, strategy)
     _check_processes_agree(study, space, strategy)
-    machine, programs = _plan(study, structures, rounds, machine, saved=checkpoint_dir is not None)
+    threads, programs = _plan(study, structures, rounds, machine, saved=checkpoint_dir is not None)
 
     structure_of = np.zeros(len(space), np.int64)
     for number, structure in enumerate(structures):
         structure_of[structure.points] = number
     cohort = Cohort(np.arange(len(space)), space, structure_of)
     ledger = Ledger(rounds, cohort, len(study.seeds), study.curve_length, jnp.result_type(float))
-    runner = Runner(study, strategy, programs, ledger, machine.workers)
+    runner = Runner(study, strategy, programs, ledger, threads)
     del ledger  # The runner replaces it each round, and its states should go with it.
 
     def result() -> SweepResult:
@@ -191,8 +191,8 @@ def _plan(
     rounds: Sequence[Round],
     machine: Machine,
     saved: bool,
-) -> tuple[Machine, list[Program]]:
-    """Refuses a study that cannot fit, and sizes each structure's chunks."""
+) -> tuple[int, list[Program]]:
+    """Refuses a study that cannot fit, and sizes the chunks. Returns the threads and the programs."""
     seeds, points = len(study.seeds), rounds[0].points
     trials = [structure.traced for structure in structures]
     sizes = np.repeat([trial.layout.bytes for trial in trials], [len(one.points) for one in structures])
@@ -225,4 +225,4 @@ def _plan(
         )
         chunks = math.ceil(work[0][0] / chunk.points) * math.ceil(seeds / chunk.seeds)
         programs.append(Program(trial, chunk, chunks, len(structures), put))
-    return machine, programs
+    return machine.threads(largest), programs
