@@ -156,11 +156,11 @@ class StreamLoop:
             self._held = []
         self._start = start
         yield from list(self._held)
-        while (batch := self._batches.take()) is not END:
+        most = None
+        while (most is None or len(self._held) < most) and (batch := self._batches.take()) is not END:
+            most = most or min(_HELD_BATCHES, 1 + _HELD_BYTES // max(1, size_in_bytes(batch)))
             self._held.append(batch)
             yield batch
-            if len(self._held) >= _HELD_BATCHES or len(self._held) * size_in_bytes(batch) > _HELD_BYTES:
-                return
 
     def advance(self, carry: Carry, start: int, stop: int) -> Stretch | None:
         records, step = [], self._programs.step_in_place
