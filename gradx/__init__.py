@@ -1,6 +1,9 @@
 """Gradient transformations for JAX, with compiled training loops and sweeps."""
 
-from gradx import conventions, losses, projections, schedules, tree, tree_utils, vocabulary
+import importlib
+from typing import Any
+
+from gradx import contrib, conventions, losses, projections, schedules, tree, tree_utils, vocabulary
 from gradx.core import *
 from gradx.losses import *
 from gradx.modern import *
@@ -13,4 +16,8 @@ from gradx.tracking import *
 from gradx.training import *
 from gradx.wrappers import *
 
-__getattr__ = vocabulary.explain_missing(__name__)
+
+def __getattr__(name: str) -> Any:
+    if name in ("plot", "testing"):  # Imported on first use, to keep `import gradx` quick.
+        return importlib.import_module(f"gradx.{name}")
+    return vocabulary.explain_missing(__name__)(name)

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import chex
 import jax
 
 ArrayTree: TypeAlias = Any
 Params: TypeAlias = ArrayTree
 Updates: TypeAlias = ArrayTree
 OptState: TypeAlias = ArrayTree
-Scalar: TypeAlias = chex.Numeric
-Schedule: TypeAlias = Callable[[chex.Numeric], chex.Numeric]
+Scalar: TypeAlias = Any  # A Python number, a 0-d array or a tracer.
+Schedule: TypeAlias = Callable[[Scalar], Scalar]
 ScalarOrSchedule: TypeAlias = Scalar | Schedule
 MaskOrFn: TypeAlias = Any
 TransformInitFn: TypeAlias = Callable[[Params], OptState]

@@ -95,8 +95,10 @@ class scale_by_lion(Elementwise):
 
     @property
     def emits_from_old_slots(self) -> bool:
-        # The new average holds b2 of the old one, which can be recovered unless b2 is small or unknown.
-        return not (isinstance(self.b2, float) and self.b2 >= 0.25 and self.mu_dtype is None)
+        # The blend can be recovered from the new average, unless that holds too little of the old one, or the
+        # blend too little of the gradient to outweigh rounding. A traced value could be either.
+        known = isinstance(self.b1, float) and isinstance(self.b2, float) and self.mu_dtype is None
+        return not (known and self.b1 <= 0.999 and self.b2 >= 0.25)
 
     def emit(self, grad: Array, slots: ScaleByLionState, at: At) -> Array:
         rest = self.b1.rest if at.old_slots else (self.b1.rest - self.b2.rest) / self.b2.value

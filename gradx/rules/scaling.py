@@ -1,5 +1,6 @@
 """Rules that keep no state and multiply, shift or replace the updates."""
 
+import contextlib
 import dataclasses
 from typing import Any, ClassVar
 
@@ -21,8 +22,9 @@ _PROBES = (0, 1, 30, 1000, 100_000)
 
 
 def _role_of_factor(factor: Any) -> Role | None:
-    with jax.ensure_compile_time_eval():
-        values = [value_at(factor, np.int32(count)) for count in _PROBES]
+    values: list[Any] = []
+    with jax.ensure_compile_time_eval(), contextlib.suppress(IndexError):  # A schedule may be a short table.
+        values.extend(value_at(factor, np.int32(count)) for count in _PROBES)
     if is_traced(values):
         return Role.MAY_SET_STEP
     return Role.SETS_STEP if any(np.any(np.asarray(value) < 0) for value in values) else None

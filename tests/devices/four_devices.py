@@ -1,4 +1,6 @@
 import re
+import runpy
+from pathlib import Path
 
 import chex
 import jax
@@ -75,7 +77,9 @@ def test_catalogue(entry, mode):
     if mode == "explicit":
         # Shardings are types here, so tracing shows them. `test_numbers_in_explicit_mode` also runs some.
         after = jax.make_jaxpr(step)(params, first, grads).out_avals
-        assert [x.sharding.spec for x in after] == [jax.typeof(x).sharding.spec for x in jax.tree.leaves((params, first))]
+        assert [x.sharding.spec for x in after] == [
+            jax.typeof(x).sharding.spec for x in jax.tree.leaves((params, first))
+        ]
         return
     end = three_steps(step, params, first, grads)
     assert_same_shardings(end, (params, first))
@@ -212,3 +216,10 @@ def test_a_checkpoint_moves_to_a_mesh_of_another_shape(tmp_path):
         params, state = checkpointer.restore(tmp_path / "saved", (params, gradx.abstract_state(tx, params)))
     assert state.mu["dense"]["kernel"].addressable_shards[0].data.shape == (8, 3)
     assert_close(scan(tx, params, grads, state)[0], scan(tx, halfway[0], grads, halfway[1])[0], 1e-4, 1e-5)
+
+
+def test_the_example(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["several_devices.py"])
+    names = runpy.run_path(Path(__file__).parents[2] / "examples" / "several_devices.py")
+    assert names["share"] == 0.25
+    assert names["run"].losses[-1] < 0.05 and names["result"].best.score < 0.05

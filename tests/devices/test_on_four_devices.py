@@ -1,4 +1,4 @@
-"""JAX fixes its devices when it starts, so the tests in `four_devices.py` run in processes of their own."""
+"""JAX fixes its devices when it starts, so the tests in `four_devices*.py` run in processes of their own."""
 
 import os
 import subprocess
@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+FILES = sorted(Path(__file__).parent.glob("four_devices*.py"))
 
 
 @pytest.mark.parametrize(
@@ -17,7 +19,7 @@ def test_on_four_devices(selection):
         "-m",
         "pytest",
         "-q",
-        Path(__file__).with_name("four_devices.py"),
+        *FILES,
         "-k",
         selection,
     ]
