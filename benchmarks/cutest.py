@@ -225,8 +225,9 @@ def loaded(packed):
     return [deserialize_and_load(*one) for one in packed]
 
 
-def cutest(solvers, cache):
+def cutest(solvers, cache, skip):
     packed = cached(cache, "cutest", lambda: [(n, compile_both(f, x), x) for n, f, x in cutest_problems()])
+    packed = [case for case in packed if case[0] not in skip]
     runs = run_all(solvers, [(name, loaded(both), x) for name, both, x in packed], cache)
     values = np.array([[run["value"] for run in row] for row in runs.values()])
     best, first = np.nanmin(values, axis=0), np.array([run["log"][0][1] for run in runs[solvers[0]]])
@@ -284,6 +285,7 @@ def main(arguments=()):
     parser.add_argument("--cache", metavar="FOLDER")
     parser.add_argument("--float32", action="store_true", help="for NIST's problems")
     parser.add_argument("--only", default="", help="a regular expression that picks solvers")
+    parser.add_argument("--skip", nargs="*", default=[], help="CUTEst problems to leave out")
     options = parser.parse_args(arguments)
     solvers = [label for label in SOLVERS if re.search(options.only, label)]
     jax.config.update("jax_enable_x64", not options.float32)
@@ -291,7 +293,7 @@ def main(arguments=()):
     if options.nist:
         nist(solvers, options.nist, options.cache, "float32" if options.float32 else "float64")
     else:
-        cutest(solvers, options.cache)
+        cutest(solvers, options.cache, options.skip)
 
 
 if __name__ == "__main__":

@@ -97,12 +97,12 @@ def direction():
             begun = time.perf_counter()
             runs[library] = compiled, *jax.block_until_ready(compiled(params, state, grads))
             times[library].append(time.perf_counter() - begun)
-    np.testing.assert_allclose(*(run[1]["head"]["kernel"] for run in runs.values()), atol=1e-3)
     print(
         "\n| L-BFGS, ResNet-50's tree, 10 pairs | gradx, ms | Optax, ms | speed-up (range) | |\n|---|---|---|---|---|"
     )
     row("direction and `apply_updates`", times[gradx][2:], times[optax][2:])
     row("tracing and compiling, once", [compiling[gradx]], [compiling[optax]])
+    np.testing.assert_allclose(*(run[1]["head"]["kernel"] for run in runs.values()), atol=1e-3)
 
 
 def main(parts=()):

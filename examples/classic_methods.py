@@ -34,7 +34,7 @@ def step_size():
 def obstacles():
     settings = {
         "a ravine": (plot.ravine, 0.004, 100),
-        "a local minimum": (plot.several_minima, 0.05, 100),
+        "a local minimum": (plot.several_minima, 0.1, 100),
         "a saddle": (plot.saddle, 0.02, 100),
     }
     runs = {}

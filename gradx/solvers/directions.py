@@ -53,17 +53,30 @@ class SecantRule(Stage):
 
     def step(self, updates: Leaves, slots: SecantState, ctx: Context) -> tuple[Leaves, SecantState]:
         dtype, starts = slots.last_point.dtype, ctx.layout.read(slots.offsets)
-        point, grad = to_vector(ctx.params(self.title), dtype), to_vector(ctx.filled(updates), dtype)
-        if point.shape != slots.last_point.shape:
+        params, size = ctx.params(self.title), sum(map(real_size, ctx.like))
+        if size != slots.last_point.size:
             raise ValueError(
-                f"{self.title}: the params have {point.size} entries, but the state was made for "
+                f"{self.title}: the params have {size} entries, but the state was made for "
                 f"{slots.last_point.size}. Call init with the params that you pass to update."
             )
-        s = jnp.where(slots.started, point - slots.last_point, 0)
-        y = jnp.where(slots.started, grad - slots.last_gradient, 0)
+
+        def vectors() -> tuple[Array, Array]:
+            return to_vector(params, dtype), to_vector(ctx.filled(updates), dtype)
+
+        def differences() -> tuple[Array, ...]:
+            point, grad = vectors()
+            return point - slots.last_point, grad - slots.last_gradient, slots.started
+
+        def nothing() -> tuple[Array, ...]:
+            return jnp.zeros_like(slots.last_point), jnp.zeros_like(slots.last_point), ~slots.started
+
+        # `done` is always true. Waiting for it tells XLA that the old vectors have been read, so it writes the
+        # new ones over them, where it would otherwise copy both twice.
+        s, y, done = jax.lax.cond(slots.started, differences, nothing)
+        point, grad = jax.lax.cond(done, vectors, lambda: nothing()[:2])
         result, curvature = resolve(self, ctx.count, dtype).direction(grad, s, y, slots)
         leaves = each(lambda leaf, _: leaf, to_leaves(result, ctx.like, starts), updates)
-        return leaves, SecantState(point, grad, curvature, jnp.ones((), bool), slots.offsets)
+        return leaves, SecantState(point, grad, curvature, done, slots.offsets)
 
 
 def _unit_step(grad: Array) -> Array:
