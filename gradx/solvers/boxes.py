@@ -26,7 +26,7 @@ def _side(layout: Layout, bound: Any, unlimited: float) -> Leaves:
         bound = jnp.asarray(bound) if is_traced(bound) else np.asarray(bound, float)
     elif layout.paths == [()] and isinstance(bound, tuple):
         raise TypeError(_FORM)
-    leaves = []
+    leaves: Leaves = []
     for index, (_, value) in enumerate(layout.spread(with_paths(bound), "minimize: each bound")):
         if (leaf := layout.leaves[index]) is None:
             leaves.append(None)

@@ -1,7 +1,7 @@
 """Directions that learn curvature from how the gradient changes. They need exact, full-batch gradients.
 
-Their state holds all leaves as one vector. Its slot `offsets` has the params' structure, so a checkpoint does
-not restore into a tree whose leaves were renamed or reordered.
+Apart from L-BFGS, they hold all leaves as one vector. The slot `offsets` has the params' structure, so that a
+checkpoint does not restore into a tree whose leaves were renamed or reordered.
 """
 
 from typing import Any, ClassVar, NamedTuple
@@ -14,10 +14,10 @@ from gradx.core.module import hyper
 from gradx.core.norms import global_norm
 from gradx.core.numerics import divide
 from gradx.core.ranges import POSITIVE, check_choice, check_size
-from gradx.core.rule import resolve
+from gradx.core.resolving import resolve
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Hyper, Leaves
-from gradx.solvers.secants import History, bfgs_update, inner, times
+from gradx.solvers.secants import History, bfgs_update, inner, row_products, times
 from gradx.solvers.vectors import offsets, real_size, to_leaves, to_vector
 
 DENSE_LIMIT = 20_000
@@ -60,38 +60,33 @@ class SecantRule(Stage):
                 f"{slots.last_point.size}. Call init with the params that you pass to update."
             )
 
-        def vectors() -> tuple[Array, Array]:
-            return to_vector(params, dtype), to_vector(ctx.filled(updates), dtype)
-
-        def differences() -> tuple[Array, ...]:
-            point, grad = vectors()
-            return point - slots.last_point, grad - slots.last_gradient, slots.started
-
-        def nothing() -> tuple[Array, ...]:
-            return jnp.zeros_like(slots.last_point), jnp.zeros_like(slots.last_point), ~slots.started
-
-        # `done` is always true. Waiting for it tells XLA that the old vectors have been read, so it writes the
-        # new ones over them, where it would otherwise copy both twice.
-        s, y, done = jax.lax.cond(slots.started, differences, nothing)
-        point, grad = jax.lax.cond(done, vectors, lambda: nothing()[:2])
+        point, grad = to_vector(params, dtype), to_vector(ctx.filled(updates), dtype)
+        s = jnp.where(slots.started, point - slots.last_point, 0)
+        y = jnp.where(slots.started, grad - slots.last_gradient, 0)
         result, curvature = resolve(self, ctx.count, dtype).direction(grad, s, y, slots)
         leaves = each(lambda leaf, _: leaf, to_leaves(result, ctx.like, starts), updates)
-        return leaves, SecantState(point, grad, curvature, done, slots.offsets)
+        return leaves, SecantState(point, grad, curvature, jnp.ones((), bool), slots.offsets)
 
 
-def _unit_step(grad: Array) -> Array:
+def _unit_step(grad: Leaves) -> Array:
     """The factor that limits a first step to length 1."""
-    return 1 / jnp.maximum(global_norm([grad]), 1)
+    return 1 / jnp.maximum(global_norm(grad), 1)
 
 
-class LimitedMemory(NamedTuple):
-    """L-BFGS's pairs, and their products with the last gradient."""
+class LbfgsState(NamedTuple):
+    """The last point and gradient, a `History`, and its products with that gradient."""
 
-    history: History
+    params: Any
+    updates: Any
+    diff_params_memory: Any
+    diff_updates_memory: Any
+    step_change: Array
+    change_change: Array
+    newest: Array
     products: Array
 
 
-class scale_by_lbfgs(SecantRule):
+class scale_by_lbfgs(Stage):
     """Multiply by an inverse Hessian built from the last `memory_size` steps (Liu and Nocedal, 1989).
 
     With `scale_init_precond`, it is built on the identity scaled to the latest curvature, and the first
@@ -102,25 +97,46 @@ class scale_by_lbfgs(SecantRule):
     memory_size: int = 10
     scale_init_precond: bool = True
 
+    reads_params: ClassVar[bool] = True
+
     def validate(self) -> None:
         check_size(self.memory_size, f"{self.title}: memory_size")
 
-    def blank(self, zeros: Array) -> LimitedMemory:
-        history = History.empty(self.memory_size, zeros.size, zeros.dtype)
-        return LimitedMemory(history, jnp.zeros((2, self.memory_size), zeros.dtype))
+    def start(self, ctx: Context) -> LbfgsState:
+        zeros = ctx.layout.slot(each(jnp.zeros_like, ctx.like))
+        history = History.empty(self.memory_size, ctx.like, ctx.dtype)
+        rows, products = ctx.layout.bare(history.steps), jnp.zeros((2, self.memory_size), ctx.dtype)
+        return LbfgsState(zeros, zeros, rows, rows, history[2], history[3], history.newest, products)
 
-    def direction(self, grad: Array, s: Array, y: Array, slots: SecantState) -> tuple[Array, Any]:
-        own = jnp.stack([inner(s, y), inner(y, y)])
-        history = slots.curvature.history.pushed(s, y)
+    def step(self, updates: Leaves, slots: LbfgsState, ctx: Context) -> tuple[Leaves, LbfgsState]:
+        params, grad, started = ctx.params(self.title), ctx.filled(updates), slots.newest >= 0
+        last_params, last_grad, steps, changes = map(ctx.layout.read, slots[:4])
+        ctx.layout.check_like(last_params, self.title, "state")
+        dtype = slots.products.dtype
+        old = History(steps, changes, slots.step_change, slots.change_change, slots.newest)
+
+        def remember() -> tuple[History, Array]:
+            s, y = each(jnp.subtract, params, last_params), each(jnp.subtract, grad, last_grad)
+            own = [row_products(each(lambda x: x[None], side), y, dtype) for side in (s, y)]
+            return old.pushed(s, y), jnp.concatenate(own)
+
+        def begin() -> tuple[History, Array]:
+            return old._replace(newest=old.newest + self.memory_size), jnp.zeros(2, dtype)
+
+        # The `cond` also keeps XLA from fusing the new rows into their readers, for which it would copy them all.
+        history, own = jax.lax.cond(started, remember, begin)
         products = history.products(grad)
         # y is a difference of gradients, so its products with the older pairs need no pass of their own.
-        history = history.linked((products - slots.curvature.products).at[:, history.newest].set(own))
+        history = history.linked((products - slots.products).at[:, history.newest].set(own))
         scale: Any = 1
         if self.scale_init_precond:
-            informed = slots.started & jnp.isfinite(own).all()
-            scale = jax.lax.cond(informed, lambda: history.scale(1), lambda: _unit_step(grad))
-        kept = jnp.where(jnp.isfinite(products), products, 0)
-        return history.solve(grad, products, scale), LimitedMemory(history, kept)
+            informed = started & jnp.isfinite(own).all()
+            scale = jax.lax.cond(informed, lambda: history.scale(1), lambda: _unit_step(grad).astype(dtype))
+        result = each(lambda leaf, _: leaf, history.solve(grad, products, scale), updates)
+        trees = map(ctx.layout.write, slots[:4], (params, grad, history.steps, history.changes))
+        return result, LbfgsState._make(
+            (*trees, *history[2:], jnp.where(jnp.isfinite(products), products, 0))
+        )
 
 
 class DenseInverse(NamedTuple):
@@ -153,7 +169,7 @@ class scale_by_bfgs(SecantRule):
         usable = (scale > 0) & jnp.isfinite(scale)
         if self.scale_init_precond:
             inverse = inverse * jnp.where(usable & ~informed, scale, 1)
-            grad = grad * jnp.where(usable | informed, 1, _unit_step(grad))
+            grad = grad * jnp.where(usable | informed, 1, _unit_step([grad]))
         inverse = bfgs_update(inverse, s, y)
         return times(inverse, grad), DenseInverse(inverse, informed | usable)
 

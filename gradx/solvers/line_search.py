@@ -16,8 +16,8 @@ from gradx import tree
 from gradx.core import precision
 from gradx.core.context import Context, each
 from gradx.core.layout import Layout
+from gradx.core.resolving import resolve
 from gradx.core.roles import Role
-from gradx.core.rule import resolve
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Leaves, OptState, Params
 from gradx.solvers.traced import Traced, scalar, trace
@@ -144,7 +144,7 @@ def _with_keywords(function: Callable[..., Any], keywords: dict[str, Any]) -> Ca
     return functools.partial(function, **{k: v for k, v in keywords.items() if takes_all or k in accepted})
 
 
-def report_failure(failed: Array, message: str, **values: Array) -> None:
+def report_failure(failed: Array, message: str, **values: Any) -> None:
     """Print `message` if a search `failed`."""
     jax.lax.cond(failed, lambda: jax.debug.print(message, **values), lambda: None)
 

@@ -54,7 +54,7 @@ def from_survey(seen: Survey, grad: Array, reach: Array) -> tuple[Dense | Limite
     """
     too_long = largest(seen.newton / reach) > 1
     if seen.root is None:
-        return Limited(History.empty(10, grad.size, grad.dtype), seen.stiffness), jnp.zeros((), bool)
+        return Limited(History.empty(10, grad, grad.dtype), seen.stiffness), jnp.zeros((), bool)
     relative = seen.root / reach[:, None]
     peak = largest(relative)
     spreads, turn = eigh(_gram(relative.T / peak))

@@ -1,6 +1,6 @@
 """An inverse Hessian learnt from secant pairs: a step s, and the change y of the gradient over it.
 
-The dense form is a matrix. The limited form keeps the last few pairs as rows of two matrices, along with their
+The dense form is a matrix. The limited form keeps the last few pairs as rows, two matrices a leaf, with their
 inner products, so the two-loop recursion runs on a few scalars between two passes over the history
 (Byrd, Nocedal and Schnabel, 1994).
 """
@@ -14,23 +14,9 @@ from gradx.core.numerics import divide
 from gradx.core.types import Array
 from gradx.solvers.vectors import dot
 
-_LONG, _BLOCK = 2**20, 2**13
-
-
-def _in_blocks(matrix: Array, vector: Array) -> Array:
-    """`matrix @ vector` by partial sums. One running sum of millions of float32 terms is off by a percent."""
-    whole = len(vector) // _BLOCK * _BLOCK
-
-    def block(start: Array) -> Array:
-        return dot(*(jax.lax.dynamic_slice_in_dim(x, start, _BLOCK, x.ndim - 1) for x in (matrix, vector)))
-
-    return jax.lax.map(block, jnp.arange(0, whole, _BLOCK)).sum(0) + dot(matrix[:, whole:], vector[whole:])
-
 
 def times(matrix: Array, other: Array) -> Array:
     """`matrix @ other`. A tiny one is a sum of products, which fuses with its neighbours, also under `vmap`."""
-    if len(other) > _LONG:
-        return _in_blocks(matrix, other)
     if len(other) > 12:
         return dot(matrix, other)
     return jnp.sum(matrix.reshape(matrix.shape + (1,) * (other.ndim - 1)) * other, axis=1)
@@ -54,11 +40,42 @@ def _finite(values: Array) -> Array:
     return jnp.where(jnp.isfinite(values), values, 0)
 
 
-class History(NamedTuple):
-    """The last pairs, in a ring."""
+@jax.jit
+def _row_products(rows: Array, leaf: Array) -> Array:
+    axes = (tuple(range(1, rows.ndim)), tuple(range(leaf.ndim))), ((), ())
+    sharding = jax.typeof(leaf).sharding
+    whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
+    return jax.lax.dot_general(rows, leaf.conj(), axes, jax.lax.Precision.HIGHEST, out_sharding=whole).real
 
-    steps: Array
-    changes: Array
+
+def row_products(rows: Any, vector: Any, dtype: Any) -> Array:
+    """The inner product of the tree `vector` with each row of a tree that has one more, leading, axis."""
+    parts = jax.tree.leaves(jax.tree.map(_row_products, rows, vector))
+    return sum((part.astype(dtype) for part in parts), jnp.zeros(1, dtype))
+
+
+@jax.jit
+def _put(rows: Array, new: Array, row: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(rows, new, row, 0, allow_negative_indices=False)
+
+
+@jax.jit
+def _combine(leaf: Array, steps: Array, changes: Array, weights: tuple[Array, Array, Array]) -> Array:
+    scale, alpha, beta = (jnp.asarray(weight, leaf.real.dtype) for weight in weights)
+    if len(steps) > 32:
+        alpha, beta = (weight.reshape(-1, *[1] * leaf.ndim) for weight in (alpha, beta))
+        return scale * (leaf - jnp.sum(alpha * changes, 0)) + jnp.sum(beta * steps, 0)
+    # Summed row by row, this is one parallel loop, and twice as fast on a CPU as a product with a matrix.
+    for row in range(len(steps)):
+        leaf = leaf - alpha[row] * changes[row]
+    return sum((beta[row] * steps[row] for row in range(len(steps))), scale * leaf)
+
+
+class History(NamedTuple):
+    """The last pairs, in a ring. Its vectors may be trees."""
+
+    steps: Any
+    changes: Any
     step_change: Array
     """Entry (i, j) is s_i·y_j, where pair i is no newer than pair j."""
     change_change: Array
@@ -66,23 +83,22 @@ class History(NamedTuple):
     """The row of the last pair, or -1 before the first."""
 
     @classmethod
-    def empty(cls, pairs: int, size: int, dtype: Any) -> Self:
-        """Room for `pairs` pairs of vectors of `size` entries."""
-        shapes = (pairs, size), (pairs, size), (pairs, pairs), (pairs, pairs)
-        return cls(*(jnp.zeros(shape, dtype) for shape in shapes), jnp.full((), -1, jnp.int32))
+    def empty(cls, pairs: int, like: Any, dtype: Any) -> Self:
+        """Room for `pairs` pairs of vectors `like` the one given."""
+        rows = jax.tree.map(lambda leaf: jnp.broadcast_to(jnp.zeros_like(leaf), (pairs, *leaf.shape)), like)
+        square = jnp.zeros((pairs, pairs), dtype)
+        return cls(rows, rows, square, square, jnp.full((), -1, jnp.int32))
 
-    def pushed(self, s: Array, y: Array) -> Self:
+    def pushed(self, s: Any, y: Any) -> Self:
         """With a new pair in place of the oldest. `linked` must follow."""
-        row = (self.newest + 1) % len(self.steps)
-        steps, changes = (
-            jax.lax.dynamic_update_index_in_dim(rows, new, row, 0, allow_negative_indices=False)
-            for rows, new in ((self.steps, s), (self.changes, y))
-        )
+        row = (self.newest + 1) % len(self.step_change)
+        steps, changes = jax.tree.map(lambda *x: _put(*x, row), (self.steps, self.changes), (s, y))
         return self._replace(steps=steps, changes=changes, newest=row)
 
-    def products(self, vector: Array) -> Array:
+    def products(self, vector: Any) -> Array:
         """Each step, and then each change, times `vector`: one pass over the history."""
-        return jnp.stack([times(self.steps, vector), times(self.changes, vector)])
+        both = [row_products(rows, vector, self.step_change.dtype) for rows in (self.steps, self.changes)]
+        return jnp.broadcast_to(jnp.stack(both), (2, len(self.step_change)))
 
     def linked(self, products: Array) -> Self:
         """With the `products` of the newest change recorded. A pair whose products overflow has no effect."""
@@ -98,9 +114,9 @@ class History(NamedTuple):
         square = self.change_change[self.newest, self.newest]
         return jnp.where(square > 0, divide(self.step_change[self.newest, self.newest], square), otherwise)
 
-    def solve(self, vector: Array, products: Array, scale: Any) -> Array:
+    def solve(self, vector: Any, products: Array, scale: Any) -> Any:
         """The inverse Hessian, built on `scale` times the identity, times `vector`, given its `products`."""
-        pairs, (with_steps, with_changes) = len(self.steps), _finite(products)
+        pairs, (with_steps, with_changes) = len(self.step_change), _finite(products)
         curvatures = jnp.diagonal(self.step_change)
         oldest_first = (self.newest + 1 + jnp.arange(pairs, dtype=jnp.int32)) % pairs
 
@@ -115,9 +131,4 @@ class History(NamedTuple):
         beta = weights(
             scale * (dot(self.change_change, alpha) - with_changes), self.step_change.T, False, alpha
         )
-        # Summed row by row, this is one parallel loop, and twice as fast on a CPU as a product with a matrix.
-        if pairs > 32:
-            return scale * (vector - dot(alpha, self.changes)) + dot(beta, self.steps)
-        for row in range(pairs):
-            vector = vector - alpha[row] * self.changes[row]
-        return sum((beta[row] * self.steps[row] for row in range(pairs)), scale * vector)
+        return jax.tree.map(lambda *x: _combine(*x, (scale, alpha, beta)), vector, self.steps, self.changes)

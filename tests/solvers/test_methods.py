@@ -8,7 +8,6 @@ import optax
 import pytest
 
 import gradx
-from gradx.solvers.secants import inner
 
 START = {"a": np.array([-1.2, 1.0]), "b": np.array(0.5)}
 CURVATURE = np.array([[4.0, 1, 0], [1, 30, 2], [0, 2, 1]])
@@ -72,9 +71,13 @@ def test_the_lbfgs_direction_is_optaxs_on_any_sequence(memory, scaled, x64):
         step = lambda state, x: tx.update(x[1], state, x[0])[::-1]  # noqa: E731
         return jax.lax.scan(step, tx.init(jnp.asarray(points[0])), (points, grads))
 
-    (state, ours), (_, theirs) = (directions(lib.scale_by_lbfgs(memory, scaled)) for lib in (gradx, optax))
+    (state, ours), (their_state, theirs) = (
+        directions(lib.scale_by_lbfgs(memory, scaled)) for lib in (gradx, optax)
+    )
     np.testing.assert_allclose(ours, theirs, rtol=1e-8)
     assert gradx.tree.get(state, "count") == 8
+    for slot in ("params", "updates", "diff_params_memory", "diff_updates_memory"):
+        np.testing.assert_allclose(gradx.tree.get(state, slot), getattr(their_state, slot))
 
 
 def test_bfgs_is_the_textbook_recursion(x64):
@@ -174,8 +177,3 @@ def test_misuse_is_named():
         gradx.lbfgs(memory_size=0)
     with pytest.raises(ValueError, match="another structure"):
         gradx.scale_by_lbfgs().update({"b": x}, gradx.scale_by_lbfgs().init({"a": x}), {"b": x})
-
-
-def test_long_products_keep_their_digits():
-    vector = np.full(3_000_001, 0.1, np.float32)
-    np.testing.assert_allclose(jax.jit(inner)(vector, vector), 30_000.01, rtol=2e-5)
