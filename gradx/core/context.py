@@ -109,3 +109,8 @@ def each(function: Any, *columns: Leaves) -> Leaves:
     """Map `function` over the leaves at which no column is `None`."""
     rows = zip(*columns, strict=True)
     return [None if any(value is None for value in row) else function(*row) for row in rows]
+
+
+def overlay(top: Leaves, bottom: Leaves) -> Leaves:
+    """`top`, with its `None`s filled from `bottom`."""
+    return [b if a is None else a for a, b in zip(top, bottom, strict=True)]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradx.core import carry, precision
-from gradx.core.context import Context, each
+from gradx.core.context import Context, each, overlay
 from gradx.core.layout import Layout
 from gradx.core.roles import Role, check_coverage, has_role
 from gradx.core.sharding import axis_names, on_mesh_of
@@ -47,7 +47,7 @@ def open_params(params: Params, state: State | None = None) -> Context:
     like = each(precision.widen, floats(layout.leaves))
     if isinstance(state, State) and state.carry is not None:
         owed = each(carry.exact_value, floats(layout.leaves), layout.read(state.carry))
-        like = [plain if exact is None else exact for plain, exact in zip(like, owed, strict=True)]
+        like = overlay(owed, like)
     return Context(layout, like, has_params=True, count=getattr(state, "count", 0))
 
 

@@ -107,5 +107,6 @@ def _global_norm_jvp(
 def all_finite(leaves: Sequence[Array | None], across: Axes = ()) -> Array:
     """Whether no leaf holds a NaN or an infinity."""
     # A sum is four times as fast as `isfinite(x).all()`, and needs no temporary.
-    total = sum(jnp.sum(nan_unless_finite(leaf)) for leaf in leaves if leaf is not None)
+    sums = (jnp.sum(nan_unless_finite(leaf)) for leaf in leaves if leaf is not None)
+    total = sum(part.astype(jnp.float32) for part in sums)
     return jnp.isfinite(jax.lax.psum(total, across))

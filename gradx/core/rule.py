@@ -11,11 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core import precision
-from gradx.core.context import Context, each
-from gradx.core.module import Module, Spec
-from gradx.core.norms import LARGE
-from gradx.core.numerics import Decay, gathered_mass, limited, nan_unless_finite
-from gradx.core.sharding import Axes
+from gradx.core.context import Context
+from gradx.core.numerics import Decay, limited, nan_unless_finite
+from gradx.core.resolving import resolve
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Leaves
 
@@ -31,34 +29,6 @@ class At(NamedTuple):
     """What the rule's `common` returned for this step."""
     old_slots: bool = False
     """Whether `emit` is given the slots from before this step."""
-
-
-def resolve(module: Module, count: Any, dtype: Any) -> Any:
-    """A copy of `module` whose hyperparameters are scalars of `dtype`, or `Decay`s, at step `count`."""
-    current, steps = module.at(count), jnp.asarray(count, dtype) + 1
-    values = {}
-    for field, spec in module.specs.items():
-        if (value := getattr(current, field)) is None:
-            continue
-        if not isinstance(value, Decay) and jnp.ndim(value):
-            raise ValueError(
-                f"{module.title}: {module.public_name(field)} has shape {jnp.shape(value)}, but a step needs a "
-                "scalar. Use jax.vmap over the optimizer to run many values, or partition for one per group."
-            )
-        values[field] = _decay(value, spec, steps) if spec.is_decay else precision.cast(value, dtype)
-    return current.unchecked(**values)
-
-
-def _decay(given: Any, spec: Spec, steps: Array) -> Decay:
-    # For a Python float the subtraction is in float64, which keeps every digit of a decay near 1.
-    value, rest = (
-        precision.cast(x, steps.dtype)
-        for x in (given[:2] if isinstance(given, Decay) else (given, 1 - given))
-    )
-    if spec.within.endswith(")") and not isinstance(given, float):
-        # A decay just below 1 may have been rounded up to it, which would make the mass 0.
-        rest = jnp.where(rest == 0, jnp.finfo(steps.dtype).epsneg / 2, rest)
-    return Decay(value, rest, gathered_mass(value, rest, steps))
 
 
 class Rule(Stage):
@@ -159,8 +129,12 @@ class Rule(Stage):
             )
         if slots is None or ctx.replay:
             return results, slots
+        return results, self.with_rows(slots, rows, updates, ctx)
+
+    def with_rows(self, slots: Any, rows: list[Any], updates: Leaves, ctx: Context) -> Any:
+        """`slots` after a step that gave some leaves new `rows`."""
         example = _widest(rows, updates) or slots
-        return results, type(slots)(
+        return type(slots)(
             *(
                 getattr(example, field)
                 if field in self.shared
@@ -210,64 +184,6 @@ class Elementwise(Rule):
 
 class PerLeaf(Rule):
     """A rule that reduces over one leaf, such as a trust ratio."""
-
-
-class LeafScale(Stage):
-    """A rule that multiplies each leaf by one factor, which depends on that leaf alone."""
-
-    reads_params: ClassVar[bool] = False
-    reads_updates: ClassVar[bool] = True
-    handles_shards: ClassVar[bool] = True
-
-    def factor(self, grad: Array, param: Any, across: Axes) -> Array:
-        """The factor, which is not negative. Hyperparameters are scalars here, as in a `Rule`."""
-        raise NotImplementedError
-
-    def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
-        params = ctx.params(self.title) if self.reads_params else [None] * len(updates)
-        resolved = functools.cache(lambda dtype: resolve(self, ctx.count, dtype))
-        results, previous = [], jnp.zeros((), ctx.dtype)
-        for grad, param in zip(updates, params, strict=True):
-            if grad is not None:
-                rule = resolved(jnp.finfo(grad.dtype).dtype)
-                large = self.reads_updates and grad.size >= LARGE and not ctx.axes
-                grad, factor = _scale_leaf(rule, grad, param, previous if large else None, ctx.axes)
-                previous = factor if large else previous
-            results.append(grad)
-        return results, None
-
-
-@functools.partial(jax.jit, static_argnames="across")
-def _scale_leaf(
-    rule: LeafScale, grad: Array, param: Any, previous: Array | None, across: Axes
-) -> tuple[Array, Array]:
-    if previous is not None:
-        # The divisor is always 1, but it makes this leaf wait for the last. Otherwise XLA writes out every
-        # leaf's incoming update before it reduces any. It would rewrite a scalar divisor, and undo that.
-        grad = grad / jnp.where(previous < 0, grad, 1)
-    factor = rule.factor(grad, param, across)
-    return grad * factor, factor
-
-
-class TreeScale(Stage):
-    """A rule that multiplies every leaf by one factor, which depends on their global norm."""
-
-    ignores_layout: ClassVar[bool] = True
-    replayable: ClassVar[bool] = True
-
-    def factor(self, norm: Array, ctx: Context) -> Array:
-        """The factor. Hyperparameters are scalars here, as in a `Rule`."""
-        raise NotImplementedError
-
-    def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
-        norm = ctx.norm(updates)
-        return scaled(updates, resolve(self, ctx.count, norm.dtype).factor(norm, ctx)), None
-
-
-def scaled(updates: Leaves, factor: Any) -> Leaves:
-    """Each leaf times one real `factor`, in the leaf's own precision."""
-    as_type = functools.cache(lambda dtype: precision.cast(factor, dtype))
-    return each(lambda leaf: leaf * as_type(leaf.dtype), updates)
 
 
 def _column(rows: list[Any], field: str) -> Leaves:

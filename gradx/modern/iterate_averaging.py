@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core import Stage, entry, hyperparams, named, precision
-from gradx.core.context import Context, each
+from gradx.core.context import Context, each, overlay
 from gradx.core.module import child, hyper
 from gradx.core.numerics import divide, safe_increment
-from gradx.core.rule import resolve
+from gradx.core.resolving import resolve
 from gradx.core.types import Array, Hyper, Leaves, OptState, Params
-from gradx.wrappers.averaging import _Averaging, _overlay
+from gradx.wrappers.averaging import Averaging
 
 
 class ScheduleFreeState(NamedTuple):
@@ -25,7 +25,7 @@ class ScheduleFreeState(NamedTuple):
     z: Any
 
 
-class schedule_free(_Averaging):
+class schedule_free(Averaging):
     """Replace a decaying rate, and momentum, by averaging. Evaluate and keep `eval_params`, not the params.
 
     Args:
@@ -85,7 +85,7 @@ class schedule_free(_Averaging):
         steps, base_state = self.wrapped.step(updates, slots.base_optimizer_state, ctx)
         pairs = each(lambda *leaf: _move(*leaf, pull, push), steps, params, ctx.layout.read(slots.z))
         z = ctx.layout.write(slots.z, each(lambda pair: pair[1], pairs))
-        updates = _overlay(each(lambda pair: pair[0], pairs), steps)
+        updates = overlay(each(lambda pair: pair[0], pairs), steps)
         return updates, ScheduleFreeState(rule.b1, slots.weight_sum + weight, highest, base_state, z)
 
     def report(self, params: Leaves, slots: ScheduleFreeState, ctx: Context) -> Leaves:
@@ -102,7 +102,7 @@ def _move(step: Array, y: Array, z: Array, pull: Array, push: Array) -> tuple[Ar
 
 def _averages(params: Leaves, z: Leaves, b1: Array) -> Leaves:
     reach = (1 - b1) / b1
-    return _overlay(each(lambda y, z: y + reach.astype(y.dtype) * (y - z.astype(y.dtype)), params, z), params)
+    return overlay(each(lambda y, z: y + reach.astype(y.dtype) * (y - z.astype(y.dtype)), params, z), params)
 
 
 def schedule_free_eval_params(state: OptState, params: Params) -> Params:
@@ -124,4 +124,4 @@ def schedule_free_eval_params(state: OptState, params: Params) -> Params:
         rounded = each(
             lambda x, param: precision.cast(x, precision.dtype_of(param)), points, ctx.layout.leaves
         )
-        return ctx.layout.tree(_overlay(rounded, ctx.layout.leaves))
+        return ctx.layout.tree(overlay(rounded, ctx.layout.leaves))

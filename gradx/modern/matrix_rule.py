@@ -14,7 +14,8 @@ from gradx.core import precision
 from gradx.core.context import Context
 from gradx.core.numerics import saturate
 from gradx.core.pipeline import Part
-from gradx.core.rule import At, Rule, resolve
+from gradx.core.resolving import resolve
+from gradx.core.rule import At, Rule
 from gradx.core.types import Array, Leaves
 from gradx.modern.sharding import divided, known_sharding, replicated, resharded
 from gradx.modern.views import Matrices, View
@@ -94,17 +95,7 @@ class MatrixRule(Rule):
                 members, _apply(seen, split, rule, grads, old, ctx.count), strict=True
             ):
                 results[index], written[index] = update, row
-        if slots is None:
-            return results, None
-        example = next(filter(None, written), slots)
-        return results, type(slots)(
-            *(
-                getattr(example, field)
-                if field in self.shared
-                else ctx.layout.write(tree, [row and getattr(row, field) for row in written])
-                for field, tree in slots._asdict().items()
-            )
-        )
+        return results, slots and self.with_rows(slots, written, updates, ctx)
 
     def _check_row(self, row: Any, grad: Array, view: View, where: str) -> None:
         def shapes(slots: Any) -> Any:

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core.context import Context
+from gradx.core.factors import scaled
 from gradx.core.module import hyper
 from gradx.core.numerics import safe_increment
 from gradx.core.ranges import UNIT
-from gradx.core.rule import resolve, scaled
+from gradx.core.resolving import resolve
 from gradx.core.stage import Stage
 from gradx.core.types import Hyper, Leaves
 from gradx.wrappers.base import COUNT, zero_count

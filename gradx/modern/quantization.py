@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from gradx.core import GradientTransformation, Stage, as_stage, precision
-from gradx.core.context import Context, each
+from gradx.core.context import Context, each, overlay
 from gradx.core.layout import Layout
 from gradx.core.module import child
 from gradx.core.numerics import divide
@@ -25,7 +25,6 @@ from gradx.core.types import Array, Leaves
 from gradx.modern.rewriting import swapped
 from gradx.modern.sharding import resharded
 from gradx.modern.underivable import underivable
-from gradx.wrappers.averaging import _overlay
 
 BLOCK = 32
 
@@ -182,7 +181,7 @@ class _Quantized(Stage):
             return precision.cast(decode(codes, scales), jnp.finfo(like.dtype).dtype)
 
         values = {
-            f: _overlay(each(widened, old_codes[f], old_scales[f], ctx.like), old_codes[f]) for f in fields
+            f: overlay(each(widened, old_codes[f], old_scales[f], ctx.like), old_codes[f]) for f in fields
         }
         results, new = self.rule.step(
             updates, slots.codes._replace(**{f: layout.bare(values[f]) for f in fields}), ctx
@@ -195,7 +194,7 @@ class _Quantized(Stage):
                 lambda x, salt, _: self._encoded(x, ctx.count, salt), fresh, salts, old_scales[field]
             )
             codes[field] = layout.write(
-                getattr(slots.codes, field), _overlay([p and p[0] for p in pairs], fresh)
+                getattr(slots.codes, field), overlay([p and p[0] for p in pairs], fresh)
             )
             scales[field] = layout.write(getattr(slots.scales, field), [p and p[1] for p in pairs])
         return results, QuantizedState(new._replace(**codes), slots.scales._replace(**scales))

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 
 from gradx.core import Stage
 from gradx.core.context import Context, each
+from gradx.core.factors import scaled
 from gradx.core.module import child, decay, hyper
 from gradx.core.numerics import divide, saturate, sqrt
 from gradx.core.precision import real_like
 from gradx.core.ranges import POSITIVE, UNIT
+from gradx.core.resolving import resolve
 from gradx.core.roles import Role
-from gradx.core.rule import At, resolve, scaled
+from gradx.core.rule import At
 from gradx.core.stage import Nested
 from gradx.core.state import State
 from gradx.core.types import Array, Hyper, Leaves, MaskOrFn, Scalar, ScalarOrSchedule

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core import GradientTransformation, Stage, as_stage, precision
-from gradx.core.context import Context, each
+from gradx.core.context import Context, each, overlay
+from gradx.core.factors import TreeScale
 from gradx.core.module import child, hyper
 from gradx.core.numerics import divide
 from gradx.core.ranges import check_size
-from gradx.core.rule import TreeScale, resolve
+from gradx.core.resolving import resolve
 from gradx.core.stage import Nested
 from gradx.core.state import State
 from gradx.core.types import Array, Hyper, Leaves
-from gradx.wrappers.averaging import _Averaging, _overlay
+from gradx.wrappers.averaging import Averaging
 from gradx.wrappers.base import COUNT, Wrapper, zero_count
 
 
@@ -37,7 +38,7 @@ class _Ascent(Wrapper):
     inner: Stage = child()
 
 
-class _Sam(_Averaging):
+class _Sam(Averaging):
     inner: Stage = child()
     ascent: _Ascent = child()
     reset_state: bool = dataclasses.field()
@@ -82,7 +83,7 @@ class _SamAcrossCalls(_Sam):
         moving = self.climbing(ctx)
         up, adv_state = self.ascent.step_if(~descends, moving.select(updates), slots.adv_state, moving)
         down, opt_state = self.step_if(
-            descends, updates, slots.opt_state, ctx.but(like=_overlay(origin, params))
+            descends, updates, slots.opt_state, ctx.but(like=overlay(origin, params))
         )
         if self.reset_state:
             fresh = self.fresh_ascent(ctx)
@@ -92,10 +93,10 @@ class _SamAcrossCalls(_Sam):
             *(down, moving.filled(up), origin, params),
         )
         cache = ctx.layout.write(slots.cache, origin)
-        return _overlay(moves, down), SAMState(jnp.where(descends, 0, steps), opt_state, adv_state, cache)
+        return overlay(moves, down), SAMState(jnp.where(descends, 0, steps), opt_state, adv_state, cache)
 
     def report(self, params: Leaves, slots: SAMState, ctx: Context) -> Leaves:
-        return super().report(_overlay(self._origin(params, slots, ctx), params), slots, ctx)
+        return super().report(overlay(self._origin(params, slots, ctx), params), slots, ctx)
 
 
 class _SamInOneCall(_Sam):
@@ -112,7 +113,7 @@ class _SamInOneCall(_Sam):
         def as_params(moved: Leaves) -> Any:
             given = ctx.layout.leaves
             return ctx.layout.tree(
-                _overlay(each(lambda x, p: x.astype(precision.dtype_of(p)), moved, given), given)
+                overlay(each(lambda x, p: x.astype(precision.dtype_of(p)), moved, given), given)
             )
 
         if "value_fn" in ctx.extra and "grad_fn" not in ctx.extra:
@@ -130,7 +131,7 @@ class _SamInOneCall(_Sam):
         for index in range(self.sync_period - 1):
             there = moving.but(like=moving.select(point))
             up, adv_state = self.ascent.wrapped.step(moving.select(updates), adv_state, there)
-            point = _overlay(each(jnp.subtract, point, up), point)
+            point = overlay(each(jnp.subtract, point, up), point)
             updates = each(lambda grad, _: grad, self._gradient(point, index, ctx), updates)
         updates, opt_state = self.wrapped.step(updates, slots.opt_state, ctx)
         adv_state = slots.adv_state if self.reset_state else adv_state

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 
 from gradx.core import entry, norms, precision
 from gradx.core.context import Context
+from gradx.core.factors import LeafScale, TreeScale
 from gradx.core.module import hyper
 from gradx.core.numerics import abs_square, below_overflow, divide, sqrt
 from gradx.core.ranges import LIMIT, check_range
-from gradx.core.rule import At, Elementwise, LeafScale, PerLeaf, TreeScale
+from gradx.core.rule import At, Elementwise, PerLeaf
 from gradx.core.sharding import Axes, AxisName, axis_names
 from gradx.core.types import Array, ArrayTree, Hyper, Leaves, Scalar
 

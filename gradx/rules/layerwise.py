@@ -6,12 +6,13 @@ import jax.numpy as jnp
 
 from gradx.core import norms
 from gradx.core.context import Context
+from gradx.core.factors import LeafScale, TreeScale
 from gradx.core.module import decay, hyper
 from gradx.core.numerics import abs_square, below_overflow, divide, ema, largest_squarable, saturate, sqrt
 from gradx.core.precision import slot_like, storage_dtype
 from gradx.core.ranges import ANY, LIMIT, UNIT, check_choice
 from gradx.core.roles import Role
-from gradx.core.rule import At, LeafScale, PerLeaf, TreeScale
+from gradx.core.rule import At, PerLeaf
 from gradx.core.sharding import Axes
 from gradx.core.types import Array, Hyper
 

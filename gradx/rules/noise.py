@@ -10,7 +10,7 @@ from gradx.core.context import Context, each
 from gradx.core.module import child, hyper
 from gradx.core.numerics import sqrt
 from gradx.core.ranges import is_traced
-from gradx.core.rule import resolve
+from gradx.core.resolving import resolve
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Hyper, Leaves
 

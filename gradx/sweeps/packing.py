@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core.rule import Elementwise, TreeScale
+from gradx.core.factors import TreeScale
+from gradx.core.rule import Elementwise
 from gradx.training.leaves import Skeleton
 
 # Above this, copying a leaf in and out at each step costs more than its own kernels do.

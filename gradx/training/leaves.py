@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradx.core import norms
+
 
 def leaf_name(path: tuple) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
@@ -31,9 +33,7 @@ def shapes_of(tree: Any) -> Any:
 
 
 def all_finite(tree: Any) -> Array:
-    # x * 0 is 0 or NaN, so this sum cannot overflow.
-    sums = [jnp.isfinite(jnp.sum(leaf * 0)) for leaf in jax.tree.leaves(tree) if is_trainable(leaf)]
-    return jnp.all(jnp.stack(sums)) if sums else jnp.asarray(True)
+    return norms.all_finite([leaf for leaf in jax.tree.leaves(tree) if is_trainable(leaf)])
 
 
 def as_arrays(tree: Any) -> Any:

@@ -5,18 +5,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradx.core.context import Context, each
+from gradx.core.context import Context, each, overlay
 from gradx.core.module import child, decay, hyper
 from gradx.core.numerics import Decay, ema, safe_increment
 from gradx.core.ranges import UNIT
+from gradx.core.resolving import resolve
 from gradx.core.roles import Role, has_role
-from gradx.core.rule import resolve
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.wrappers.base import COUNT, Wrapper, zero_count
 
 
-class _Averaging(Wrapper):
+class Averaging(Wrapper):
+    """A wrapper that keeps a copy of the weights."""
+
     @property
     def reads_params(self) -> bool:
         return True
@@ -31,17 +33,13 @@ class _Averaging(Wrapper):
         return [None if held else param for param, held in zip(ctx.like, still, strict=True)]
 
 
-def _overlay(top: Leaves, bottom: Leaves) -> Leaves:
-    return [b if a is None else a for a, b in zip(top, bottom, strict=True)]
-
-
 class LookaheadState(NamedTuple):
     fast_state: Any
     steps_since_sync: Any
     slow: Any
 
 
-class lookahead(_Averaging):
+class lookahead(Averaging):
     """Lookahead: every `sync_period` steps, go back to `slow_step_size` of the way travelled (Zhang et al., 2019).
 
     The params are the fast weights, and `eval_params` returns the slow ones. With `reset_state`, the fast
@@ -76,11 +74,11 @@ class lookahead(_Averaging):
             fresh = self.wrapped.start(ctx.but(count=zero_count()), zero_count())
             fast_state = jax.tree.map(lambda new, old: jnp.where(sync, new, old), fresh, fast_state)
         slow = ctx.layout.write(slots.slow, each(lambda pair: pair[1], pairs))
-        updates = _overlay(each(lambda pair: pair[0], pairs), updates)
+        updates = overlay(each(lambda pair: pair[0], pairs), updates)
         return updates, LookaheadState(fast_state, jnp.where(sync, 0, steps), slow)
 
     def report(self, params: Leaves, slots: LookaheadState, ctx: Context) -> Leaves:
-        return _overlay(ctx.layout.read(slots.slow), params)
+        return overlay(ctx.layout.read(slots.slow), params)
 
 
 @jax.jit
@@ -95,7 +93,7 @@ class AveragedState(NamedTuple):
     average_mass: Any
 
 
-class averaged(_Averaging):
+class averaged(Averaging):
     """Train with `inner`, and keep an average of the weights after each step for `eval_params`.
 
     Args:
@@ -119,7 +117,7 @@ class averaged(_Averaging):
     def step(self, updates: Leaves, slots: AveragedState, ctx: Context) -> tuple[Leaves, AveragedState]:
         params, rule = ctx.params(self.title), resolve(self, ctx.count, slots.average_mass.dtype)
         updates, inner_state = self.wrapped.step(updates, slots.inner_state, ctx)
-        moved = _overlay(each(jnp.add, params, updates), params)
+        moved = overlay(each(jnp.add, params, updates), params)
         points = self.wrapped.report(moved, inner_state, ctx.but(like=moved, count=safe_increment(ctx.count)))
         mass = slots.average_mass - rule.average_decay.rest * slots.average_mass
         mass = jnp.where(ctx.count > rule.average_from, mass, 0) + 1
@@ -127,7 +125,7 @@ class averaged(_Averaging):
         return updates, AveragedState(inner_state, ctx.layout.write(slots.average, average), mass)
 
     def report(self, params: Leaves, slots: AveragedState, ctx: Context) -> Leaves:
-        return _overlay(ctx.layout.read(slots.average), params)
+        return overlay(ctx.layout.read(slots.average), params)
 
 
 @jax.jit

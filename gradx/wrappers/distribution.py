@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from gradx.core.context import overlay
 from gradx.core.foreign import as_stage
 from gradx.core.module import child
 from gradx.core.pair import GradientTransformation
@@ -99,9 +100,7 @@ def _set_aside_non_arrays(tree: ArrayTree) -> tuple[list[Any], Any]:
     leaves, structure = jax.tree.flatten(tree)
 
     def merge(arrays: list[Any]) -> ArrayTree:
-        return jax.tree.unflatten(
-            structure, [a if a is not None else b for a, b in zip(arrays, leaves, strict=True)]
-        )
+        return jax.tree.unflatten(structure, overlay(arrays, leaves))
 
     return [leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else None for leaf in leaves], merge
 

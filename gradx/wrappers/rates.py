@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from gradx.core.context import Context, each
 from gradx.core.module import hyper, named
 from gradx.core.ranges import UNIT
-from gradx.core.rule import At, Elementwise, resolve
+from gradx.core.resolving import resolve
+from gradx.core.rule import At, Elementwise
 from gradx.core.selectors import by_path
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Hyper, Leaves, ScalarOrSchedule

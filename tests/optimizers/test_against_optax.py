@@ -75,7 +75,9 @@ def test_same_numbers_under_a_schedule(name):
     )
 
 
-@pytest.mark.parametrize("options", [{"b1": 1.0}, {"b2": 0.0}, {"b2": 1e-6}, {"b1": 0.99, "b2": 0.3}, {"mode": "refined"}])
+@pytest.mark.parametrize(
+    "options", [{"b1": 1.0}, {"b2": 0.0}, {"b2": 1e-6}, {"b1": 0.99, "b2": 0.3}, {"mode": "refined"}]
+)
 def test_lion_at_its_edges(options):
     assert_matches_optax(lambda lib: lib.scale_by_lion(**options))
 
