@@ -1,5 +1,6 @@
-"""Run benchmarks and print their Markdown tables: `python -m benchmarks [NAME ...]`, by default all."""
+"""Run benchmarks and print their Markdown tables. All of them take about an hour and a half on 2 cores."""
 
+import argparse
 import os
 import platform
 import subprocess
@@ -9,16 +10,41 @@ from pathlib import Path
 
 import jax
 
-FOLDER = Path(__file__).parent
-NAMES = sorted(
-    path.stem for path in FOLDER.glob("[a-z]*.py") if "\ndef main(" in path.read_text(encoding="utf-8")
-)
+from benchmarks import report
 
-chosen = sys.argv[1:] or NAMES
-if unknown := sorted(set(chosen) - set(NAMES)):
-    sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
-print(f"Python {platform.python_version()}, jax {version('jax')}, Optax {version('optax')}")
-print(f"{os.cpu_count()} {platform.machine()} cores, device {jax.devices()[0].device_kind}", flush=True)
-# Each in its own process, so that none inherits another's compiled programs or settings.
-failed = [name for name in chosen if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode]
+FILES = sorted(Path(__file__).parent.glob("[a-z]*.py"))
+NAMES = [path.stem for path in FILES if "\ndef main(" in path.read_text(encoding="utf-8")]
+
+
+def run(name):
+    """The benchmark's output, or `None` if it failed. It has its own process, so it inherits no compiled program."""
+    command, lines = [sys.executable, "-X", "utf8", "-m", f"benchmarks.{name}"], []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
+    return None if process.returncode else "".join(lines)
+
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(NAMES)}")
+parser.add_argument("--update", action="store_true", help="write the tables and the chart into BENCHMARKS.md")
+options = parser.parse_args()
+if unknown := sorted(set(options.names) - set(NAMES)):
+    parser.error(f"There is no benchmark {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
+
+setting = (
+    f"Python {platform.python_version()}, jax {version('jax')}, Optax {version('optax')}; "
+    f"{os.cpu_count()} {platform.machine()} cores; device: {jax.devices()[0].device_kind}."
+)
+print(setting, flush=True)
+failed = []
+for name in options.names or NAMES:
+    if (tables := run(name)) is None:
+        failed.append(name)
+    elif options.update:
+        report.publish("setting", setting)
+        report.publish(name, tables)
+        if name == "steps":
+            report.draw_chart()
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

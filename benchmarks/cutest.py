@@ -28,6 +28,7 @@ import scipy.optimize
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 import gradx
+from benchmarks import timing
 
 
 def cutest_problems():
@@ -239,8 +240,15 @@ def cutest(solvers, cache, skip):
         return next((cost for cost, value in run["log"] if value <= goal), np.inf)
 
     to_solve = np.where(solved, [list(map(first_within, row, goals)) for row in runs.values()], np.inf)
-    print(f"| solver | solved, of {len(goals)} | median evaluations to solve | to stop ", end="")
-    print("| gradx's over its, where both solve: to solve | to stop |\n|---|---|---|---|---|---|")
+    columns = (
+        "median evaluations to solve",
+        "to stop",
+        "gradx's over its, where both solve: to solve",
+        "to stop",
+    )
+    timing.header(
+        "CUTEst, unconstrained, up to 100 variables", "solver", f"solved, of {len(goals)}", *columns
+    )
     for row, label in enumerate(runs):
         both = solved[0] & solved[row]
         ratios = [np.median(cost[0, both] / cost[row, both]) for cost in (to_solve, to_stop)]
@@ -265,11 +273,14 @@ def nist(solvers, folder, cache, dtype):
         ]
         answers += [answer] * 6
     official = np.arange(len(cases)) % 6 < 2
-    print(
-        f"| solver, {dtype} | 4 digits, of NIST's {official.sum()} starts | of {(~official).sum()} nudged far starts ",
-        end="",
+    columns = f"4 digits, of NIST's {official.sum()} starts", f"of {(~official).sum()} nudged far starts"
+    timing.header(
+        f"NIST's certified fits, {dtype}",
+        "solver",
+        *columns,
+        "claims success with under 2 digits",
+        "median evaluations",
     )
-    print("| claims success with under 2 digits | median evaluations |\n|---|---|---|---|---|")
     for label, row in run_all(solvers, cases, cache).items():
         errors = np.array(
             [np.abs(run["x"] / answer - 1).max() for run, answer in zip(row, answers, strict=True)]

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 
 import gradx
+from benchmarks import timing
 
 ROUNDS = 9
 SECONDS_PER_SAMPLE = 0.004
@@ -102,14 +103,13 @@ def main(only=()):
     }
     forms = {"jit": jax.jit, "jit, with gradient": with_gradient, "eager": lambda fn: fn}
     for title, cases in sizes.items():
-        print(f"\n{title}. Each cell is gradx's time, then Optax's time over gradx's (quartiles).\n")
-        print(f"| function | {' | '.join(forms)} |\n|---|---|---|---|")
+        timing.header(title, "function", *forms)
         for name, ours, theirs, args in cases:
             if not only or any(part in name for part in only):
                 calls = [
                     (partial(form(ours), *args), partial(form(theirs), *args)) for form in forms.values()
                 ]
-                print(f"| `{name}` | {' | '.join(compare(*pair) for pair in calls)} |", flush=True)
+                timing.row(f"`{name}`", *(compare(*pair) for pair in calls))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,4 @@
-"""One step of the modern methods: beside Optax, beside PyTorch's versions, and their memory.
-
-The "pytorch" part needs `pip install torch heavyball pytorch-optimizer kron-torch`.
-"""
-
-import argparse
-import contextlib
-import io
-import statistics
+"""One step of the modern methods beside Optax, and their memory."""
 
 import jax
 import jax.numpy as jnp
@@ -118,81 +110,10 @@ def costs():
         )
 
 
-def pytorch():
-    import heavyball
-    import kron_torch
-    import pytorch_optimizer as collection
-    import torch
-
-    shapes = [(128, 384), (128, 128), (128, 512), (512, 128)]
-
-    def torch_run(kind, **arguments):
-        params = [torch.nn.Parameter(torch.tensor(np.asarray(leaf))) for leaf in filled(shapes, 0)]
-        grads = [
-            [torch.tensor(np.asarray(leaf)) for leaf in filled(shapes, 1 + call)] for call in range(CYCLE)
-        ]
-        optimizer = kind(params, lr=RATE, **arguments)
-
-        def run():
-            for row in grads:
-                for param, grad in zip(params, row, strict=True):
-                    param.grad = grad.clone()  # Some overwrite it.
-                with contextlib.redirect_stdout(io.StringIO()):
-                    optimizer.step()
-
-        return run
-
-    def krons(share):
-        return gradx.kron(RATE, fit_share=share), {
-            "kron-torch": torch_run(kron_torch.Kron, preconditioner_update_probability=share),
-            "heavyball": torch_run(heavyball.PSGDKron, preconditioner_update_probability=share),
-            "pytorch-optimizer": torch_run(collection.Kron, pre_conditioner_update_probability=share),
-        }
-
-    shampoo = {"preconditioning_compute_steps": CYCLE, "start_preconditioning_step": CYCLE, "graft_type": 3}
-    shampoo["shape_interpretation"] = False
-    soaps = {"heavyball": heavyball.SOAP, "pytorch-optimizer": collection.SOAP}
-    cases = {
-        "soap": (
-            gradx.soap(RATE),
-            {
-                name: torch_run(kind, precondition_frequency=CYCLE, merge_dims=False)
-                for name, kind in soaps.items()
-            },
-        ),
-        "shampoo": (
-            gradx.shampoo(RATE),
-            {
-                f"pytorch-optimizer, {name}": torch_run(collection.ScalableShampoo, use_svd=svd, **shampoo)
-                for name, svd in {"SVD": True, "Newton": False}.items()
-            },
-        ),
-        "kron, fitting every step": krons(1.0),
-        "kron, fitting one step in ten": krons(1 / CYCLE),
-    }
-    timing.header(
-        "One width-128 transformer layer's matrices",
-        "method",
-        "package",
-        "PyTorch, ms",
-        "gradx, ms",
-        "speed-up",
-    )
-    for method, (tx, peers) in cases.items():
-        times = timing.interleaved({"gradx": Run(gradx, tx, shapes, CYCLE), **peers}, rounds=5)
-        for peer in sorted(peers, key=lambda peer: statistics.median(times[peer])):
-            steps = [timing.milliseconds([time / CYCLE for time in times[name]]) for name in (peer, "gradx")]
-            timing.row(method, peer, *steps, timing.ratio(times[peer], times["gradx"]))
-
-
-PARTS = {part.__name__: part for part in (muon, contrib, costs, pytorch)}
-
-
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["muon", "contrib", "costs"])
-    for name in parser.parse_args(arguments).parts:
-        PARTS[name]()
+def main():
+    muon()
+    contrib()
+    costs()
 
 
 if __name__ == "__main__":

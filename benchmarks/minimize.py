@@ -13,6 +13,8 @@ import optax
 import scipy.optimize
 
 import gradx
+from benchmarks import timing
+from benchmarks.timing import seconds
 from benchmarks.trees import random_tree
 
 TIMES = np.linspace(0, 4, 40)
@@ -27,19 +29,10 @@ def decay(b):
     return jnp.sum((b[0] * jnp.exp(-b[1] * TIMES) + b[2] - SIGNAL) ** 2)
 
 
-def seconds(call):
-    begun = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - begun
-
-
-def row(name, ours, theirs, first=""):
+def row(name, ours, theirs, *first):
     ratios = np.array(theirs) / np.array(ours)
     spread = f"{np.median(ratios):.1f}x ({ratios.min():.1f} to {ratios.max():.1f})"
-    print(
-        f"| {name} | {1e3 * np.median(ours):.4g} | {1e3 * np.median(theirs):.4g} | {spread} | {first} |",
-        flush=True,
-    )
+    timing.row(name, f"{1e3 * np.median(ours):.4g}", f"{1e3 * np.median(theirs):.4g}", spread, *first)
 
 
 def compare(name, fn, start):
@@ -68,8 +61,13 @@ def compare(name, fn, start):
 
 
 def small():
-    print(
-        "| problem, float64 | gradx, ms | SciPy BFGS, ms | speed-up (range) | first call, s |\n|---|---|---|---|---|"
+    timing.header(
+        "Small problems, float64",
+        "problem",
+        "gradx, ms",
+        "SciPy BFGS, ms",
+        "speed-up (range)",
+        "first call, s",
     )
     with jax.enable_x64():
         compare("Rosenbrock, 2 variables", rosenbrock, np.array([-1.2, 1]))
@@ -97,9 +95,7 @@ def direction():
             begun = time.perf_counter()
             runs[library] = compiled, *jax.block_until_ready(compiled(params, state, grads))
             times[library].append(time.perf_counter() - begun)
-    print(
-        "\n| L-BFGS, ResNet-50's tree, 10 pairs | gradx, ms | Optax, ms | speed-up (range) | |\n|---|---|---|---|---|"
-    )
+    timing.header("L-BFGS on resnet-50, 10 pairs", "part", "gradx, ms", "Optax, ms", "speed-up (range)")
     row("direction and `apply_updates`", times[gradx][2:], times[optax][2:])
     row("tracing and compiling, once", [compiling[gradx]], [compiling[optax]])
     np.testing.assert_allclose(*(run[1]["head"]["kernel"] for run in runs.values()), atol=1e-3)

@@ -10,7 +10,8 @@ import optax
 import gradx
 from benchmarks.sweep_contenders import optax_step
 from benchmarks.sweep_tasks import TASKS
-from benchmarks.sweeps import header, row, spread
+from benchmarks.sweeps import spread
+from benchmarks.timing import header, row
 from gradx.training.batches import Shuffle
 
 

@@ -5,6 +5,7 @@ import argparse
 import numpy as np
 
 from benchmarks.sweep_contenders import measure
+from benchmarks.timing import header, row
 
 HALVING_TASKS = ("digits", "photograph", "text, cosine decay", "text")
 # Task, trials and steps.
@@ -41,16 +42,6 @@ def disagreement(results):
     gaps = np.abs(ours[finite] / theirs[finite] - 1)
     assert np.quantile(gaps, 0.1, method="lower") < 1e-2, f"The two sides' scores differ by {gaps}."
     return f"{np.median(gaps):.0e}"
-
-
-def row(*cells):
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def header(title, *cells):
-    print(f"\n{title}\n")
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def halving(repeats, only):

@@ -53,6 +53,13 @@ SHAPES = {
     "small-300": transformer(25, 32, 100, 64),
     "resnet-50": resnet50(),
     "gpt-2": transformer(12, 768, 50257, 1024),
+    # A few uneven leaves, on which nothing was tuned.
+    "recommender": {
+        "users": (150_001, 48),
+        "items": (30_011, 48),
+        "popularity": (30_011,),
+        "tower": [dense(97, 777), dense(777, 333), dense(333, 1)],
+    },
     "small-3000": transformer(250, 32, 100, 64),
 }
 

@@ -1,4 +1,4 @@
-"""A whole train step, in which the model takes most of the time, and the memory bandwidth that limits an optimizer."""
+"""A whole train step, in which the model takes most of the time, and the two limits on an optimizer's speed."""
 
 import statistics
 
@@ -8,8 +8,8 @@ import optax
 
 import gradx
 from benchmarks import timing
+from benchmarks.cases import CASES
 from benchmarks.stepping import Run, check_same_numbers
-from benchmarks.steps import CASES
 from benchmarks.trees import random_tree
 
 
@@ -82,8 +82,26 @@ def bandwidth(tree="resnet-50"):
         )
 
 
+def call_alone():
+    """JAX takes time for each array that goes in or out of a call, which no optimizer with this state avoids."""
+    columns = "the call alone, ms", "Optax, ms", "gradx, ms", "largest possible speed-up"
+    timing.header("The cost of the call itself, with AdamW's state", "tree", *columns)
+    idle = optax.GradientTransformation(optax.adamw(1e-3).init, lambda grads, state, params: (grads, state))
+    contenders = {"idle": (idle, lambda params, updates: params)}
+    contenders |= {lib.__name__: (lib.adamw(1e-3), lib.apply_updates) for lib in (optax, gradx)}
+    for tree in ("mlp", "small-300"):
+        runs = {
+            name: Run(*pair, random_tree(tree, 0), random_tree(tree, 1)) for name, pair in contenders.items()
+        }
+        times = timing.interleaved(runs, rounds=21)
+        timing.row(
+            tree, *map(timing.milliseconds, times.values()), timing.ratio(times["optax"], times["idle"])
+        )
+
+
 def main():
     whole_steps()
+    call_alone()
     bandwidth()
 
 

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from gradx.core.entry import lenient_promotion
 from gradx.core.norms import global_norm
-from gradx.core.numerics import divide, sign
+from gradx.core.numerics import add_up, divide, sign
 from gradx.core.ranges import LIMIT, NONNEGATIVE, check_range
 from gradx.losses.inputs import compiled, known, spread
 from gradx.vocabulary import explain_missing
@@ -131,7 +131,9 @@ def _root_of_norm_jvp(primals: tuple[list[Array]], tangents: tuple[list[Array]])
     root = _root_of_norm(*primals)
     inverse = divide(1, root)
     pairs = zip(primals[0], tangents[0], strict=True)
-    return root, 0.5 * inverse * sum(jnp.sum(leaf * inverse * inverse * tangent) for leaf, tangent in pairs)
+    return root, 0.5 * inverse * add_up(
+        jnp.sum(leaf * inverse * inverse * tangent) for leaf, tangent in pairs
+    )
 
 
 @jax.jit

@@ -8,7 +8,7 @@ _CALL_OPTAX = "Import it from Optax: its functions and transformations work alon
 # Advice, and the names that it is for. Optax's state classes are recognised by their ending.
 NOT_OFFERED = {
     "State is one type, gradx.State. Find a slot with gradx.tree.get(state, name).": (
-        "ApplyEvery MaskedNode NamedTupleKey ZoomLinesearchInfo"
+        "ApplyEvery MaskedNode NamedTupleKey"
     ),
     "gradx.lookahead takes plain params, and gradx.eval_params returns the slow weights.": "LookaheadParams",
     "Use gradx.inject_hyperparams, with plain schedules.": (

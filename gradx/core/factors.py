@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradx.core import precision
 from gradx.core.context import Context, each
-from gradx.core.norms import LARGE
+from gradx.core.grouping import LARGE, groups, map_stacked
 from gradx.core.resolving import resolve
 from gradx.core.sharding import Axes
 from gradx.core.stage import Stage
@@ -29,26 +29,31 @@ class LeafScale(Stage):
     def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
         params = ctx.params(self.title) if self.reads_params else [None] * len(updates)
         resolved = functools.cache(lambda dtype: resolve(self, ctx.count, dtype))
-        results, previous = [], jnp.zeros((), ctx.dtype)
-        for grad, param in zip(updates, params, strict=True):
-            if grad is not None:
-                rule = resolved(jnp.finfo(grad.dtype).dtype)
-                large = self.reads_updates and grad.size >= LARGE and not ctx.axes
-                grad, factor = _scale_leaf(rule, grad, param, previous if large else None, ctx.axes)
-                previous = factor if large else previous
-            results.append(grad)
+        results, previous = list(updates), jnp.zeros((), ctx.dtype)
+        for members in groups(updates, lambda index: index if ctx.axes else updates[index].shape):
+            first = updates[members[0]]
+            rule = resolved(jnp.finfo(first.dtype).dtype)
+            if self.reads_updates and first.size >= LARGE and not ctx.axes:
+                results[members[0]], previous = _scale_after(rule, first, params[members[0]], previous)
+                continue
+            rows = [(updates[index], params[index]) for index in members]
+            factors = map_stacked(functools.partial(_factor, rule, ctx.axes), rows, ctx.count)
+            for index, factor in zip(members, factors, strict=True):
+                results[index] = updates[index] * factor
         return results, None
 
 
-@functools.partial(jax.jit, static_argnames="across")
-def _scale_leaf(
-    rule: LeafScale, grad: Array, param: Any, previous: Array | None, across: Axes
-) -> tuple[Array, Array]:
-    if previous is not None:
-        # The divisor is always 1, but it makes this leaf wait for the last. Otherwise XLA writes out every
-        # leaf's incoming update before it reduces any. It would rewrite a scalar divisor, and undo that.
-        grad = grad / jnp.where(previous < 0, grad, 1)
-    factor = rule.factor(grad, param, across)
+@functools.partial(jax.jit, static_argnums=1)
+def _factor(rule: LeafScale, across: Axes, grad: Array, param: Any) -> Array:
+    return rule.factor(grad, param, across)
+
+
+@jax.jit
+def _scale_after(rule: LeafScale, grad: Array, param: Any, previous: Array) -> tuple[Array, Array]:
+    # The divisor is always 1, but it makes this leaf wait for the last. Otherwise XLA writes out every
+    # leaf's incoming update before it reduces any. It would rewrite a scalar divisor, and undo that.
+    grad = grad / jnp.where(previous < 0, grad, 1)
+    factor = rule.factor(grad, param, ())
     return grad * factor, factor
 
 

@@ -7,12 +7,10 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
-from gradx.core.numerics import abs_square, divide, nan_unless_finite, sqrt
+from gradx.core.grouping import LARGE, joined
+from gradx.core.numerics import abs_square, add_up, divide, nan_unless_finite, sqrt
 from gradx.core.sharding import Axes, share, split_axes, varying
 from gradx.core.types import Array
-
-# Leaves of this many entries cost more in memory traffic than in calls.
-LARGE = 2**14
 
 
 def _opaque(x: Array) -> Array:
@@ -42,15 +40,16 @@ def global_norm(leaves: Sequence[Array | None], across: Axes = ()) -> Array:
     if not present:
         return jnp.zeros((), jnp.float32)
     dtype = jnp.finfo(jnp.result_type(*present)).dtype
-    return _global_norm([leaf.astype(jnp.promote_types(leaf.dtype, dtype)) for leaf in present], across)
+    wide = [leaf.astype(jnp.promote_types(leaf.dtype, dtype)) for leaf in present]
+    return _global_norm(wide if across else joined(wide), across)
 
 
 def _total(parts: Iterable[Array], leaves: Sequence[Array], across: Axes) -> Array:
     """The sum of one number for each leaf, over all shards."""
     if not across:
-        return sum(parts, jnp.zeros((), jnp.finfo(leaves[0].dtype).dtype))
+        return add_up(parts)
     return jax.lax.psum(
-        sum(part * share(leaf, across) for part, leaf in zip(parts, leaves, strict=True)), across
+        add_up(part * share(leaf, across) for part, leaf in zip(parts, leaves, strict=True)), across
     )
 
 
@@ -107,6 +106,5 @@ def _global_norm_jvp(
 def all_finite(leaves: Sequence[Array | None], across: Axes = ()) -> Array:
     """Whether no leaf holds a NaN or an infinity."""
     # A sum is four times as fast as `isfinite(x).all()`, and needs no temporary.
-    sums = (jnp.sum(nan_unless_finite(leaf)) for leaf in leaves if leaf is not None)
-    total = sum(part.astype(jnp.float32) for part in sums)
-    return jnp.isfinite(jax.lax.psum(total, across))
+    sums = [jnp.sum(nan_unless_finite(leaf)).astype(jnp.float32) for leaf in joined(list(leaves))]
+    return jnp.isfinite(jax.lax.psum(add_up(sums), across))

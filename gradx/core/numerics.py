@@ -1,5 +1,6 @@
 """Arithmetic that stays finite and accurate at the edges, in value and in derivative."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -42,6 +43,16 @@ def debiased(average: Array, decay: Decay) -> Array:
 def abs_square(x: Array) -> Array:
     """|x|², real even for complex `x`."""
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
+
+
+def add_up(parts: Iterable[Any]) -> Array:
+    """The sum of one small array for each leaf, or `None` for one that is out of play.
+
+    XLA would repeat a chain of additions inside every kernel that reads the result, which takes a time quadratic
+    in the number of leaves to compile. It computes a reduction once, if a barrier keeps it from becoming such a chain.
+    """
+    parts = [part for part in parts if part is not None]
+    return jnp.sum(jax.lax.optimization_barrier(jnp.stack(parts)), 0) if parts else jnp.zeros((), jnp.float32)
 
 
 def largest_squarable(dtype: Any) -> float:

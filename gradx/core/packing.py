@@ -1,16 +1,13 @@
 """Running stages on a few flat buffers in place of many small leaves."""
 
 import dataclasses
-import functools
-import itertools
-import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from gradx.core.grouping import split
 from gradx.core.layout import Layout
 from gradx.core.types import Leaves
 
@@ -22,25 +19,15 @@ if TYPE_CHECKING:
 LARGEST_PACKED = 2**14
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _piece(buffer: Any, starts: Any, zero: Any, shape: tuple[int, ...]) -> Any:
-    # XLA compiles a kernel for each constant offset, but one for all that it must read from a table.
-    start = jax.lax.dynamic_index_in_dim(starts, zero, keepdims=False, allow_negative_indices=False)
-    return jax.lax.dynamic_slice_in_dim(
-        buffer, start, math.prod(shape), allow_negative_indices=False
-    ).reshape(shape)
-
-
 class Packing:
-    """Which leaves share a buffer: small ones of one type and one `kind`."""
+    """Which leaves share a buffer: small ones of one type and one `kind`, not split along explicit axes."""
 
     def __init__(self, ctx: "Context", kinds: Sequence[Hashable]) -> None:
         groups: dict[Hashable, list[int]] = {}
         for index, (leaf, kind) in enumerate(zip(ctx.like, kinds, strict=True)):
             if leaf is not None:
-                groups.setdefault((leaf.dtype, kind) if leaf.size <= LARGEST_PACKED else index, []).append(
-                    index
-                )
+                shares = leaf.size <= LARGEST_PACKED and not any(jax.typeof(leaf).sharding.spec)
+                groups.setdefault((leaf.dtype, kind) if shares else index, []).append(index)
         self._ctx, self._groups = ctx, list(groups.values())
         # Each buffer and what it was made from, so that a round trip costs nothing.
         self._sources: dict[int, tuple[Any, Leaves]] = {}
@@ -87,14 +74,7 @@ class Packing:
             return [buffer]
         if id(buffer) in self._sources:
             return self._sources[id(buffer)][1]
-        likes = [self._ctx.like[index] for index in group]
-        starts = itertools.accumulate((like.size for like in likes), initial=0)
-        # The count is never negative, but XLA cannot know that.
-        zero = jnp.minimum(self._ctx.count, 0)
-        return [
-            _piece(buffer, np.array([start, -1], np.int32), zero, like.shape)
-            for start, like in zip(starts, likes, strict=False)
-        ]
+        return split(buffer, [self._ctx.like[index].shape for index in group], self._ctx.count)
 
     def of_groups(self, values: Sequence[Any]) -> list[Any]:
         """From a value for each leaf, on which a group agrees, to one for each buffer."""

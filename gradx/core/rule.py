@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from gradx.core import precision
 from gradx.core.context import Context
+from gradx.core.grouping import groups, map_stacked
 from gradx.core.numerics import Decay, limited, nan_unless_finite
 from gradx.core.resolving import resolve
 from gradx.core.stage import Stage
@@ -43,6 +44,8 @@ class Rule(Stage):
     """Whether to limit huge gradients to what can be squared."""
     real_only: ClassVar[bool] = False
     """Whether the rule needs an order, and so refuses complex leaves."""
+    reduces: ClassVar[bool] = False
+    """Whether small leaves of one shape are quicker stacked, under `vmap`."""
     shared: ClassVar[tuple[str, ...]] = ()
     """Slots that are the same for every leaf, and are stored once."""
 
@@ -115,18 +118,23 @@ class Rule(Stage):
             rule, step = resolve(self, ctx.count, dtype), jnp.asarray(ctx.count, dtype) + 1
             return rule, step, rule.common(step)
 
-        from_old = self.emits_from_old_slots
+        from_old, olds = self.emits_from_old_slots, self.rows(slots, ctx)
+        grads = list(updates)
+        for index, old in enumerate(olds if slots is not None else ()):
+            if old is None and not ctx.has_params:
+                grads[index] = None
+            elif grads[index] is not None:
+                self._check_slots(grads[index], old, index, ctx)
+
         results: Leaves = [None] * len(updates)
         rows: list[Any] = [None] * len(updates)
-        for index, (grad, old) in enumerate(zip(updates, self.rows(slots, ctx), strict=True)):
-            if grad is None or (slots is not None and old is None and not ctx.has_params):
-                continue
-            if slots is not None:
-                self._check_slots(grad, old, index, ctx)
-            rule, *when = resolved(jnp.finfo(grad.dtype).dtype)
-            results[index], rows[index] = _apply(
-                rule, grad, old, (params[index], *when), ctx.replay, from_old
+        for members in groups(grads, lambda index: grads[index].shape if self.reduces else index):
+            apply = functools.partial(
+                _apply, *resolved(jnp.finfo(grads[members[0]].dtype).dtype), ctx.replay, from_old
             )
+            inputs = [(grads[index], olds[index], params[index]) for index in members]
+            for index, outputs in zip(members, map_stacked(apply, inputs, ctx.count), strict=True):
+                results[index], rows[index] = outputs
         if slots is None or ctx.replay:
             return results, slots
         return results, self.with_rows(slots, rows, updates, ctx)
@@ -185,6 +193,8 @@ class Elementwise(Rule):
 class PerLeaf(Rule):
     """A rule that reduces over one leaf, such as a trust ratio."""
 
+    reduces: ClassVar[bool] = True
+
 
 def _column(rows: list[Any], field: str) -> Leaves:
     return [None if row is None else getattr(row, field) for row in rows]
@@ -199,11 +209,11 @@ def _widest(rows: list[Any], leaves: Leaves) -> Any:
 
 
 # Jitted, so that all leaves of one shape are traced once.
-@functools.partial(jax.jit, static_argnames=("replay", "from_old"))
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _apply(
-    rule: Rule, grad: Array, old: Any, where: tuple[Any, Array, Any], replay: bool, from_old: bool
+    rule: Rule, step: Array, common: Any, replay: bool, from_old: bool, grad: Array, old: Any, param: Any
 ) -> tuple[Array, Any]:
-    at = At(*where, from_old)
+    at = At(param, step, common, from_old)
     given, grad = grad, limited(grad) if rule.squares_gradient else grad
     new = old
     if not replay:

@@ -40,6 +40,8 @@ class Stage(Module, GradientTransformationExtraArgs):
     """Whether `start` may return `None` although the stage is `stateful`."""
     ignores_layout: ClassVar[bool] = False
     """Whether this stage's own work is the same however the entries are divided into leaves."""
+    selects_leaves: ClassVar[bool] = False
+    """Whether it treats leaves differently by their place in the tree, other than through the masks of its parts."""
     found_by_position: ClassVar[bool] = False
     """Whether `state[i]` finds this stage's slots when it is member i of a chain."""
 
@@ -157,6 +159,16 @@ class Stage(Module, GradientTransformationExtraArgs):
             yield part.stage
             for inner in part.stage.nested(None):
                 yield from inner.stage.descendants()
+
+    @property
+    def sees_only_entries(self) -> bool:
+        """Whether any tree that holds the same entries, such as one flat vector, gives the same result."""
+        return all(
+            stage.ignores_layout
+            and not (masks or stage.selects_leaves)
+            and all(inner.stage.sees_only_entries for inner in stage.nested(None))
+            for stage, masks, _ in self.pipeline.parts
+        )
 
     @functools.cached_property
     def needs(self) -> frozenset[str]:

@@ -9,7 +9,7 @@ from gradx.core import Stage
 from gradx.core.context import Context, each
 from gradx.core.factors import scaled
 from gradx.core.module import child, decay, hyper
-from gradx.core.numerics import divide, saturate, sqrt
+from gradx.core.numerics import add_up, divide, saturate, sqrt
 from gradx.core.precision import real_like
 from gradx.core.ranges import POSITIVE, UNIT
 from gradx.core.resolving import resolve
@@ -75,7 +75,7 @@ class _prodigy(Stage):
         mu, nu, total, progress, length = ([row and row[index] for row in rows] for index in range(5))
 
         def over_tree(values: Leaves) -> Array:
-            return sum((value for value in values if value is not None), jnp.zeros_like(estimate))
+            return add_up(values).astype(estimate.dtype)
 
         numerator = beta3 * slots.numerator_weighted + growth * rate * over_tree(progress)
         estimate = jnp.maximum(estimate, rule.estim_lr_coef * divide(numerator, over_tree(length)))

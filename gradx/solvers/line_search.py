@@ -16,6 +16,8 @@ from gradx import tree
 from gradx.core import precision
 from gradx.core.context import Context, each
 from gradx.core.layout import Layout
+from gradx.core.norms import all_finite
+from gradx.core.numerics import add_up
 from gradx.core.resolving import resolve
 from gradx.core.roles import Role
 from gradx.core.stage import Stage
@@ -50,7 +52,7 @@ class Line(NamedTuple):
     def point(self, step: Array, value: Array, grad: Leaves) -> Point:
         """The point at `step`, whose value and gradient are known. One that is not finite gets a NaN value."""
         terms = each(lambda g, d: jnp.sum((g * d).real), grad, self.direction)
-        slope = jnp.asarray(sum(term for term in terms if term is not None), step.dtype)
+        slope = jnp.asarray(add_up(terms), step.dtype)
         return Point(step, finite_or_nan(value.astype(step.dtype)), slope, grad)
 
 
@@ -131,7 +133,7 @@ def _search(search: LineSearch, line: Line, value: Array, grad: Leaves, slots: S
     origin = line.point(jnp.zeros_like(slots.learning_rate), value, grad)
     end, last_trial, info = search.search(line, origin, slots)
     # A broken gradient must show in the params, rather than quietly hold them still.
-    step = jnp.where(jnp.isfinite(sum(jnp.sum(g - g).real for g in jax.tree.leaves(grad))), end.step, jnp.nan)
+    step = jnp.where(all_finite(jax.tree.leaves(grad)), end.step, jnp.nan)
     return line.move(step), end, last_trial, info
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from gradx.core.numerics import divide
+from gradx.core.numerics import add_up, divide
 from gradx.core.types import Array
 from gradx.solvers.vectors import dot
 
@@ -51,7 +51,7 @@ def _row_products(rows: Array, leaf: Array) -> Array:
 def row_products(rows: Any, vector: Any, dtype: Any) -> Array:
     """The inner product of the tree `vector` with each row of a tree that has one more, leading, axis."""
     parts = jax.tree.leaves(jax.tree.map(_row_products, rows, vector))
-    return sum((part.astype(dtype) for part in parts), jnp.zeros(1, dtype))
+    return add_up(part.astype(dtype) for part in parts) + jnp.zeros(1, dtype)
 
 
 @jax.jit

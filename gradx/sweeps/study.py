@@ -11,7 +11,6 @@ from jax import Array
 
 from gradx.core import eval_params
 from gradx.sweeps.memory import Footprint, intermediates
-from gradx.sweeps.packing import Packing
 from gradx.training.arguments import key_words
 from gradx.training.batches import Dataset
 from gradx.training.leaves import Layout, Static, as_arrays, split_model
@@ -24,6 +23,7 @@ from gradx.training.objective import (
     score_of,
     survives_bad_steps,
 )
+from gradx.training.packing import Packing
 
 _CURVE_POINTS = 100
 _SCORING_ROWS = 4096
@@ -148,7 +148,7 @@ class TracedTrial:
             model, model_state = model
         params, skeleton = split_model(model)
         require_trainable("The result of init_fn", params)
-        self.packing = Packing.of(params, skeleton, study.optimizer_at(self._static | values))
+        self.packing = Packing.of(params, skeleton, study.optimizer_at(self._static | values), fewest=3)
         return self.packing.pack(params), as_arrays(model_state)
 
     def measure(self, weights: tuple[Any, Any], values: dict[str, Any], batch: Any, words: Array) -> Array:

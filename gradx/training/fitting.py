@@ -1,6 +1,7 @@
 """`fit`: its arguments, checked and put together."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable
@@ -24,10 +25,14 @@ from gradx.training.folder import Folder
 from gradx.training.leaves import Layout, Static, as_arrays, shapes_of, split_model
 from gradx.training.loops import ArrayLoop, Loop, StreamLoop, trace_step
 from gradx.training.objective import Carry, Objective, as_optimizer, require_trainable
+from gradx.training.packing import Packing
 from gradx.training.placement import Placement
 from gradx.training.run import FitState, Report, Run
 from gradx.training.streams import Prefetcher, epochs
 from gradx.training.trainer import ENDLESS, Periods, Trainer
+
+# With fewer small leaves, or fewer steps between stops, packing and unpacking cost more than they save.
+_FEWEST_PACKED_LEAVES, _FEWEST_PACKED_STEPS = 12, 8
 
 
 def fit(
@@ -109,9 +114,10 @@ def fit(
     require_trainable("params", params)
     carry, first = _starting_point(placement.put(params), tx, state, model_state, placement)
     end = ENDLESS if steps is None else whole("state.step + steps", first + steps, at_least=0)
-    objective = Objective(
-        Static(loss_fn), bool(has_key), bool(has_aux), carry.model_state is not None, skeleton
+    plain = Objective(
+        Static(loss_fn), bool(has_key), bool(has_aux), carry.model_state is not None, Packing(skeleton)
     )
+    objective = _packed(plain, carry, tx, periods) if streamed else plain
     evaluator = None if evaluate is None else Evaluator(evaluate, skeleton, carry.params, carry.model_state)
 
     loop: Loop
@@ -133,7 +139,7 @@ def fit(
             loop, tx, skeleton, carry, first, record, periods, evaluator, stopping, best, callback
         )
         if checkpoint_dir is not None and first < end:
-            study = _describe(objective, evaluator, tx, carry, batch, key) | {
+            study = _describe(plain, evaluator, tx, carry, batch, key) | {
                 "data": "an iterable" if dataset is None else identity.digest_of_arrays(dataset.arrays),
                 "batch_size": batch_size,
                 "the first step": first,
@@ -206,6 +212,18 @@ def _starting_point(
     model_state = model_state if state.model_state is None else state.model_state
     rest = placement.put(as_arrays((state.opt_state, model_state)))
     return Carry(params, *rest), whole("state.step", state.step, at_least=0)
+
+
+def _packed(objective: Objective, carry: Carry, tx: Any, periods: Periods) -> Objective:
+    """For a loop that makes one call a step, and so pays for each leaf at each step.
+
+    Inside one compiled loop, the same packing saves less than it costs to compile.
+    """
+    spread = any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(carry))
+    if spread or any(period and period < _FEWEST_PACKED_STEPS for period in periods):
+        return objective
+    packing = Packing.of(carry.params, objective.packing.skeleton, tx, _FEWEST_PACKED_LEAVES)
+    return dataclasses.replace(objective, packing=packing)
 
 
 @jax.jit

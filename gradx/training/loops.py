@@ -47,11 +47,18 @@ class Loop(Protocol):
 
 
 class _Programs:
+    """If the objective packs small leaves, `step` takes a carry from `pack`, and `unpack` undoes that."""
+
     def __init__(self, objective: Objective, placement: Placement) -> None:
-        self._placement = placement
+        self._placement, self._packing = placement, objective.packing
         self.step = jax.jit(objective.step)
         self.step_in_place = jax.jit(objective.step, donate_argnums=0)
         self.loop = jax.jit(self.train, static_argnames="window")
+        self.pack = jax.jit(self._packing.pack_carry) if self._packing.groups else lambda carry, _: carry
+        self.unpack = jax.jit(self._packing.unpack_carry) if self._packing.groups else lambda carry, _: carry
+
+    def record(self, carry: Carry, tx: Any, batch: Any, key: Array) -> Any:
+        return self.step.eval_shape(jax.eval_shape(self.pack, carry, tx), tx, batch, key, np.int32(0))[1:]
 
     def train(
         self, carry: Carry, tx: Any, arrays: Any, table: Any, key: Array, start: Any, stop: Any, window: int
@@ -81,7 +88,7 @@ def trace_step(
     objective: Objective, placement: Placement, carry: Carry, tx: Any, batch: Any, key: Array
 ) -> Any:
     """The shapes of a step's loss and metrics. A bad loss fails here, before anything is compiled."""
-    return _programs(objective, placement).step.eval_shape(carry, tx, batch, key, np.int32(0))[1:]
+    return _programs(objective, placement).record(carry, tx, batch, key)
 
 
 class ArrayLoop:
@@ -110,7 +117,7 @@ class ArrayLoop:
 
     def advance(self, carry: Carry, start: int, stop: int) -> Stretch:
         if not self._window:
-            _, *record = self._programs.step.eval_shape(carry, self._tx, self._batch, self._key, np.int32(0))
+            record = self._programs.record(carry, self._tx, self._batch, self._key)
             self._window = max(
                 1, min(window_length(self._batch_size), _HISTORY_BYTES // size_in_bytes(record))
             )
@@ -166,13 +173,14 @@ class StreamLoop:
         records, step = [], self._programs.step_in_place
         for index, batch in enumerate(itertools.islice(self._from(start), stop - start), start):
             if index == start:
-                carry = jax.device_put(carry, may_alias=False)
+                carry = jax.device_put(self._programs.pack(carry, self._tx), may_alias=False)
             carry, *record = step(carry, self._tx, batch, self._key, np.int32(index))
             records.append(record)
         if not records:
             return None
         losses, metrics = jax.tree.map(_stack_steps, *records)
-        return Stretch(carry, losses, metrics, bool(_all_finite(carry.params)))
+        finite = bool(_all_finite(carry.params))
+        return Stretch(self._programs.unpack(carry, np.int32(start)), losses, metrics, finite)
 
     def skip(self, steps: int) -> None:
         if steps:

@@ -33,12 +33,12 @@ class Objective:
     has_key: bool
     has_aux: bool
     has_model_state: bool
-    skeleton: Any  # Its `fill` turns the params that the optimizer sees into the model.
+    packing: Any  # Its `fill` turns the params that the optimizer sees into the model.
 
     def __call__(
         self, params: Any, batch: Any, key: Array, index: Any, model_state: Any
     ) -> tuple[Array, tuple[Any, Any]]:
-        arguments = [self.skeleton.fill(params), batch]
+        arguments = [self.packing.fill(params), batch]
         if self.has_key:
             arguments.append(jax.random.fold_in(jax.random.fold_in(key, _LOSS_STREAM), index))
         if self.has_model_state:

@@ -27,7 +27,8 @@ def _reduce(
     jax.tree.map(lambda *_: None, *trees)  # Raises if their structures differ.
     with lenient_promotion():
         parts = [each(*leaves) for leaves in zip(*map(_wide_leaves, trees), strict=True) if leaves[0].size]
-        return functools.reduce(combine, parts) if parts else jnp.asarray(empty)
+        # As in `numerics.add_up`, the barrier has XLA combine the parts once, and not in each reader.
+        return combine(jax.lax.optimization_barrier(jnp.stack(parts))) if parts else jnp.asarray(empty)
 
 
 def add(tree_x: ArrayTree, tree_y: ArrayTree, *other_trees: ArrayTree) -> ArrayTree:
@@ -87,22 +88,22 @@ def size(tree: ArrayTree) -> int:
 
 def sum(tree: ArrayTree) -> Array:
     """The sum of all entries."""
-    return _reduce(jnp.sum, jnp.add, 0, tree)
+    return _reduce(jnp.sum, jnp.sum, 0, tree)
 
 
 def max(tree: ArrayTree) -> Array:
     """The largest entry."""
-    return _reduce(jnp.max, jnp.maximum, -jnp.inf, tree)
+    return _reduce(jnp.max, jnp.max, -jnp.inf, tree)
 
 
 def min(tree: ArrayTree) -> Array:
     """The smallest entry."""
-    return _reduce(jnp.min, jnp.minimum, jnp.inf, tree)
+    return _reduce(jnp.min, jnp.min, jnp.inf, tree)
 
 
 def vdot(tree_x: ArrayTree, tree_y: ArrayTree) -> Array:
     """The inner product, which conjugates `tree_x`."""
-    return _reduce(lambda x, y: jnp.sum(x.conj() * y.reshape(x.shape)), jnp.add, 0, tree_x, tree_y)
+    return _reduce(lambda x, y: jnp.sum(x.conj() * y.reshape(x.shape)), jnp.sum, 0, tree_x, tree_y)
 
 
 def norm(
@@ -133,4 +134,4 @@ def allclose(
     a: ArrayTree, b: ArrayTree, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
     """Whether all entries of two trees are close, as `jnp.allclose` judges."""
-    return _reduce(lambda x, y: jnp.allclose(x, y, rtol, atol, equal_nan), jnp.logical_and, True, a, b)
+    return _reduce(lambda x, y: jnp.allclose(x, y, rtol, atol, equal_nan), jnp.all, True, a, b)

@@ -10,7 +10,7 @@ from gradx.core import norms, precision
 from gradx.core.context import Context, each
 from gradx.core.entry import floats, lenient_promotion
 from gradx.core.module import child, hyper, value_at
-from gradx.core.numerics import divide
+from gradx.core.numerics import add_up, divide
 from gradx.core.ranges import NONNEGATIVE, check_range
 from gradx.core.rule import At, Elementwise
 from gradx.core.stage import Stage
@@ -155,7 +155,7 @@ def skip_not_finite(
 ) -> tuple[Array, dict[str, Array]]:
     """For `MultiSteps`: skip a gradient that holds a NaN or an infinity."""
     counts = [jnp.sum(~jnp.isfinite(leaf), dtype=jnp.int32) for leaf in jax.tree.leaves(updates)]
-    total = sum(counts, zero_count())
+    total = add_up(counts).astype(jnp.int32)
     return total > 0, {"should_skip": total > 0, "num_not_finite": total}
 
 

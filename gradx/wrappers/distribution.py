@@ -29,6 +29,8 @@ class shard_state(Stage):
     mesh: Mesh
     axis_name: str
 
+    sees_only_entries = False  # Slots are divided by their shapes.
+
     def validate(self) -> None:
         check_choice(self.axis_name, self.mesh.axis_names, "shard_state: axis_name")
         self.assign(tx=as_stage(self.tx))

@@ -41,6 +41,7 @@ class partition(Stage):
 
     may_keep_nothing = True  # Each group checks its own state.
     ignores_layout = True
+    selects_leaves = True
 
     def __init__(
         self,

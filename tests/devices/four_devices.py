@@ -220,6 +220,6 @@ def test_a_checkpoint_moves_to_a_mesh_of_another_shape(tmp_path):
 
 def test_the_example(monkeypatch):
     monkeypatch.setattr("sys.argv", ["several_devices.py"])
-    names = runpy.run_path(Path(__file__).parents[2] / "examples" / "several_devices.py")
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "several_devices.py"))
     assert names["share"] == 0.25
     assert names["run"].losses[-1] < 0.05 and names["result"].best.score < 0.05

@@ -8,10 +8,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.parametrize(("name", "bound"), [("flax_nnx", 0.05), ("equinox_mlp", 0.005)])
 def test_the_model_learns_a_sine(name, bound):
-    assert runpy.run_path(EXAMPLES / f"{name}.py")["loss"] < bound
+    assert runpy.run_path(str(EXAMPLES / f"{name}.py"))["loss"] < bound
 
 
 def test_a_learned_schedule_decays_and_beats_the_best_constant():
-    result = runpy.run_path(EXAMPLES / "learned_schedule.py")
+    result = runpy.run_path(str(EXAMPLES / "learned_schedule.py"))
     assert result["after"] < 0.8 * result["before"]
     assert result["learned"][-1] < result["learned"][0]

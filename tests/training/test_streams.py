@@ -1,6 +1,9 @@
 import itertools
 import threading
 
+import chex
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -79,3 +82,42 @@ def test_columns_as_people_hold_them():
     expected = fit(DATA, 5).params
     for data in ([x, y], (pd.DataFrame(x), pd.Series(y)), (x.astype(">f8"), y.astype(float))):
         assert_same(fit(data, 5).params, expected)
+
+
+@pytest.mark.parametrize(
+    ("tx", "packs"),
+    [
+        (
+            gradx.MultiSteps(gradx.averaged(gradx.chain(gradx.clip_by_global_norm(1), gradx.adamw(0.01))), 2),
+            True,
+        ),
+        (gradx.apply_if_finite(gradx.adamw(0.01, weight_decay=1, mask="float32/1*"), 2), False),
+        (gradx.partition({"all": gradx.adam(0.01)}, gradx.by_path({"*32*": "all"}, default="all")), False),
+        (gradx.lamb(0.01), False),
+    ],
+)
+def test_many_small_leaves_give_the_same_params_and_state_as_a_plain_loop(tx, packs):
+    def make(dtype):
+        return [jnp.full((index % 3,) * (index % 2 + 1), index + 1, dtype) for index in range(12)]
+
+    params = {
+        "float32": make("float32"),
+        "bfloat16": make("bfloat16"),
+        "large": jnp.ones(5000),
+        "count": jnp.int32(3),
+    }
+
+    def bowl(params, batch):
+        return sum(jnp.sum((leaf.astype(float) - batch) ** 2) for leaf in jax.tree.leaves(params))
+
+    @jax.jit
+    def step(params, state, batch):
+        updates, state = tx.update(jax.grad(bowl, allow_int=True)(params, batch), state, params)
+        return gradx.apply_updates(params, updates), state
+
+    batches, expected = list(np.float32(np.arange(9))), (params, tx.init(params))
+    for batch in batches:
+        expected = step(*expected, batch)
+    run = gradx.fit(bowl, params, tx, iter(batches))
+    chex.assert_trees_all_close((run.params, run.state.opt_state), expected, rtol=1e-4, atol=1e-6)
+    assert tx.sees_only_entries == packs

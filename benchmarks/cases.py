@@ -1,0 +1,99 @@
+"""The optimizers and wrappers to time, each as a function from the library to the transformation."""
+
+import jax
+import optax
+
+import gradx
+
+RATE = 1e-3
+CYCLE = 8
+
+
+def is_matrix(params):
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+
+def is_even(step):
+    return step % 2 == 0
+
+
+def named(name):
+    return lambda lib, rate=RATE: getattr(lib, name)(rate)
+
+
+def clipped(lib, rate=RATE):
+    return lib.chain(lib.clip_by_global_norm(1.0), lib.adamw(rate))
+
+
+def groups(lib):
+    def labels(params):
+        return jax.tree.map(lambda flag: "matrix" if flag else "other", is_matrix(params))
+
+    return lib.partition({"matrix": lib.adamw(RATE), "other": lib.sgd(RATE, 0.9)}, labels)
+
+
+def frozen(lib):
+    if lib is gradx:
+        return gradx.frozen(gradx.adamw(RATE), ["*bias", "*scale"])
+    return optax.partition({True: optax.adamw(RATE), False: optax.set_to_zero()}, is_matrix)
+
+
+def averaged(lib):
+    if lib is gradx:
+        return gradx.averaged(gradx.adamw(RATE))
+
+    def update(updates, average, params):
+        return updates, optax.incremental_update(optax.apply_updates(params, updates), average, 1e-3)
+
+    return optax.chain(optax.adamw(RATE), optax.GradientTransformation(optax.tree.zeros_like, update))
+
+
+def with_norms(lib):
+    if lib is gradx:
+        return gradx.with_norms(clipped(lib))
+    return optax.chain(
+        optax.snapshot("grad", optax.tree.norm), clipped(lib), optax.snapshot("update", optax.tree.norm)
+    )
+
+
+HEADLINE = {
+    "sgd, Nesterov": lambda lib, rate=RATE: lib.sgd(rate, 0.9, nesterov=True),
+    "adamw": named("adamw"),
+    "clip + adamw": clipped,
+    "lion": named("lion"),
+    "lamb": named("lamb"),
+    "adafactor": named("adafactor"),
+    "apply_if_finite": lambda lib, rate=RATE: lib.apply_if_finite(lib.adamw(rate), 5),
+    "MultiSteps": lambda lib, rate=RATE: lib.MultiSteps(lib.adamw(rate), CYCLE),
+}
+CASES = (
+    HEADLINE
+    | {name: named(name) for name in gradx.optimizers.__all__ if name not in HEADLINE}
+    | {
+        "conditionally_mask": lambda lib: lib.conditionally_mask(lib.adamw(RATE), is_even),
+        "conditionally_transform": lambda lib: lib.chain(
+            lib.conditionally_transform(lib.ema(0.9), is_even), lib.sgd(RATE)
+        ),
+        "inject_hyperparams": lambda lib: lib.inject_hyperparams(lib.adamw)(RATE),
+        "lookahead": lambda lib: lib.lookahead(lib.adamw(RATE), 4, 0.5),
+        "masked": lambda lib: lib.adamw(RATE, mask=is_matrix),
+        "partition": groups,
+        "frozen": frozen,
+        "averaged": averaged,
+        "with_norms": with_norms,
+        "named_chain": lambda lib: lib.named_chain(("clip", lib.clip(1.0)), ("adamw", lib.adamw(RATE))),
+        "apply_every": lambda lib: lib.chain(lib.apply_every(4), lib.sgd(RATE)),
+        "adaptive_grad_clip": lambda lib: lib.chain(lib.adaptive_grad_clip(0.01), lib.sgd(RATE)),
+        "zero_nans": lambda lib: lib.chain(lib.zero_nans(), lib.sgd(RATE)),
+    }
+)
+# These act on some calls only, so each is timed over a whole cycle.
+CYCLES = {
+    "MultiSteps": CYCLE,
+    "lookahead": 4,
+    "apply_every": 4,
+    "conditionally_mask": 2,
+    "conditionally_transform": 2,
+}
+# Optax's formula is wrong for these, so the two libraries' numbers differ by design.
+CORRECTED = {"adan", "rprop"}

@@ -1,0 +1,19 @@
+"""What importing each library adds to `import jax`."""
+
+import subprocess
+import sys
+
+from benchmarks import timing
+
+PROGRAM = "import time, jax; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+
+
+def main():
+    timing.header("Importing, after jax", "library", "median of 7, ms")
+    for name in ("optax", "gradx"):
+        command = [sys.executable, "-c", PROGRAM.format(name)]
+        timing.row(name, timing.milliseconds([float(subprocess.check_output(command)) for _ in range(7)]))
+
+
+if __name__ == "__main__":
+    main()
