@@ -1,7 +1,9 @@
 """What importing each library adds to `import jax`."""
 
+import compileall
 import subprocess
 import sys
+from pathlib import Path
 
 from benchmarks import timing
 
@@ -9,6 +11,8 @@ PROGRAM = "import time, jax; start = time.perf_counter(); import {}; print(time.
 
 
 def main():
+    # As `pip install` does, which an editable install leaves to the first import.
+    compileall.compile_dir(Path(__file__).parents[1] / "gradx", quiet=1)
     timing.header("Importing, after jax", "library", "median of 7, ms")
     for name in ("optax", "gradx"):
         command = [sys.executable, "-c", PROGRAM.format(name)]

@@ -19,7 +19,7 @@ from gradx.core.types import Array, Leaves
 
 # Leaves of this many entries cost more in memory traffic than in calls.
 LARGE = 2**14
-_FEWEST_LEAVES = 4
+_FEWEST_LEAVES = 8
 _MOST_ENTRIES = 2**17
 
 

@@ -10,7 +10,7 @@ import gradx
 from tests.helpers import assert_close, random_tree, scan
 
 SHAPES = {
-    f"{name}{index}": shape for name, shape in {"w": (3, 4), "b": (4,), "s": ()}.items() for index in range(5)
+    f"{name}{index}": shape for name, shape in {"w": (3, 4), "b": (4,), "s": ()}.items() for index in range(8)
 }
 
 
