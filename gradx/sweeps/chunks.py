@@ -6,6 +6,8 @@ sized to memory instead. Its shape never changes, so a short chunk is padded and
 """
 
 import enum
+import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -13,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
@@ -51,12 +54,12 @@ class Chunk:
     def vectorize(
         self, fn: Callable[..., Any], takes: Sequence[Per], gives: Sequence[Per]
     ) -> Callable[..., Any]:
-        """Turns a function of one trial into a function of one device's part of the chunk."""
+        """Turns a function of one trial into one of a device's part of the chunk, less its axes of length 1."""
         for axis, size in ((1, self.points_per_device), (0, self.seeds)):
             in_axes, out_axes = (
                 tuple(0 if per.value[axis] else None for per in side) for side in (takes, gives)
             )
-            fn = _vmap(fn, size, in_axes, out_axes)
+            fn = jax.vmap(fn, in_axes, out_axes, axis_size=size) if size > 1 else fn
         return fn
 
     def sharding(self, per: Per) -> jax.sharding.Sharding:
@@ -67,6 +70,7 @@ class Chunk:
     def trace(self, fn: Callable[..., Any], *arguments: tuple[Per, Any]) -> Any:
         """Traces a vectorized function, whose results vary by trial, given the shapes for one trial."""
         takes = [per for per, _ in arguments]
+        fn = self._with_unit_axes(fn, takes)
         if len(self.devices) > 1:
             specs = tuple(map(_spec, takes))
             fn = jax.shard_map(
@@ -87,6 +91,21 @@ class Chunk:
         whole.__name__ = fn.__name__  # For profiles and logs.
         return self.trace(whole, *arguments)
 
+    def _with_unit_axes(self, fn: Callable[..., Any], takes: Sequence[Per]) -> Callable[..., Any]:
+        """Axes of length 1 come off once, outside any loop. Inside one, XLA would copy the state at each step."""
+
+        def axes(per: Per) -> tuple[int, ...]:
+            sizes = itertools.compress((self.seeds, self.points_per_device), per.value)
+            return tuple(axis for axis, size in enumerate(sizes) if size == 1)
+
+        @functools.wraps(fn)
+        def whole(*trees: Any) -> Any:
+            pairs = zip(trees, map(axes, takes), strict=True)
+            results = fn(*(jax.tree.map(functools.partial(jnp.squeeze, axis=a), tree) for tree, a in pairs))
+            return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, axes(Per.TRIAL)), results)
+
+        return whole
+
     def _mesh(self) -> Mesh:
         return Mesh(np.array(self.devices), ("gradx_points",), axis_types=(jax.sharding.AxisType.Auto,))
 
@@ -100,24 +119,6 @@ class Chunk:
 def _spec(per: Per) -> PartitionSpec:
     by_seed, by_point = per.value
     return PartitionSpec(*[None] * by_seed, "gradx_points") if by_point else PartitionSpec()
-
-
-def _vmap(fn: Callable[..., Any], size: int, in_axes: tuple, out_axes: tuple) -> Callable[..., Any]:
-    if size > 1:
-        return jax.vmap(fn, in_axes, out_axes, axis_size=size)
-
-    def on_mapped(change: Callable[[Any], Any], trees: tuple, axes: tuple) -> tuple:
-        return tuple(
-            tree if axis is None else jax.tree.map(change, tree)
-            for tree, axis in zip(trees, axes, strict=True)
-        )
-
-    # A lone trial needs no vmap, traces faster without one, and keeps its conds lazy.
-    def alone(*arguments: Any) -> tuple:
-        results = fn(*on_mapped(lambda leaf: jax.lax.squeeze(leaf, (0,)), arguments, in_axes))
-        return on_mapped(lambda leaf: jax.lax.expand_dims(leaf, (0,)), results, out_axes)
-
-    return alone
 
 
 @dataclass(frozen=True)

@@ -141,10 +141,10 @@ class Program:
                 return own, shared, curves
 
             own, shared = split(leaves)
-            loop = own, {i: leaf[0, 0] for i, leaf in shared.items()}, jnp.moveaxis(curves, 2, 0)
+            loop = own, {i: leaf.ravel()[0] for i, leaf in shared.items()}, jnp.moveaxis(curves, -1, 0)
             own, shared, curves = jax.lax.fori_loop(first, stop, body, loop)
             shared = {i: jnp.broadcast_to(leaf, curves.shape[1:]) for i, leaf in shared.items()}
-            return join(own, shared), jnp.moveaxis(curves, 0, 2)
+            return join(own, shared), jnp.moveaxis(curves, 0, -1)
 
         values, words = (Per.POINT, trial.values), (Per.SEED, study.seeds.shape)
         table = trial.batch_size and jax.ShapeDtypeStruct((self._window, trial.batch_size), np.int32)
