@@ -23,14 +23,17 @@ _FEWEST_LEAVES = 8
 _MOST_ENTRIES = 2**17
 
 
+def is_small(leaf: Array) -> bool:
+    """Whether to reshape and join `leaf` freely. On a mesh, that would move it between devices."""
+    return 0 < leaf.size < LARGE and jax.typeof(leaf).sharding.mesh.size <= 1
+
+
 def groups(leaves: Leaves, kind: Callable[[int], Hashable]) -> list[list[int]]:
     """The positions of all leaves that are not `None`, with small ones of the same `kind` together."""
     alike, result = collections.defaultdict(list), []
     for index, leaf in enumerate(leaves):
         if leaf is not None:
-            # On a mesh, joining leaves would move them between devices.
-            joins = 0 < leaf.size < LARGE and jax.typeof(leaf).sharding.mesh.size <= 1
-            alike[(leaf.dtype, kind(index)) if joins else index].append(index)
+            alike[(leaf.dtype, kind(index)) if is_small(leaf) else index].append(index)
     for members in alike.values():
         parts = math.ceil(sum(leaves[index].size for index in members) / _MOST_ENTRIES)
         length = math.ceil(len(members) / max(parts, 1)) if len(members) >= _FEWEST_LEAVES else 1

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core.context import Context, each
+from gradx.core.grouping import joined
 from gradx.core.module import hyper
 from gradx.core.norms import global_norm
 from gradx.core.numerics import divide
@@ -117,7 +118,8 @@ class scale_by_lbfgs(Stage):
 
         def remember() -> tuple[History, Array]:
             s, y = each(jnp.subtract, params, last_params), each(jnp.subtract, grad, last_grad)
-            own = [row_products(each(lambda x: x[None], side), y, dtype) for side in (s, y)]
+            sides = joined(s), joined(y)
+            own = [row_products([part[None] for part in side], sides[1], dtype) for side in sides]
             return old.pushed(s, y), jnp.concatenate(own)
 
         def begin() -> tuple[History, Array]:
@@ -133,6 +135,8 @@ class scale_by_lbfgs(Stage):
             informed = started & jnp.isfinite(own).all()
             scale = jax.lax.cond(informed, lambda: history.scale(1), lambda: _unit_step(grad).astype(dtype))
         result = each(lambda leaf, _: leaf, history.solve(grad, products, scale), updates)
+        # The condition always holds. It makes XLA wait until the old values are read, and not copy them first.
+        params, grad = (each(lambda x: jnp.where(history.newest >= 0, x, 0), side) for side in (params, grad))
         trees = map(ctx.layout.write, slots[:4], (params, grad, history.steps, history.changes))
         return result, LbfgsState._make(
             (*trees, *history[2:], jnp.where(jnp.isfinite(products), products, 0))

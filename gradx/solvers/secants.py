@@ -5,11 +5,13 @@ inner products, so the two-loop recursion runs on a few scalars between two pass
 (Byrd, Nocedal and Schnabel, 1994).
 """
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
+from gradx.core.grouping import is_small
 from gradx.core.numerics import add_up, divide
 from gradx.core.types import Array
 from gradx.solvers.vectors import dot
@@ -42,10 +44,7 @@ def _finite(values: Array) -> Array:
 
 @jax.jit
 def _row_products(rows: Array, leaf: Array) -> Array:
-    axes = (tuple(range(1, rows.ndim)), tuple(range(leaf.ndim))), ((), ())
-    sharding = jax.typeof(leaf).sharding
-    whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
-    return jax.lax.dot_general(rows, leaf.conj(), axes, jax.lax.Precision.HIGHEST, out_sharding=whole).real
+    return jnp.sum((rows * leaf.conj()).real, tuple(range(1, rows.ndim)))
 
 
 def row_products(rows: Any, vector: Any, dtype: Any) -> Array:
@@ -59,16 +58,20 @@ def _put(rows: Array, new: Array, row: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(rows, new, row, 0, allow_negative_indices=False)
 
 
+def _mix(weights: Array, rows: Array) -> Array:
+    """The weighted sum of the rows, in the form that is quickest on a CPU for their size."""
+    if is_small(rows[0]):  # The fewest instructions to compile.
+        return jnp.sum(weights[:, None] * rows.reshape(len(rows), -1), 0).reshape(rows.shape[1:])
+    if len(rows) > 32:
+        return jnp.tensordot(weights, rows, 1, precision=jax.lax.Precision.HIGHEST)
+    # One parallel loop, which needs no temporary.
+    return functools.reduce(jnp.add, (weights[row] * rows[row] for row in range(len(rows))))
+
+
 @jax.jit
 def _combine(leaf: Array, steps: Array, changes: Array, weights: tuple[Array, Array, Array]) -> Array:
     scale, alpha, beta = (jnp.asarray(weight, leaf.real.dtype) for weight in weights)
-    if len(steps) > 32:
-        alpha, beta = (weight.reshape(-1, *[1] * leaf.ndim) for weight in (alpha, beta))
-        return scale * (leaf - jnp.sum(alpha * changes, 0)) + jnp.sum(beta * steps, 0)
-    # Summed row by row, this is one parallel loop, and twice as fast on a CPU as a product with a matrix.
-    for row in range(len(steps)):
-        leaf = leaf - alpha[row] * changes[row]
-    return sum((beta[row] * steps[row] for row in range(len(steps))), scale * leaf)
+    return scale * (leaf - _mix(alpha, changes)) + _mix(beta, steps)
 
 
 class History(NamedTuple):
@@ -97,7 +100,9 @@ class History(NamedTuple):
 
     def products(self, vector: Any) -> Array:
         """Each step, and then each change, times `vector`: one pass over the history."""
-        both = [row_products(rows, vector, self.step_change.dtype) for rows in (self.steps, self.changes)]
+        # If both sums read one array, XLA would write it out once for each row.
+        dtype, negated = self.step_change.dtype, jax.tree.map(jnp.negative, vector)
+        both = [row_products(self.steps, vector, dtype), -row_products(self.changes, negated, dtype)]
         return jnp.broadcast_to(jnp.stack(both), (2, len(self.step_change)))
 
     def linked(self, products: Array) -> Self:

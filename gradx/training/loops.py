@@ -52,10 +52,15 @@ class _Programs:
     def __init__(self, objective: Objective, placement: Placement) -> None:
         self._placement, self._packing = placement, objective.packing
         self.step = jax.jit(objective.step)
-        self.step_in_place = jax.jit(objective.step, donate_argnums=0)
+        self.step_in_place = jax.jit(self._counted_step, donate_argnums=(0, 1), static_argnums=2)
         self.loop = jax.jit(self.train, static_argnames="window")
         self.pack = jax.jit(self._packing.pack_carry) if self._packing.groups else lambda carry, _: carry
         self.unpack = jax.jit(self._packing.unpack_carry) if self._packing.groups else lambda carry, _: carry
+
+    def _counted_step(self, carry: Carry, index: Array, structure: Any, constants: Any, batch: Any) -> tuple:
+        """The optimizer comes flattened and the index stays on the device, which makes each call quicker."""
+        tx, key = structure.unflatten(constants)
+        return index + 1, *self.step(carry, tx, batch, key, index)
 
     def record(self, carry: Carry, tx: Any, batch: Any, key: Array) -> Any:
         return self.step.eval_shape(jax.eval_shape(self.pack, carry, tx), tx, batch, key, np.int32(0))[1:]
@@ -146,7 +151,7 @@ class StreamLoop:
         self, objective: Objective, placement: Placement, tx: Any, key: Array, batches: Prefetcher
     ) -> None:
         self._programs, self._key, self._batches = _programs(objective, placement), key, batches
-        self._tx = placement.put(tx)
+        self._tx, self._put = placement.put(tx), placement.put
         self._start: int | None = None
         self._held: list[Any] = []
 
@@ -170,11 +175,12 @@ class StreamLoop:
             yield batch
 
     def advance(self, carry: Carry, start: int, stop: int) -> Stretch | None:
-        records, step = [], self._programs.step_in_place
-        for index, batch in enumerate(itertools.islice(self._from(start), stop - start), start):
-            if index == start:
+        records, step, index = [], self._programs.step_in_place, self._put(np.int32(start))
+        constants, structure = jax.tree.flatten((self._tx, self._key))
+        for batch in itertools.islice(self._from(start), stop - start):
+            if not records:
                 carry = jax.device_put(self._programs.pack(carry, self._tx), may_alias=False)
-            carry, *record = step(carry, self._tx, batch, self._key, np.int32(index))
+            index, carry, *record = step(carry, index, structure, constants, batch)
             records.append(record)
         if not records:
             return None
