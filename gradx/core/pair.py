@@ -28,6 +28,12 @@ class GradientTransformation:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.init, self.update))
 
+    def _replace(self, **functions: Any) -> "GradientTransformation":
+        """A pair with `init` or `update` changed, as scripts make from Optax's NamedTuple."""
+        takes_extra = isinstance(self, GradientTransformationExtraArgs)
+        kind = GradientTransformationExtraArgs if takes_extra else GradientTransformation
+        return kind(**{"init": self.init, "update": self.update} | functions)
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
 

@@ -80,6 +80,10 @@ class _Injected(Stage):
     def handles_shards(self) -> bool:
         return all(stage.handles_shards for stage in self._initial.descendants())
 
+    @property
+    def selects_leaves(self) -> bool:  # type: ignore[override]
+        return not self._initial.sees_only_entries
+
     def marks(self, ctx: Context) -> list[Marks]:
         return self._initial.pipeline.marks(ctx)
 

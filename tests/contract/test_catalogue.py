@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import gradx
 from gradx.testing import check_transformation
@@ -90,6 +91,18 @@ def test_other_values_share_the_compilation(entry):
     assert list(map(jax.typeof, jax.tree.leaves(first))) == list(map(jax.typeof, jax.tree.leaves(second)))
     assert first == entry.build() and hash(first) == hash(entry.build())
     assert (first != second) == any(changed.values())
+
+
+FLATTENABLE = [entry for entry in CATALOGUE if entry.build().sees_only_entries]
+
+
+@pytest.mark.parametrize("entry", FLATTENABLE, ids=lambda entry: entry.name)
+def test_what_the_drivers_pack_gives_the_same_on_one_vector(entry):
+    vector, _ = ravel_pytree(PARAMS)
+    on_tree, on_vector = jax.jit(lambda *both: [train(entry, entry.arguments, x) for x in both])(
+        PARAMS, vector
+    )
+    np.testing.assert_allclose(ravel_pytree(on_tree)[0], on_vector, rtol=1e-5, atol=1e-6)
 
 
 def public_transformations():

@@ -93,7 +93,9 @@ def test_columns_as_people_hold_them():
         ),
         (gradx.apply_if_finite(gradx.adamw(0.01, weight_decay=1, mask="float32/1*"), 2), False),
         (gradx.partition({"all": gradx.adam(0.01)}, gradx.by_path({"*32*": "all"}, default="all")), False),
-        (gradx.lamb(0.01), False),
+        (gradx.inject_hyperparams(gradx.adamw)(0.01), True),
+        (gradx.inject_hyperparams(gradx.adamw)(0.01, weight_decay=1.0, mask="float32/1*"), False),
+        (gradx.inject_hyperparams(gradx.lamb)(0.01), False),
     ],
 )
 def test_many_small_leaves_give_the_same_params_and_state_as_a_plain_loop(tx, packs):
