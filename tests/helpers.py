@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import gradx
 
@@ -36,6 +37,11 @@ def updates_for(tx, grads, dtype=jnp.float32, grad_dtype=None, **extra):
     return np.asarray(scan(tx, jnp.ones(grads.shape[1:], dtype), grads, **extra)[2]).astype(
         complex if grads.dtype.kind == "c" else float
     )
+
+
+def import_nnx():
+    """NNX uses private parts of JAX, so it may not import on the newest. CI's oldest set always runs these tests."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-6):

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from gradx.sweeps.memory import Footprint, device_memory, host_memory, require_memory
 from gradx.training.arguments import optional_whole
@@ -64,7 +64,7 @@ class Chunk:
 
     def sharding(self, per: Per) -> jax.sharding.Sharding:
         if len(self.devices) == 1:
-            return SingleDeviceSharding(self.devices[0])
+            return make_single_device_sharding(self.devices[0])
         return NamedSharding(self._mesh(), _spec(per))
 
     def trace(self, fn: Callable[..., Any], *arguments: tuple[Per, Any]) -> Any:

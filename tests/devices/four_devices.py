@@ -83,7 +83,9 @@ def test_catalogue(entry, mode):
         return
     end = three_steps(step, params, first, grads)
     assert_same_shardings(end, (params, first))
-    assert_close(end[0], three_steps(step, *jax.device_put((PARAMS, tx.init(PARAMS), GRADS)))[0], 1e-3, 1e-4)
+    alone = three_steps(step, *jax.device_put((PARAMS, tx.init(PARAMS), GRADS)))[0]
+    # Eigenvectors of nearby eigenvalues amplify the rounding of a sum taken in another order.
+    assert_close(end[0], alone, 1e-3, 1e-3 if entry.name == "soap" else 1e-4)
 
 
 SOME = [

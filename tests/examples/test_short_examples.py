@@ -3,11 +3,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import import_nnx
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(("name", "bound"), [("flax_nnx", 0.05), ("equinox_mlp", 0.005)])
 def test_the_model_learns_a_sine(name, bound):
+    if "nnx" in name:
+        import_nnx()
     assert runpy.run_path(str(EXAMPLES / f"{name}.py"))["loss"] < bound
 
 

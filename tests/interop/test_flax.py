@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
+from flax import serialization
 from flax.training.train_state import TrainState
 
 import gradx
-from tests.helpers import assert_close
+from tests.helpers import assert_close, import_nnx
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 KERNEL_AXES = ("rows", "columns")
@@ -59,6 +59,7 @@ def test_linen_boxes_survive_and_factored_slots_keep_their_axes():
 
 
 def train_nnx(tx, **options):
+    nnx = import_nnx()
     model = nnx.Linear(4, 3, rngs=nnx.Rngs(0), **options)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
@@ -73,11 +74,13 @@ def train_nnx(tx, **options):
 
 @pytest.mark.parametrize("mask", ["kernel", is_matrix])
 def test_nnx_trains_as_with_optax(mask):
+    nnx = import_nnx()
     ours, theirs = (nnx.state(train_nnx(tx)[0]) for tx in (recipe(gradx, mask), recipe(optax, is_matrix)))
     assert_close(ours, theirs)
 
 
 def test_nnx_with_groups_injection_and_16_bit_params():
+    nnx = import_nnx()
     groups = {
         "train": gradx.inject_hyperparams(gradx.sgd)(jnp.float32(0.01), 0.9),
         "hold": gradx.set_to_zero(),
@@ -93,6 +96,7 @@ def test_nnx_with_groups_injection_and_16_bit_params():
 
 
 def test_nnx_factored_slots_keep_their_axes():
+    nnx = import_nnx()
     params = nnx.State(
         {"kernel": nnx.Param(jnp.ones((4, 6)), out_sharding=KERNEL_AXES, eager_sharding=False)}
     )

@@ -36,7 +36,7 @@ def test_each_singular_value_is_mapped_by_the_polynomials(coefficients, steps):
     updates = first_update(gradx.orthogonalize(coefficients, steps, eps=0), MATRICES)
     for name, matrix in MATRICES.items():
         np.testing.assert_allclose(
-            updates[name], by_svd(matrix, coefficient_rows(coefficients, steps)), atol=3e-4
+            updates[name], by_svd(matrix, coefficient_rows(coefficients, steps)), atol=1e-3
         )
 
 

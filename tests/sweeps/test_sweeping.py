@@ -175,7 +175,10 @@ def test_a_workers_exception_reaches_the_caller(monkeypatch):
     assert not [thread for thread in threading.enumerate() if "gradx" in thread.name]
 
 
-def test_ctrl_c_leaves_the_finished_trials(monkeypatch):
+def test_ctrl_c_leaves_the_finished_trials(monkeypatch, request):
+    # A shell tells the jobs that it starts in the background to ignore this signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     expected, run = exhaustive(), Program.run
 
     def interrupted(self, job, stop, space, states, curves, halt, advanced):
