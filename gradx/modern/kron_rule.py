@@ -1,11 +1,13 @@
 """PSGD Kron: fit one triangular factor for each side, by gradient descent, until they whiten the input."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from gradx.core import lapack
 from gradx.core.module import BaseSchedule, child, hyper
 from gradx.core.numerics import abs_square, divide, safe_increment, sqrt
 from gradx.core.precision import real_like
@@ -110,7 +112,8 @@ class scale_by_kron(MatrixRule):
 def _solve_adjoint(factor: Array, x: Array, side: int) -> Array:
     if factor.ndim == 2:
         return along(1 / factor, x, side)
-    return jax.lax.linalg.triangular_solve(factor.conj(), x, left_side=side == 1, transpose_a=side == 1)
+    solve = functools.partial(jax.lax.linalg.triangular_solve, left_side=side == 1, transpose_a=side == 1)
+    return lapack.in_small_batches(solve)(factor.conj(), x)
 
 
 def _descent(factor: Array, signal: Array, probe: Array, side: int) -> Array:

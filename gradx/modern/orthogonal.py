@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradx.core import lapack
 from gradx.core.module import decay, hyper
 from gradx.core.numerics import abs_square, divide, ema, sqrt
 from gradx.core.precision import real_like, slot_like
@@ -146,7 +147,7 @@ class orthogonalize(MatrixRule):
             return norm + self.eps
         unit = divide(x, norm)
         if self.preconditioning == "spectral":
-            return norm * jnp.linalg.norm(unit, 2, (1, 2), keepdims=True) + self.eps
+            return norm * lapack.singular_values(unit)[:, :1, None] + self.eps
         square = gram(unit, side)
         bound = (
             size(square)

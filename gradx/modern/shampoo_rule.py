@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradx.core import lapack
 from gradx.core.context import Context
 from gradx.core.module import decay, hyper
 from gradx.core.numerics import Decay, debiased, divide, ema
@@ -117,7 +118,7 @@ def _inverse_root(factor: Array, floor: Array) -> Array:
 
 @jax.custom_jvp
 def _unit_inverse_root(factor: Array, floor: Array) -> Array:
-    values, vectors = jnp.linalg.eigh(factor)
+    values, vectors = lapack.eigh(factor)
     return gram(along(jnp.maximum(values, floor) ** -0.125, vectors, 2), 1)
 
 
@@ -127,7 +128,7 @@ def _unit_inverse_root_jvp(
 ) -> tuple[Array, Array]:
     """Daleckii and Krein's formula, which unlike the derivative of `eigh` holds where eigenvalues repeat."""
     factor, floor = primals
-    values, vectors = jnp.linalg.eigh(factor)
+    values, vectors = lapack.eigh(factor)
     raised = jnp.maximum(values, floor)
     (r, s), (e, f), (c, d) = ((x[:, :, None], x[:, None, :]) for x in (raised**-0.25, values, raised))
     # (r - s) / (c - d), without the subtractions.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradx.core import lapack
 from gradx.core.module import decay, hyper
 from gradx.core.numerics import divide, ema, gathered_mass, sqrt
 from gradx.core.precision import real_like
@@ -100,12 +101,12 @@ def _eigenbasis(factor: Array) -> Array:
     One gradient leaves the longer side a null space, whose basis would be rounding noise, and so differ from
     device to device. There, the basis is the one that diagonalises a fixed ramp.
     """
-    values, vectors = jnp.linalg.eigh(_unit(factor))
+    values, vectors = lapack.eigh(_unit(factor))
     null = values < 8 * jnp.finfo(values.dtype).eps
     ramp = jnp.linspace(0, 1, values.shape[1], dtype=values.dtype)
     within = gram(vectors.conj() * null[:, None] * jnp.sqrt(ramp)[:, None], 2)
     apart = jax.vmap(jnp.diag)(jnp.where(null, 0, 2 + ramp))
-    return jnp.matmul(vectors, jnp.linalg.eigh(within + apart)[1], precision=EXACT)[..., ::-1]
+    return jnp.matmul(vectors, lapack.eigh(within + apart)[1], precision=EXACT)[..., ::-1]
 
 
 def _decomposed(factors: Any, mu: Array, nu: Array, bases: Any) -> tuple[Array, Array, Any]:
@@ -120,5 +121,5 @@ def _refreshed(factors: Any, mu: Array, nu: Array, bases: Any) -> tuple[Array, A
             image = jnp.matmul(_unit(factor), basis, precision=EXACT)
             order = jnp.argsort(-jnp.sum(basis.conj() * image, 1).real)
             nu = jnp.take_along_axis(nu, jnp.expand_dims(order, 3 - side), side)
-            fresh[index] = jnp.linalg.qr(jnp.take_along_axis(image, order[:, None], 2))[0]
+            fresh[index] = lapack.orthonormal_basis(jnp.take_along_axis(image, order[:, None], 2))
     return both_sides(fresh, both_sides(bases, mu), adjoint=True), nu, tuple(fresh)

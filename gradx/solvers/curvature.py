@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradx.core import lapack
 from gradx.core.numerics import divide
 from gradx.core.types import Array
 from gradx.solvers.problem import Problem, Sample, largest
@@ -45,7 +46,7 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     if len(matrix) == 1:
         return matrix[0], jnp.ones_like(matrix)
     if len(matrix) > 2:
-        return tuple(jnp.linalg.eigh(matrix))
+        return tuple(lapack.eigh(matrix))
     mean, gap, coupling = (matrix[0, 0] + matrix[1, 1]) / 2, (matrix[0, 0] - matrix[1, 1]) / 2, matrix[0, 1]
     spread = jnp.hypot(gap, coupling)
     # The larger eigenvalue's vector, in whichever of its two forms does not cancel.

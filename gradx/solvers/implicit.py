@@ -5,11 +5,13 @@ for the free variables, while a variable that a bound holds moves with that boun
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.sparse.linalg import cg
 
+from gradx.core import lapack
 from gradx.core.types import Array
 from gradx.solvers.curvature import DENSE_UP_TO, equilibrate, estimate_stiffness
 from gradx.solvers.problem import Problem
@@ -22,7 +24,8 @@ def _solve(problem: Problem, x: Array, free: Array, target: Array) -> Array:
     if x.size <= DENSE_UP_TO:
         hessian = jnp.where(free & free[:, None], problem.hessian(x), 0)
         scale = equilibrate(jax.lax.stop_gradient(hessian), 1)[0]
-        inverse = jnp.linalg.pinv(hessian / scale / scale[:, None], 4 * problem.eps, hermitian=True)
+        invert = functools.partial(jnp.linalg.pinv, rtol=4 * problem.eps, hermitian=True)
+        inverse = lapack.in_small_batches(invert)(hessian / scale / scale[:, None])
         return dot(inverse, target / scale) / scale
     fixed, point = jax.lax.stop_gradient((problem, x))
     scale = estimate_stiffness(lambda v: fixed.curvature(point, v), point)
