@@ -16,7 +16,9 @@ import jax.numpy as jnp
 from gradx.core.types import Array
 
 # jaxlib splits above 200,000 operations, and a decomposition counts as some tens of n³.
-_MOST_WORK = 200_000 // 32
+MOST_WORK = 200_000 // 32
+CAN_HANG = jax.__version_info__ < (0, 12, 2)
+"""Whether this JAX is older than the first that was seen not to."""
 
 
 def in_small_batches(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,7 +27,7 @@ def in_small_batches(function: Callable[..., Any]) -> Callable[..., Any]:
     @jax.custom_batching.custom_vmap
     def in_turn(*matrices: Array) -> Any:
         lead, longest = matrices[0].shape[:-2], max(max(x.shape[-2:]) for x in matrices)
-        count, most = math.prod(lead), max(1, _MOST_WORK // max(longest, 1) ** 3)
+        count, most = math.prod(lead), max(1, MOST_WORK // max(longest, 1) ** 3)
         if count <= most:
             return function(*matrices)
         rows = [x.reshape(count, *x.shape[-2:]) for x in matrices]

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
+from gradx.core import lapack
 from gradx.sweeps.memory import Footprint, device_memory, host_memory, require_memory
 from gradx.training.arguments import optional_whole
 
@@ -175,7 +176,16 @@ class Machine:
         # The footprint is an estimate, so half of the room stays free.
         workers = int(max(1, min(self.workers, room / 2 / trial)))
         most = int(max(1, min(2**20, room / 2 / (footprint.peak * workers * len(self.devices)))))
-        return replace(self, workers=workers), most
+        return replace(self, workers=workers)._without_deadlock(footprint, most)
+
+    def _without_deadlock(self, footprint: Footprint, most: int) -> tuple["Machine", int]:
+        """Keeps batches of decompositions small, or else to one thread. `core.lapack` says why."""
+        if not (lapack.CAN_HANG and footprint.lapack_work and self.devices[0].platform == "cpu"):
+            return self, most
+        lanes = self.chunk_size or 1
+        batch = lanes * footprint.lapack_work if lanes > 1 else footprint.lapack_batch_work
+        machine = replace(self, workers=1, spare_workers=0) if batch > lapack.MOST_WORK else self
+        return machine, min(most, max(1, lapack.MOST_WORK // footprint.lapack_work))
 
     def chunk(self, footprint: Footprint, most: int, seeds: int, rounds: Sequence[tuple[int, int]]) -> Chunk:
         """The quickest chunk of at most `most` trials a device, for `rounds` of (points, steps)."""

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gradx.sweeps.chunks import Chunk, Machine, Per
-from gradx.sweeps.memory import Footprint, intermediates
+from gradx.sweeps.memory import Footprint, decompositions, intermediates
 from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.programs import Job
 from gradx.sweeps.spaces import as_space
@@ -70,7 +70,9 @@ def map_trials(
         traced = trial.trace(values, keys.shape)
         layout, (stored, largest) = Layout(traced.out_info), intermediates(traced.jaxpr)
         hot = 1 + stored + largest
-        return _Traced(trial, values, layout, Footprint(hot, 2 * (hot + layout.bytes)))
+        return _Traced(
+            trial, values, layout, Footprint(hot, 2 * (hot + layout.bytes), *decompositions(traced.jaxpr))
+        )
 
     structures = find_structures(space, known_names("static", static, space), trace)
     layout = structures[0].traced.layout

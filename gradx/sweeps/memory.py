@@ -10,13 +10,39 @@ from typing import Any, NamedTuple
 
 # The compiler fuses most results away. These it has to store.
 _STORED = {"dot_general", "conv_general_dilated", "scan", "while", "sort", "fft"}
+_LAPACK = {
+    "cholesky",
+    "eig",
+    "eigh",
+    "hessenberg",
+    "lu",
+    "qr",
+    "schur",
+    "svd",
+    "triangular_solve",
+    "tridiagonal",
+}
 
 
 class Footprint(NamedTuple):
-    """The bytes of one trial: those that each step goes through, and those at its peak."""
+    """What one trial takes: the bytes that each step goes through, those at its peak, and its `decompositions`."""
 
     hot: int
     peak: int
+    lapack_work: int = 0
+    lapack_batch_work: int = 0
+
+
+def decompositions(*jaxprs: Any) -> tuple[int, int]:
+    """The work of the largest call of LAPACK, and of the largest on a batch, in the units of `core.lapack`."""
+    calls = [
+        (math.prod(shape[:-2]), max(shape[-2:]) ** 3)
+        for jaxpr in jaxprs
+        for equation in _equations(jaxpr, into_platform_code=False)  # `core.lapack` has made its own safe.
+        if equation.primitive.name in _LAPACK
+        for shape in (var.aval.shape for var in equation.invars if var.aval.ndim > 1)
+    ]
+    return max([0, *(n * work for n, work in calls)]), max([0, *(n * work for n, work in calls if n > 1)])
 
 
 def intermediates(jaxpr: Any) -> tuple[int, int]:
@@ -30,13 +56,15 @@ def intermediates(jaxpr: Any) -> tuple[int, int]:
     return stored, largest
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def _equations(jaxpr: Any, into_platform_code: bool = True) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
+        if equation.params.get("branches_platforms") and not into_platform_code:
+            continue
         for value in equation.params.values():
             for inner in value if isinstance(value, tuple) else (value,):
                 if hasattr(inner, "eqns"):
-                    yield from _equations(inner)
+                    yield from _equations(inner, into_platform_code)
 
 
 def host_memory() -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gradx.core import eval_params
-from gradx.sweeps.memory import Footprint, intermediates
+from gradx.sweeps.memory import Footprint, decompositions, intermediates
 from gradx.training.arguments import key_words
 from gradx.training.batches import Dataset
 from gradx.training.leaves import Layout, Static, as_arrays, split_model
@@ -124,11 +124,13 @@ class TracedTrial:
         ]
         self.weights_layout = Layout((self.carry.params, self.carry.model_state))
         self.strict = not survives_bad_steps(self.carry.opt_state)
-        stored, largest = intermediates(self.step.trace(self.carry, values, self.batch, key, index).jaxpr)
-        scoring = intermediates(self.score.trace(self.carry, values, self.scoring_batch, key).jaxpr)[1]
+        step = self.step.trace(self.carry, values, self.batch, key, index).jaxpr
+        score = self.score.trace(self.carry, values, self.scoring_batch, key).jaxpr
+        stored, largest = intermediates(step)
         hot = self.layout.bytes + stored + largest
         # A call's input and output both exist, and so does a copy on the host.
-        self.footprint = Footprint(hot, hot + 2 * self.layout.bytes + 3 * scoring + 8 * _CURVE_POINTS)
+        peak = hot + 2 * self.layout.bytes + 3 * intermediates(score)[1] + 8 * _CURVE_POINTS
+        self.footprint = Footprint(hot, peak, *decompositions(start.jaxpr, step, score))
 
     def _bind(self, fn: Any, names: tuple[str, ...], values: dict[str, Any]) -> Callable[..., Any]:
         return functools.partial(fn, **{name: (self._static | values)[name] for name in names})

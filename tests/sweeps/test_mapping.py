@@ -60,3 +60,24 @@ def test_errors_reach_the_caller():
         gradx.map_trials(lambda n: jnp.zeros(n), {"n": [1, 2]})
     with pytest.raises(ZeroDivisionError):
         gradx.map_trials(lambda a, b: 1 / 0, {"a": [1, 2], "b": [0.1, 0.2]})
+
+
+@pytest.mark.parametrize(("matrices", "chunk_size", "threads"), [(1, None, 3), (1, 4, 1), (4, None, 1)])
+def test_large_batches_of_decompositions_never_run_side_by_side(matrices, chunk_size, threads, monkeypatch):
+    def log_determinant(size):
+        return (
+            2 * jnp.log(jnp.linalg.cholesky(size * jnp.stack([jnp.eye(80)] * matrices))[0].diagonal()).sum()
+        )
+
+    seen, run_jobs = [], gradx.sweeps.mapping.run_jobs
+
+    def spy(work, jobs, workers, **options):
+        seen.append((jobs, workers))
+        run_jobs(work, jobs, 1, **options)
+
+    monkeypatch.setattr("gradx.core.lapack.CAN_HANG", True)
+    monkeypatch.setattr("gradx.sweeps.mapping.run_jobs", spy)
+    sizes = np.linspace(1, 2, 64)
+    found = gradx.map_trials(log_determinant, {"size": sizes}, chunk_size=chunk_size, workers=3)
+    np.testing.assert_allclose(found, 80 * np.log(sizes), atol=1e-3)
+    assert (len(seen[-1][0][0].points), seen[-1][1]) == (chunk_size or 1, threads)
