@@ -30,6 +30,9 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 import gradx
 from benchmarks import timing
 
+# Left out by default, for every solver: their evaluations take far longer than all the rest together.
+SLOW = ["DMN15102LS", "DMN15103LS"]
+
 
 def cutest_problems():
     """Name, function and start of each unconstrained problem of up to 100 variables."""
@@ -296,7 +299,7 @@ def main(arguments=()):
     parser.add_argument("--cache", metavar="FOLDER")
     parser.add_argument("--float32", action="store_true", help="for NIST's problems")
     parser.add_argument("--only", default="", help="a regular expression that picks solvers")
-    parser.add_argument("--skip", nargs="*", default=[], help="CUTEst problems to leave out")
+    parser.add_argument("--skip", nargs="*", default=SLOW, help="CUTEst problems to leave out")
     options = parser.parse_args(arguments)
     solvers = [label for label in SOLVERS if re.search(options.only, label)]
     jax.config.update("jax_enable_x64", not options.float32)

@@ -32,7 +32,7 @@ def interleave(contenders, repeats, *problem):
 
 
 def spread(values):
-    return f"{np.median(values):.2f} ({values.min():.2f}–{values.max():.2f})"
+    return f"{np.median(values):.2f} ({values.min():.2f}-{values.max():.2f})"
 
 
 def disagreement(results):
@@ -54,7 +54,14 @@ def halving(repeats, only):
             winner = result.get("winner")
             rank = ranks[np.nanargmin(result["scores"]) if winner is None else winner]
             gap = disagreement(results) if name == "exhaustive" else ""
-            row(task, name, spread(seconds[name]), spread(seconds["vmap"] / seconds[name]), rank, gap)
+            row(
+                task,
+                name,
+                f"{np.median(seconds[name]):.1f}",
+                spread(seconds["vmap"] / seconds[name]),
+                rank,
+                gap,
+            )
 
 
 def sizes(repeats, only):
@@ -62,13 +69,13 @@ def sizes(repeats, only):
     header("Exhaustive sweeps by size", *names)
     for task, trials, steps in SIZES[only]:
         seconds, results = interleave(["vmap", "exhaustive"], repeats, task, trials, steps)
-        times = [seconds["vmap"], seconds["exhaustive"], seconds["vmap"] / seconds["exhaustive"]]
         row(
             task,
             f"{results['vmap']['size']:,}",
             f"{trials:,}",
             steps,
-            *map(spread, times),
+            *(f"{np.median(times):.2f}" for times in seconds.values()),
+            spread(seconds["vmap"] / seconds["exhaustive"]),
             disagreement(results),
         )
 

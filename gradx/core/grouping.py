@@ -53,7 +53,7 @@ def map_stacked(function: Callable[..., Any], rows: Sequence[Any], count: Any) -
         return [function(*rows[0])]
     stacks, structure = jax.tree.flatten(jax.vmap(function)(*jax.tree.map(lambda *x: jnp.stack(x), *rows)))
     columns = [split(stack.ravel(), [stack.shape[1:]] * len(rows), count) for stack in stacks]
-    return list(map(structure.unflatten, zip(*columns, strict=True)))
+    return [jax.tree.unflatten(structure, row) for row in zip(*columns, strict=True)]
 
 
 def split(buffer: Any, shapes: Sequence[tuple[int, ...]], count: Any = None) -> Leaves:

@@ -175,7 +175,8 @@ class StreamLoop:
             yield batch
 
     def advance(self, carry: Carry, start: int, stop: int) -> Stretch | None:
-        records, step, index = [], self._programs.step_in_place, self._put(np.int32(start))
+        records: list[Any] = []
+        step, index = self._programs.step_in_place, self._put(np.int32(start))
         constants, structure = jax.tree.flatten((self._tx, self._key))
         for batch in itertools.islice(self._from(start), stop - start):
             if not records:
