@@ -7,6 +7,7 @@ import argparse
 import functools
 import sys
 import time
+import unicodedata
 from pathlib import Path
 
 import jax
@@ -53,7 +54,7 @@ def read_text(path=None):
         ) from None
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters, so it is UTF-16 or not text. Save it as UTF-8.")
-    return text
+    return unicodedata.normalize("NFC", text)  # Or an accent might count as a character of its own.
 
 
 def windows(text):

@@ -25,8 +25,8 @@ def test_the_default_text_and_every_optimizer_are_ready():
 
 @pytest.mark.parametrize(
     "saved",
-    [TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "\r"), "\ufeff" + TEXT],
-    ids=["crlf", "cr", "bom"],
+    [TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "\r"), "\ufeff" + TEXT, TEXT.replace("é", "e\u0301")],
+    ids=["crlf", "cr", "bom", "split accents"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(saved, tmp_path):
     (tmp_path / "text").write_bytes(saved.encode())
