@@ -34,7 +34,9 @@ def groups(lib):
 
 def frozen(lib):
     if lib is gradx:
-        return gradx.frozen(gradx.adamw(RATE), ["*bias", "*scale"])
+        return gradx.frozen(
+            gradx.adamw(RATE), lambda params: jax.tree.map(lambda leaf: leaf.ndim < 2, params)
+        )
     return optax.partition({True: optax.adamw(RATE), False: optax.set_to_zero()}, is_matrix)
 
 

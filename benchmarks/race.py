@@ -176,16 +176,15 @@ def steps_to_reach(target, lengths, losses):
     return float(np.exp(np.interp(target, np.take(losses, pair), np.log(np.take(lengths, pair)))))
 
 
-def step_seconds(task, results, steps=40):
+def step_seconds(task, results, steps=60):
     """The whole training step, model included, through `fit`. The cost of a call itself is taken off."""
     contenders = {}
     for method, result in results.items():
         tx = task.optimizer(method, **result["values"])
         for length in (10, 10 + steps):
             contenders[method, length] = lambda tx=tx, length=length: task.fit(tx, 1, length).params
-    times = {
-        name: statistics.median(x) for name, x in timing.interleaved(contenders, rounds=5, least=0).items()
-    }
+    # The least time of each, since other work on the machine only ever adds to it.
+    times = {name: min(x) for name, x in timing.interleaved(contenders, rounds=7, least=0).items()}
     return {method: (times[method, 10 + steps] - times[method, 10]) / steps for method in results}
 
 
