@@ -27,7 +27,7 @@ _CACHE_BYTES = 2**21
 # Fixed costs, as the bytes that a step would go through in the same time.
 _STEP_OVERHEAD = 50_000
 _CHUNK_OVERHEAD = 3_000_000
-_COMPILING_VMAP = 800_000_000
+_COMPILING_VMAP = 2_000_000_000  # With a margin, since batched products run no faster than lone ones.
 
 
 class Per(enum.Enum):
