@@ -16,9 +16,23 @@ from gradx.core.numerics import add_up, divide
 from gradx.core.types import Array
 from gradx.solvers.vectors import dot
 
+_LONG, _BLOCK = 2**20, 2**13
+
+
+def _in_blocks(matrix: Array, vector: Array) -> Array:
+    """`matrix @ vector` by partial sums. One running sum of millions of float32 terms is off by a percent."""
+    whole = len(vector) // _BLOCK * _BLOCK
+
+    def block(start: Array) -> Array:
+        return dot(*(jax.lax.dynamic_slice_in_dim(x, start, _BLOCK, x.ndim - 1) for x in (matrix, vector)))
+
+    return jax.lax.map(block, jnp.arange(0, whole, _BLOCK)).sum(0) + dot(matrix[:, whole:], vector[whole:])
+
 
 def times(matrix: Array, other: Array) -> Array:
     """`matrix @ other`. A tiny one is a sum of products, which fuses with its neighbours, also under `vmap`."""
+    if len(other) > _LONG:
+        return _in_blocks(matrix, other)
     if len(other) > 12:
         return dot(matrix, other)
     return jnp.sum(matrix.reshape(matrix.shape + (1,) * (other.ndim - 1)) * other, axis=1)

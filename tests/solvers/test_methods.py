@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import gradx
+from gradx.solvers.secants import inner
 
 START = {"a": np.array([-1.2, 1.0]), "b": np.array(0.5)}
 CURVATURE = np.array([[4.0, 1, 0], [1, 30, 2], [0, 2, 1]])
@@ -177,3 +178,8 @@ def test_misuse_is_named():
         gradx.lbfgs(memory_size=0)
     with pytest.raises(ValueError, match="another structure"):
         gradx.scale_by_lbfgs().update({"b": x}, gradx.scale_by_lbfgs().init({"a": x}), {"b": x})
+
+
+def test_long_products_keep_their_digits():
+    vector = np.full(3_000_001, 0.1, np.float32)
+    np.testing.assert_allclose(jax.jit(inner)(vector, vector), 30_000.01, rtol=2e-5)
