@@ -28,7 +28,7 @@ def is_small(leaf: Array) -> bool:
     return 0 < leaf.size < LARGE and jax.typeof(leaf).sharding.mesh.size <= 1
 
 
-def groups(leaves: Leaves, kind: Callable[[int], Hashable]) -> list[list[int]]:
+def groups(leaves: Sequence[Any], kind: Callable[[int], Hashable]) -> list[list[int]]:
     """The positions of all leaves that are not `None`, with small ones of the same `kind` together."""
     alike, result = collections.defaultdict(list), []
     for index, leaf in enumerate(leaves):
@@ -41,7 +41,7 @@ def groups(leaves: Leaves, kind: Callable[[int], Hashable]) -> list[list[int]]:
     return result
 
 
-def joined(leaves: Leaves) -> list[Array]:
+def joined(leaves: Sequence[Any]) -> list[Array]:
     """The same entries in fewer arrays."""
     members = ([leaves[index] for index in group] for group in groups(leaves, lambda _: None))
     return [row[0] if len(row) == 1 else jnp.concatenate(row, axis=None) for row in members]

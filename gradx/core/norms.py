@@ -106,5 +106,5 @@ def _global_norm_jvp(
 def all_finite(leaves: Sequence[Array | None], across: Axes = ()) -> Array:
     """Whether no leaf holds a NaN or an infinity."""
     # A sum is four times as fast as `isfinite(x).all()`, and needs no temporary.
-    sums = [jnp.sum(nan_unless_finite(leaf)).astype(jnp.float32) for leaf in joined(list(leaves))]
+    sums = [jnp.sum(nan_unless_finite(leaf)).astype(jnp.float32) for leaf in joined(leaves)]
     return jnp.isfinite(jax.lax.psum(add_up(sums), across))

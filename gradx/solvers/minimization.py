@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradx.core import GradientTransformation, Stage, as_stage, entry, precision, ranges
+from gradx.core.context import overlay
 from gradx.core.layout import Layout
 from gradx.core.types import Array, Leaves, Params, Scalar
 from gradx.solvers import implicit
@@ -77,9 +78,7 @@ def minimize(
     dtype = max(types, key=lambda kind: kind.itemsize)
 
     def whole(leaves: Leaves) -> Params:
-        return given.tree(
-            [old if new is None else new for old, new in zip(given.leaves, leaves, strict=True)]
-        )
+        return given.tree(overlay(leaves, given.leaves))
 
     def objective(vector: Array) -> Array:
         value = scalar(fn(whole(to_leaves(vector, variables)), *args), "minimize: fn")

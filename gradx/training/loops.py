@@ -50,12 +50,12 @@ class _Programs:
     """If the objective packs small leaves, `step` takes a carry from `pack`, and `unpack` undoes that."""
 
     def __init__(self, objective: Objective, placement: Placement) -> None:
-        self._placement, self._packing = placement, objective.packing
+        self._placement, packing = placement, objective.packing
         self.step = jax.jit(objective.step)
         self.step_in_place = jax.jit(self._counted_step, donate_argnums=(0, 1), static_argnums=2)
         self.loop = jax.jit(self.train, static_argnames="window")
-        self.pack = jax.jit(self._packing.pack_carry) if self._packing.groups else lambda carry, _: carry
-        self.unpack = jax.jit(self._packing.unpack_carry) if self._packing.groups else lambda carry, _: carry
+        self.pack = jax.jit(packing.pack_carry) if packing.groups else lambda carry, _: carry
+        self.unpack = jax.jit(packing.unpack_carry) if packing.groups else lambda carry, _: carry
 
     def _counted_step(self, carry: Carry, index: Array, structure: Any, constants: Any, batch: Any) -> tuple:
         """The optimizer comes flattened and the index stays on the device, which makes each call quicker."""

@@ -71,8 +71,6 @@ class Packing:
 
     def pack_carry(self, carry: Carry, tx: Stage) -> Carry:
         """Packs the params, and each slot that `tx` would have made like packed ones."""
-        if not self.groups:
-            return carry
         params = self.pack(carry.params)
         outline = jax.eval_shape(tx.init, params)
         state = _map_packed(lambda _, slot: self.pack(slot), outline, carry.opt_state)
