@@ -17,7 +17,7 @@ import optax
 
 import gradx
 from benchmarks.sweep_tasks import TASKS
-from gradx.training.batches import Shuffle
+from gradx.drivers.batches import Shuffle
 
 
 def optax_step(task, tx, data):

@@ -12,7 +12,7 @@ from benchmarks.sweep_contenders import optax_step
 from benchmarks.sweep_tasks import TASKS
 from benchmarks.sweeps import spread
 from benchmarks.timing import header, row
-from gradx.training.batches import Shuffle
+from gradx.drivers.batches import Shuffle
 
 
 def contenders(task, steps):

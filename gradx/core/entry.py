@@ -12,6 +12,7 @@ from gradx.core import carry, precision
 from gradx.core.context import Context, each, overlay
 from gradx.core.layout import Layout
 from gradx.core.roles import Role, check_coverage, has_role
+from gradx.core.settings import has_settings, is_python_float
 from gradx.core.sharding import axis_names, on_mesh_of
 from gradx.core.state import State
 from gradx.core.types import Leaves, Params, Updates
@@ -29,11 +30,13 @@ def lenient_promotion() -> Iterator[None]:
 
 def is_concrete(tree: Any) -> bool:
     """Whether `tree` holds only values that `jit` takes, none of them traced: the sign of an eager call."""
+    leaves = jax.tree.leaves(tree)
+    kinds = set(map(type, leaves))
     return all(
         issubclass(kind, jax.Array | np.ndarray | np.generic | float)
         and not issubclass(kind, jax.core.Tracer)
-        for kind in set(map(type, jax.tree.leaves(tree)))
-    )
+        for kind in kinds
+    ) and not (float in kinds and has_settings(tree, leaves))
 
 
 def floats(leaves: Leaves) -> Leaves:
@@ -58,11 +61,10 @@ def init(stage: "Stage", params: Params, whole_optimizer: bool) -> State:
         marks = stage.pipeline.marks(ctx)
         if whole_optimizer:
             check_coverage(marks, ctx)
+        # The updates of a whole optimizer are steps, even if someone else's code sets their size.
+        stepping = (Role.SETS_STEP, Role.MAY_SET_STEP, *[Role.UNKNOWN] * whole_optimizer)
         carried = [
-            like
-            if has_role(roles, Role.SETS_STEP, Role.MAY_SET_STEP)
-            and precision.is_narrow(precision.dtype_of(param))
-            else None
+            like if has_role(roles, *stepping) and precision.is_narrow(precision.dtype_of(param)) else None
             for param, like, roles in zip(ctx.layout.leaves, ctx.like, marks, strict=True)
         ]
         state = stage.pipeline.start(ctx, jnp.zeros((), jnp.int32))
@@ -119,7 +121,15 @@ def update(
             else _finish(step, leaf, grad, has_role(roles, Role.SETS_STEP, Role.MAY_SET_STEP))
             for pair, step, leaf, grad, roles in zip(settled, steps, layout.leaves, grads, marks, strict=True)
         ]
-        return layout.tree(updates), new_state
+        return layout.tree(_but_settings(updates, layout)), new_state
+
+
+def _but_settings(values: Leaves, layout: Layout) -> Leaves:
+    """`values`, with `None` for a model's settings. Adding even a zero would turn one into an array."""
+    if not any(map(is_python_float, layout.leaves)):
+        return values
+    rows = zip(values, layout.leaves, layout.movable, strict=True)
+    return [None if is_python_float(leaf) and movable is None else value for value, leaf, movable in rows]
 
 
 def _check_carry(stage: "Stage", state: State, ctx: Context) -> None:
@@ -147,13 +157,13 @@ def _open_gradients(
                 "Call update(grads, state, params)."
             )
         layout = Layout(gradients)
-        grads = floats(layout.leaves)
+        grads = layout.movable
         return Context(layout, each(precision.widen, grads), has_params=False, count=state.count), grads
     ctx = open_params(params, state)
     grads = ctx.select(ctx.layout.align(gradients, f"{stage.title}: the tree of gradients"))
     grads = [None if getattr(grad, "dtype", None) == jax.dtypes.float0 else grad for grad in grads]
     ctx.layout.check_like(grads, stage.title, "gradient")
-    return ctx, grads
+    return ctx, _but_settings(grads, ctx.layout)
 
 
 def _finish(step: Any, leaf: Any, grad: Any, stays_wide: bool) -> Any:

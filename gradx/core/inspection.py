@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from gradx.core import entry, precision
+from gradx.core.context import overlay
 from gradx.core.foreign import as_stage
 from gradx.core.numerics import Decay
 from gradx.core.pair import GradientTransformation
@@ -125,7 +126,9 @@ def eval_params(tx: GradientTransformation, state: OptState, params: Params) -> 
         if all(new is old for new, old in zip(reported, ctx.like, strict=True)):
             return params
         leaves = [
-            param if new is old or new is None else precision.cast(new, precision.dtype_of(param))
-            for param, old, new in zip(ctx.layout.leaves, ctx.like, reported, strict=True)
+            None
+            if new is old or new is None or param is None
+            else precision.cast(new, precision.dtype_of(param))
+            for param, old, new in zip(ctx.layout.movable, ctx.like, reported, strict=True)
         ]
-        return ctx.layout.tree(leaves)
+        return ctx.layout.tree(overlay(leaves, ctx.layout.leaves))

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from gradx.core.precision import is_float
+from gradx.core.settings import has_settings, without_settings
 from gradx.core.sharding import sharded_like
 from gradx.core.types import Leaves
 
@@ -76,6 +78,13 @@ class Layout:
     def paths(self) -> list[Path]:
         """Each leaf's keys, from the root."""
         return [path for path, _ in with_paths(self._tree)]
+
+    @functools.cached_property
+    def movable(self) -> Leaves:
+        """The leaves that an update may move, with `None` for the others."""
+        has_any = has_settings(self._tree, self.leaves)
+        leaves = Layout(without_settings(self._tree)).leaves if has_any else self.leaves
+        return [leaf if is_float(leaf) else None for leaf in leaves]
 
     def name(self, index: int) -> str:
         """One leaf's path, for an error."""

@@ -13,16 +13,14 @@ from gradx.core.types import Params, Updates
 def apply_updates(params: Params, updates: Updates) -> Params:
     """`params + updates`, leaf by leaf, in each param's own type.
 
-    Leaves that are not floats, and those whose update is `None`, stay as they are.
+    Leaves that are not floats, settings of Equinox modules, and leaves whose update is `None` stay as they are.
     """
     return (_compiled if entry.is_concrete((params, updates)) else _apply)(params, updates)
 
 
 def _apply(params: Params, updates: Updates) -> Params:
     layout = Layout(params)
-    pairs = zip(
-        entry.floats(layout.leaves), layout.align(updates, "apply_updates: the tree of updates"), strict=True
-    )
+    pairs = zip(layout.movable, layout.align(updates, "apply_updates: the tree of updates"), strict=True)
     steps = [None if p is None or getattr(u, "dtype", None) == jax.dtypes.float0 else u for p, u in pairs]
     layout.check_like(steps, "apply_updates", "update")
     with entry.lenient_promotion():

@@ -25,10 +25,19 @@ class ReduceLROnPlateauState(NamedTuple):
     avg_value: Any
 
 
+def observe(slots: ReduceLROnPlateauState, value: Any) -> ReduceLROnPlateauState:
+    """`slots`, with one more value toward the next check."""
+    seen = safe_increment(slots.values_seen)
+    count = slots.values_seen.astype(slots.avg_value.dtype)
+    return slots._replace(values_seen=seen, avg_value=(count * slots.avg_value + value) / (count + 1))
+
+
 class reduce_on_plateau(Stage):
     """Multiply updates by a scale that falls when the loss stalls. Pass it as `update(..., value=loss)`.
 
-    It goes after the optimizer, and `tree.get(state, "scale")` reads the scale.
+    It goes after the optimizer, and `tree.get(state, "scale")` reads the scale. In `fit` with `evaluate_every`,
+    its values are the evaluations. In any other `fit` or `sweep` on minibatches they are the losses, and unless
+    you raise `accumulation_size`, each check takes the mean over an epoch.
 
     Args:
         factor: What multiplies the scale at each plateau.
@@ -48,7 +57,7 @@ class reduce_on_plateau(Stage):
     accumulation_size: Hyper = hyper(1, COUNT, whole=True)
     min_scale: Hyper = hyper(0.0)
 
-    keywords = ("value",)
+    keywords = ("value", "check_every")
 
     def start(self, ctx: Context) -> ReduceLROnPlateauState:
         scale, best, average = (jnp.full((), value, ctx.dtype) for value in (1, jnp.inf, 0))
@@ -61,11 +70,11 @@ class reduce_on_plateau(Stage):
             raise ValueError(
                 f"{self.title}: value must be a scalar, but has shape {value.shape}. Pass its mean."
             )
-        seen = safe_increment(slots.values_seen)
-        slots = slots._replace(
-            values_seen=seen, avg_value=(slots.values_seen * slots.avg_value + value) / seen
-        )
-        due = seen >= rule.accumulation_size
+        # A driver says how many losses make one check, or passes 0 and calls `observe` itself.
+        period = ctx.extra.get("check_every", 1)
+        slots = jax.tree.map(lambda new, old: jnp.where(period > 0, new, old), observe(slots, value), slots)
+        size = jnp.where(rule.accumulation_size == 1, jnp.maximum(period, 1), rule.accumulation_size)
+        due = slots.values_seen >= size
         slots = jax.tree.map(
             lambda new, old: jnp.where(due, new, old).astype(old.dtype), rule._check(slots), slots
         )

@@ -6,14 +6,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from gradx.drivers import cache, descriptions
+from gradx.drivers.fingerprints import of_function, quickly
+from gradx.drivers.models import Weights
+from gradx.drivers.objective import Objective
+from gradx.drivers.tracing import trace
 from gradx.sweeps.dimensions import Interval
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.strategies import Strategy
 from gradx.sweeps.structures import Structure
 from gradx.sweeps.study import Study, TracedTrial
-from gradx.training import identity
 
 
 def outline(study: Study, space: Space, strategy: Strategy) -> dict[str, Any]:
@@ -34,27 +39,41 @@ def describe(
     parts = [_describe_structure(study, space, structure) for structure in structures]
     return {
         **outline(study, space, strategy),
-        "data": identity.digest_of_arrays(study.dataset.arrays),
-        "the number of structures": len(structures),
-        **{name: {str(number): part[name] for number, part in enumerate(parts)} for name in parts[0]},
+        "data": descriptions.of_dataset(study.dataset),
+        **{name: [part[name] for part in parts] for name in parts[0]},
     }
 
 
 def _describe_structure(study: Study, space: Space, structure: Structure[TracedTrial]) -> dict[str, Any]:
-    trial, words = structure.traced, study.seeds.shape
-    weights = trial.carry.params, trial.carry.model_state
+    trial, words = structure.traced, study.seeds.words[0]
+    key, ends = study.seeds.wrap(words), np.unique(structure.points[[0, len(structure.points) // 2, -1]])
+    points = [{name: space[point][name] for name in trial.values} for point in ends]
 
-    def loss(weights: Any, values: Any, batch: Any, words: Any) -> Any:
-        return trial.objective(values)(weights[0], batch, study.seeds.wrap(words), 0, weights[1])
+    def first_weights(values: Any, words: Any) -> Any:
+        return jax.tree.leaves(trial.first_weights(values, words)[0])
 
+    def objective(values: Any) -> Objective:
+        return trial.objective(values, packed=False)
+
+    def measure(values: Any, weights: Weights, batch: Any, key: Any) -> Any:
+        return trial.measure(objective(values), values, weights, batch, key)
+
+    start = cache.compiled(trace(first_weights, points[0], words), **quickly(trial.carry.params))
+    like = jax.eval_shape(
+        lambda weights: weights._replace(params=trial.packing.unpack(weights.params)), trial.carry.weights
+    )
+    first = jax.tree.unflatten(jax.tree.structure(like), start(points[0], words))
+    near = descriptions.at_two_points(first)
+    batch = study.dataset.take(slice(trial.batch_size))
+    inputs = [
+        (values, near[min(number, 1)], batch, key) for number, values in enumerate([points[0], *points])
+    ]
     return {
-        "init_fn": identity.digest_of_function(trial.initialise, trial.values, words),
-        "loss_fn": identity.digest_of_function(loss, weights, trial.values, trial.batch, words),
-        "evaluate": identity.digest_of_function(
-            trial.measure, weights, trial.values, trial.scoring_batch, words
-        ),
-        "the optimizer": identity.portrait_of_optimizer(
-            study.optimizer_at(space[structure.points[0]]), weights[0]
+        "init_fn": of_function(first_weights, [(values, words) for values in points]),
+        "loss_fn": descriptions.of_loss(objective, inputs),
+        "evaluate": study.evaluate and of_function(measure, inputs),
+        "the optimizer": descriptions.of_optimizer(
+            trial.optimizer, points, first.params, study.optimizer_at(space[ends[0]])
         ),
         "the shapes of the params and state": trial.layout.describe(),
     }

@@ -1,18 +1,23 @@
 """The ranges that a hyperparameter can be drawn from."""
 
+import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from gradx.training.leaves import Static
+from gradx.drivers.leaves import numeric_array
+from gradx.sweeps.memory import require_memory
 
 # The share of a continuous range, at each end, that counts as its edge.
 _MARGIN = 0.05
+# The least that a sweep keeps in its books for one trial.
+BYTES_A_POINT = 256
+_LONGEST_ITERATOR = 10**6
 
 
 class Dimension:
@@ -152,15 +157,33 @@ def is_many(values: Any) -> bool:
     return isinstance(values, Iterable) and not is_one and getattr(values, "ndim", 1) > 0
 
 
+def count(values: Any) -> int:
+    """How many values there are, without making them. An iterator counts as one."""
+    if isinstance(values, range):
+        return values.index(values[-1]) + 1 if values else 0  # `len` overflows.
+    return len(values) if is_many(values) and isinstance(values, Sized) else 1
+
+
 def as_column(name: str, values: Any) -> np.ndarray:
     """The values as a float64, int64 or object array. An array of more dimensions has one row a value."""
+    require_memory(
+        f"The list of {name}", BYTES_A_POINT * count(values), "Draw some with gradx.sample and a range."
+    )
+    if is_many(values) and not isinstance(values, Sized):
+        values = list(itertools.islice(values, _LONGEST_ITERATOR + 1))
+        if len(values) > _LONGEST_ITERATOR:
+            raise ValueError(
+                f"{name} yields over {_LONGEST_ITERATOR:,} values, and may never end. Pass an array."
+            )
+    if isinstance(values, range) and values and max(abs(values[0]), abs(values[-1])) < 2**31:
+        return np.arange(values.start, values.stop, values.step, dtype=np.int64)
     if isinstance(values, set | frozenset):
         values = sorted(values, key=repr)  # A set's own order changes from one process to the next.
     if isinstance(values, jax.Array):
         is_key = jax.dtypes.issubdtype(values.dtype, jax.dtypes.prng_key)
         values = np.asarray(jax.random.key_data(values) if is_key else values)
     if isinstance(values, np.ndarray) and values.ndim > 1 and len(values):
-        return values.copy()
+        return numeric_array(name, values).copy() if values.dtype.kind in "iu" else values.copy()
     items = [_plain(item) for item in (values if is_many(values) else [values])]
     if not items:
         raise ValueError(f"The space is empty, because {name} has no values. Give it at least one.")
@@ -186,10 +209,16 @@ def _plain(item: Any) -> Any:
 def codes(column: np.ndarray) -> np.ndarray:
     """For each entry, a number that equal entries share, counted in order of first appearance."""
 
-    def identity(value: Any) -> Static:
+    def identity(value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return Static((value.shape, value.dtype, value.tobytes()))
-        return Static((list, *map(identity, value))) if isinstance(value, list) else Static(value)
+            return value.shape, value.dtype, value.tobytes()
+        if isinstance(value, list):
+            return list, *map(identity, value)
+        try:
+            hash(value)
+        except TypeError:
+            return id(value)  # At worst, equal values are traced apart.
+        return type(value), value
 
-    seen: dict[Static, int] = {}
+    seen: dict[Hashable, int] = {}
     return np.array([seen.setdefault(identity(value), len(seen)) for value in column], np.int64)

@@ -172,9 +172,11 @@ class Ledger:
                 "evaluations": self.evaluations[:, points],
                 "reached": self.reached[points],
                 "curves": self.curves[points],
-                **_pack("states", list(states), list(states.values())),
-                **_pack("candidates", [one[:4] for one in candidates], [one.weights for one in candidates]),
-                **_pack("champion", [one[:4] for one in champions], [one.weights for one in champions]),
+                **pack_rows("states", list(states), list(states.values())),
+                **pack_rows(
+                    "candidates", [one[:4] for one in candidates], [one.weights for one in candidates]
+                ),
+                **pack_rows("champion", [one[:4] for one in champions], [one.weights for one in champions]),
             }
 
     def absorb(self, entries: dict[str, np.ndarray]) -> None:
@@ -185,11 +187,11 @@ class Ledger:
         for point in points.tolist():
             self._drop(point, range(self.reached.shape[1]))
             self.candidates.pop(point, None)
-        self.states.update(_unpack("states", entries))
+        self.states.update(unpack_rows("states", entries))
         self.candidates.update(
-            {label[1]: Candidate._make((*label, row)) for label, row in _unpack("candidates", entries)}
+            {label[1]: Candidate._make((*label, row)) for label, row in unpack_rows("candidates", entries)}
         )
-        for label, row in _unpack("champion", entries):
+        for label, row in unpack_rows("champion", entries):
             if self._beats_champion(*label[:2]):
                 self.champion = Candidate._make((*label, row))
         for point, mean in zip(
@@ -199,7 +201,7 @@ class Ledger:
                 self._admit(point, mean)
 
 
-def _pack(name: str, labels: list[Any], rows: list[np.ndarray]) -> dict[str, np.ndarray]:
+def pack_rows(name: str, labels: list[Any], rows: list[np.ndarray]) -> dict[str, np.ndarray]:
     return {
         f"{name}/labels": np.array(labels, np.int64),
         f"{name}/sizes": np.array([len(row) for row in rows], np.int64),
@@ -207,7 +209,7 @@ def _pack(name: str, labels: list[Any], rows: list[np.ndarray]) -> dict[str, np.
     }
 
 
-def _unpack(name: str, entries: dict[str, np.ndarray]) -> Iterator[tuple[Any, np.ndarray]]:
+def unpack_rows(name: str, entries: dict[str, np.ndarray]) -> Iterator[tuple[Any, np.ndarray]]:
     sizes, data = entries[f"{name}/sizes"], entries[f"{name}/bytes"]
     for label, size, end in zip(entries[f"{name}/labels"].tolist(), sizes, np.cumsum(sizes), strict=True):
         yield tuple(label), data[end - size : end].copy()

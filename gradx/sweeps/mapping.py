@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradx.sweeps.chunks import Chunk, Machine, Per
+from gradx.drivers.arguments import as_key, optional_whole, require_function
+from gradx.drivers.leaves import Layout, as_arrays
+from gradx.drivers.progress import Bar, keeping_work
+from gradx.drivers.tracing import Traced
+from gradx.sweeps.chunks import Per
+from gradx.sweeps.machines import Machine
 from gradx.sweeps.memory import Footprint, decompositions, intermediates
 from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.programs import Job
-from gradx.sweeps.spaces import as_space
-from gradx.sweeps.structures import find_structures, known_names, values_at
+from gradx.sweeps.spaces import Space, as_space
+from gradx.sweeps.structures import Structure, find_structures, known_names, values_at
 from gradx.sweeps.study import Seeds
-from gradx.training.arguments import as_key, optional_whole, require_function
-from gradx.training.leaves import Layout, as_arrays
-from gradx.training.progress import Bar, Interrupted
+from gradx.sweeps.trials import draws_by_batch, trace_trial
 
 # The function is opaque, so chunks are sized as for a run of about this many steps.
 _ASSUMED_STEPS = 1000
@@ -30,10 +33,14 @@ class Partial(NamedTuple):
 
 
 class _Traced(NamedTuple):
-    fn: Callable[..., Any]
+    fn: Traced
     values: dict[str, Any]
     layout: Layout
     footprint: Footprint
+
+    @property
+    def functions(self) -> list[Traced]:
+        return [self.fn]
 
 
 def map_trials(
@@ -63,18 +70,35 @@ def map_trials(
     takes_key = key is not None or seeds is not None
 
     def trace(fixed: dict[str, Any], values: dict[str, Any]) -> _Traced:
-        @jax.jit
-        def trial(values: dict[str, Any], words: jax.Array) -> Any:
-            return as_arrays(fn(*[keys.wrap(words)] * takes_key, **fixed, **values))
+        layouts = []
 
-        traced = trial.trace(values, keys.shape)
-        layout, (stored, largest) = Layout(traced.out_info), intermediates(traced.jaxpr)
-        hot = 1 + stored + largest
-        return _Traced(
-            trial, values, layout, Footprint(hot, 2 * (hot + layout.bytes), *decompositions(traced.jaxpr))
+        def trial(values: dict[str, Any], words: jax.Array) -> list[jax.Array]:
+            result = as_arrays(fn(*[keys.wrap(words)] * takes_key, **fixed, **values))
+            layouts.append(Layout(result))
+            return layouts[0].flatten(result)
+
+        traced = trace_trial(trial, values, keys.shape)
+        jaxpr = traced.program.jaxpr
+        hot = 1 + sum(intermediates(jaxpr))
+        footprint = Footprint(
+            hot, 2 * (hot + layouts[0].bytes), *decompositions(jaxpr), draws_by_batch(jaxpr)
         )
+        return _Traced(traced, values, layouts[0], footprint)
 
-    structures = find_structures(space, known_names("static", static, space), trace)
+    with machine.entered():
+        static = known_names("static", static, space)
+        machine, structures = machine.after_tracing(lambda: find_structures(space, static, trace))
+        return _run(structures, space, keys, machine, seeds is not None, progress)
+
+
+def _run(
+    structures: list[Structure[_Traced]],
+    space: Space,
+    keys: Seeds,
+    machine: Machine,
+    by_seed: bool,
+    progress: Any,
+) -> Any:
     layout = structures[0].traced.layout
     for structure in structures[1:]:
         if odd := sorted(set(structure.traced.layout.describe()) ^ set(layout.describe())):
@@ -86,13 +110,12 @@ def map_trials(
     largest = Footprint(*map(max, zip(*(one.traced.footprint for one in structures), strict=True)))
     machine, _ = machine.within_memory(largest, kept, remedy)
 
-    chunks, programs, jobs = [], [], []
+    chunks, programs, jobs = [], {}, []
     for number, structure in enumerate(structures):
         traced, points = structure.traced, structure.points
         most = machine.within_memory(traced.footprint, kept, remedy)[1]
         chunk = machine.chunk(traced.footprint, most, len(keys), [(len(points), _ASSUMED_STEPS)])
         chunks.append(chunk)
-        programs.append(_lower(traced, chunk, keys))
         jobs += [
             Job(number, some_points, some_seeds, 0)
             for some_points in np.array_split(points, math.ceil(len(points) / chunk.points))
@@ -102,7 +125,9 @@ def map_trials(
     outputs = [np.zeros(done.shape + leaf.shape, leaf.dtype) for leaf in layout.shapes]
 
     def build(number: int) -> None:
-        programs[number] = programs[number].compile()
+        traced = structures[number].traced
+        arguments = (Per.POINT, traced.values), (Per.SEED, keys.shape)
+        programs[number] = chunks[number].compile_each("trials", traced.fn, arguments)
 
     def work(job: Job) -> None:
         points, seeds = chunks[job.structure].pad(job.points, job.seeds)
@@ -113,22 +138,13 @@ def map_trials(
         done[trials] = True
 
     def result() -> Partial:
-        *leaves, mask = (array[:, 0] if seeds is None else array for array in [*outputs, done])
+        *leaves, mask = (array if by_seed else array[:, 0] for array in [*outputs, done])
         return Partial(layout.unflatten(leaves), mask)
 
-    try:
-        with Bar("map_trials", done.size, 0, progress, unit="trial") as bar:
-            run_jobs(build, range(len(programs)), machine.workers)
-            run_jobs(work, jobs, machine.threads(largest), tick=lambda: bar.show(int(done.sum())))
-    except KeyboardInterrupt:
-        raise Interrupted(
-            "map_trials stopped. This exception's `result` holds (outputs, done).", result()
-        ) from None
+    with (
+        keeping_work("map_trials", lambda: None, result),
+        Bar("map_trials", done.size, 0, progress, "trial") as bar,
+    ):
+        run_jobs(build, range(len(structures)), machine.workers)
+        run_jobs(work, jobs, machine.threads(largest), tick=lambda: bar.show(int(done.sum())))
     return result().outputs
-
-
-def _lower(traced: _Traced, chunk: Chunk, keys: Seeds) -> Any:
-    def trials(values: dict[str, Any], words: jax.Array) -> list[jax.Array]:
-        return traced.layout.flatten(traced.fn(values, words))
-
-    return chunk.trace_each(trials, (Per.POINT, traced.values), (Per.SEED, keys.shape)).lower()

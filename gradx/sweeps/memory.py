@@ -1,12 +1,10 @@
-"""How much memory there is, and how much a trial needs."""
+"""How much memory a trial needs."""
 
-import contextlib
 import math
-import os
-import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from gradx.drivers.jaxprs import equations
+from gradx.sweeps.limits import host_memory
 
 # The compiler fuses most results away. These it has to store.
 _STORED = {"dot_general", "conv_general_dilated", "scan", "while", "sort", "fft"}
@@ -31,6 +29,8 @@ class Footprint(NamedTuple):
     peak: int
     lapack_work: int = 0
     lapack_batch_work: int = 0
+    alone: bool = False
+    """Whether it must not share a `vmap` with other trials."""
 
 
 def decompositions(*jaxprs: Any) -> tuple[int, int]:
@@ -38,7 +38,7 @@ def decompositions(*jaxprs: Any) -> tuple[int, int]:
     calls = [
         (math.prod(shape[:-2]), max(shape[-2:]) ** 3)
         for jaxpr in jaxprs
-        for equation in _equations(jaxpr, into_platform_code=False)  # `core.lapack` has made its own safe.
+        for equation in equations(jaxpr, into_platform_code=False)  # `core.lapack` has made its own safe.
         if equation.primitive.name in _LAPACK
         for shape in (var.aval.shape for var in equation.invars if var.aval.ndim > 1)
     ]
@@ -48,34 +48,12 @@ def decompositions(*jaxprs: Any) -> tuple[int, int]:
 def intermediates(jaxpr: Any) -> tuple[int, int]:
     """The bytes of the intermediate results that a program must store, and of its largest."""
     stored = largest = 0
-    for equation in _equations(jaxpr):
+    for equation in equations(jaxpr):
         shaped = [var.aval for var in equation.outvars if hasattr(var.aval, "dtype")]
         sizes = [math.prod(aval.shape) * aval.dtype.itemsize for aval in shaped]
         stored += sum(sizes) * (equation.primitive.name in _STORED)
         largest = max([largest, *sizes])
     return stored, largest
-
-
-def _equations(jaxpr: Any, into_platform_code: bool = True) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        if equation.params.get("branches_platforms") and not into_platform_code:
-            continue
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else (value,):
-                if hasattr(inner, "eqns"):
-                    yield from _equations(inner, into_platform_code)
-
-
-def host_memory() -> float:
-    """The machine's memory, or its container's share."""
-    limits = [math.inf]
-    if sys.platform != "win32":
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
 
 
 def device_memory(device: Any) -> float:

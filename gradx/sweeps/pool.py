@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-import jax
+from gradx.drivers.contexts import JaxSettings
 
 Job = TypeVar("Job")
 
@@ -23,14 +23,14 @@ def run_jobs(
     here when the others have stopped.
     """
     halt = halt or threading.Event()
-    queue, lock, x64 = iter(jobs), threading.Lock(), jax.enable_x64.value
+    queue, lock, settings = iter(jobs), threading.Lock(), JaxSettings.current()
 
     def take() -> Job | None:
         with lock:
             return None if halt.is_set() else next(queue, None)
 
     def worker() -> None:
-        with jax.enable_x64(x64):  # The setting is thread-local.
+        with settings.applied():
             while (job := take()) is not None:
                 work(job)
 
@@ -44,13 +44,3 @@ def run_jobs(
                 tick()
         finally:
             halt.set()
-
-
-def run_as_made(calls: Iterable[Callable[[], None]], workers: int) -> None:
-    """Runs each call on a worker while this thread, which has the caller's JAX settings, makes the next."""
-    with ThreadPoolExecutor(workers, "gradx-compile") as pool:
-        try:
-            for future in [pool.submit(call) for call in calls]:
-                future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,18 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradx.drivers.batches import Shuffle, rows_at, window_length
+from gradx.drivers.leaves import from_rows, is_trainable, size_in_bytes, to_row
+from gradx.drivers.objective import REFRESH_BATCHES
+from gradx.drivers.progress import Pace
+from gradx.drivers.tracing import Traced
 from gradx.sweeps.chunks import Chunk, Per
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.structures import values_at
-from gradx.sweeps.study import TracedTrial
-from gradx.training.batches import Shuffle, take_batch, window_length
-from gradx.training.leaves import Layout, is_trainable, size_in_bytes
-from gradx.training.progress import Pace
+from gradx.sweeps.study import INDEX, TracedTrial
 
 # Optimising an initialiser's random numbers takes a second or two, which only this much work repays.
 _UNOPTIMISED_BYTES = 2**26
 _KEPT_START_BYTES = 2**26
-_INDEX = jax.ShapeDtypeStruct((), np.int32)
 
 
 class Job(NamedTuple):
@@ -69,98 +70,50 @@ class Program:
         quick = chunk.devices[0].platform == "cpu" and work < _UNOPTIMISED_BYTES
         self._start_options = {"xla_backend_optimization_level": 0} if quick else None
 
-    def lower(self) -> Iterator[Callable[[], None]]:
-        """Traces each program in turn, and yields the call that compiles it."""
-        trial, layout, words = self.trial, self.trial.layout, (Per.SEED, self.trial.study.seeds.shape)
+    def builders(self) -> list[Callable[[], None]]:
+        """A call for each program, which compiles it unless it is in the cache."""
+        trial, chunk = self.trial, self.chunk
+        first = (Per.POINT, trial.values), (Per.SEED, trial.study.seeds.shape)
+        scoring = (Per.CHUNK, trial.scoring_arrays), (Per.SEED, trial.refresh_table), (Per.CHUNK, INDEX)
+        state = Per.TRIAL, trial.layout.shapes
+        makers = {
+            "advance": self._compile_advance,
+            "start": functools.partial(chunk.compile_each, "start", trial.start, first, self._start_options),
+            "score": functools.partial(chunk.compile_each, "score", trial.score, (*first, state, *scoring)),
+        }
+        return [functools.partial(self._build, *pair) for pair in makers.items()]
 
-        def start(values: Any, words: Array) -> list[Array]:
-            return layout.flatten(trial.start(values, words))
+    def _build(self, name: str, make: Any) -> None:
+        self._compiled[name] = make()
 
-        def score(leaves: list[Array], values: Any, batch: Any, words: Array) -> tuple:
-            score, weights = trial.score(layout.unflatten(leaves), values, batch, words)
-            return score, trial.weights_layout.flatten(weights)
-
-        values, batch = (Per.POINT, trial.values), (Per.CHUNK, trial.scoring_batch)
-        yield self._build("start", self.chunk.trace_each(start, values, words), self._start_options)
-        yield self._build("advance", self._trace_with_clocks())
-        yield self._build(
-            "score", self.chunk.trace_each(score, (Per.TRIAL, layout.shapes), values, batch, words)
-        )
-
-    def _build(self, name: str, traced: Any, options: dict[str, Any] | None = None) -> Callable[[], None]:
-        return functools.partial(self._compile, name, traced.lower(), options)
-
-    def _compile(self, name: str, lowered: Any, options: dict[str, Any] | None) -> None:
-        self._compiled[name] = lowered.compile(options)
-
-    def _trace_with_clocks(self) -> Any:
+    def _compile_advance(self) -> Callable[..., Any]:
         """Under vmap, a cond on a batched counter runs both sides, so counters stay unbatched if they can.
 
         They can if they start the same in every trial and vmap proves that a step keeps them so.
         """
-        counters = self.trial.counters
-        outermost = [i for i in counters if self.trial.layout.names[i] == "opt_state/count"]
-        for clocks in filter(None, (counters, outermost)):
-            with contextlib.suppress(ValueError):
-                return self._trace_advance(clocks)
-        return self._trace_advance([])
-
-    def _trace_advance(self, clocks: list[int]) -> Any:
-        trial, chunk, layout, study = self.trial, self.chunk, self.trial.layout, self.trial.study
-
-        def split(leaves: list[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
-            own = dict(enumerate(leaves))
-            return own, {i: own.pop(i) for i in clocks}
-
-        def join(own: dict[int, Any], shared: dict[int, Any]) -> list[Any]:
-            return [leaf for _, leaf in sorted((own | shared).items())]
-
-        def step_one(
-            own: Any, shared: Any, values: Any, arrays: Any, table: Any, words: Array, index: Array
-        ) -> tuple:
-            batch = take_batch(arrays, table, jax.lax.rem(index, np.int32(self._window)))
-            carry, loss = trial.step(layout.unflatten(join(own, shared)), values, batch, words, index)
-            return *split(layout.flatten(carry)), loss
-
-        def advance(leaves: list[Array], curves: Array, *inputs: Any) -> tuple[list[Array], Array]:
-            *constant, first, stop = inputs
-            takes = (Per.TRIAL, Per.CHUNK, Per.POINT, Per.CHUNK, Per.SEED, Per.SEED, Per.CHUNK)
-            step = chunk.vectorize(step_one, takes, (Per.TRIAL, Per.CHUNK, Per.TRIAL))
-
-            def body(index: Array, loop: tuple) -> tuple:
-                own, shared, curves = loop
-                own, shared, loss = step(own, shared, *constant, index)
-                place = jax.lax.div(index, np.int32(study.curve_stride))
-                total = jax.lax.dynamic_index_in_dim(
-                    curves, place, keepdims=False, allow_negative_indices=False
-                )
-                total += loss.astype(curves.dtype) / study.curve_stride
-                curves = jax.lax.dynamic_update_index_in_dim(
-                    curves, total, place, 0, allow_negative_indices=False
-                )
-                return own, shared, curves
-
-            own, shared = split(leaves)
-            loop = own, {i: leaf.ravel()[0] for i, leaf in shared.items()}, jnp.moveaxis(curves, -1, 0)
-            own, shared, curves = jax.lax.fori_loop(first, stop, body, loop)
-            shared = {i: jnp.broadcast_to(leaf, curves.shape[1:]) for i, leaf in shared.items()}
-            return join(own, shared), jnp.moveaxis(curves, 0, -1)
-
-        values, words = (Per.POINT, trial.values), (Per.SEED, study.seeds.shape)
+        trial, study = self.trial, self.trial.study
         table = trial.batch_size and jax.ShapeDtypeStruct((self._window, trial.batch_size), np.int32)
-        return chunk.trace(
-            advance,
-            (Per.TRIAL, layout.shapes),
+        arguments = (
+            (Per.TRIAL, trial.layout.shapes),
             (Per.TRIAL, jax.ShapeDtypeStruct((study.curve_length,), jnp.result_type(float))),
-            values,
+            (Per.POINT, trial.values),
+            (Per.SEED, study.seeds.shape),
             (Per.CHUNK, study.dataset.batch_shapes(None)),
             (Per.SEED, table),
-            words,
-            (Per.CHUNK, _INDEX),
-            (Per.CHUNK, _INDEX),
+            (Per.CHUNK, (INDEX, INDEX)),
         )
 
-    def _make_table(self, seeds: tuple[int, ...], first: int) -> Array | None:
+        def compile_with(clocks: list[int]) -> Callable[..., Any]:
+            static = self.chunk, study.curve_stride, tuple(clocks)
+            return self.chunk.compile("advance", _advance, static, trial.step, arguments)
+
+        outermost = [i for i in trial.counters if trial.layout.names[i] == "opt_state/count"]
+        for clocks in filter(None, (trial.counters, outermost)):
+            with contextlib.suppress(ValueError):
+                return compile_with(clocks)
+        return compile_with([])
+
+    def _make_table(self, seeds: tuple[int, ...], first: int, steps: int) -> Array | None:
         study, batch_size = self.trial.study, self.trial.batch_size
         if batch_size is None:
             return None
@@ -168,7 +121,7 @@ class Program:
             self._shuffle(tuple(study.seeds.words[seed].tolist()), study.dataset.rows, batch_size)
             for seed in seeds
         )
-        table = np.stack([shuffle.table(first, self._window) for shuffle in shuffles])
+        table = np.stack([shuffle.table(first, steps) for shuffle in shuffles])
         return jax.device_put(table, self.chunk.sharding(Per.SEED))
 
     def run(
@@ -192,14 +145,14 @@ class Program:
                 self._starts[tuple(seeds)] = leaves
         else:
             rows = np.array([[states[point, seed] for point in points.tolist()] for seed in seeds.tolist()])
-            leaves = trial.layout.from_rows(rows)
+            leaves = from_rows(rows, trial.layout.shapes)
         curves = curves[points[None, :], seeds[:, None]]
         while step < stop and not (step > job.start and halt.is_set()):
             first = step - step % self._window
             until = min(stop, first + self._window, step + self._pace.steps)
-            table, began = self._table(tuple(seeds.tolist()), first), time.perf_counter()
+            table, began = self._table(tuple(seeds.tolist()), first, self._window), time.perf_counter()
             bounds = np.int32(step), np.int32(until)
-            leaves, curves = compiled["advance"](leaves, curves, values, self._arrays, table, words, *bounds)
+            leaves, curves = compiled["advance"](leaves, curves, values, words, self._arrays, table, bounds)
             curves = np.asarray(curves)
             self._pace.observe(until - step, time.perf_counter() - began)
             healthy = np.isfinite(curves).all(axis=-1) | (not trial.strict)
@@ -208,8 +161,10 @@ class Program:
             step = until
         scores, weights = None, []
         if step == stop:
+            arrays = self._scoring_arrays, self._arrays if trial.refreshes else None
+            table = self._table(tuple(seeds.tolist()), 0, REFRESH_BATCHES) if trial.refreshes else None
             scores, weights = jax.tree.map(
-                np.asarray, compiled["score"](leaves, values, self._scoring_arrays, words)
+                np.asarray, compiled["score"](values, words, leaves, arrays, table, np.int32(step))
             )
             # Checked here, because each leaf's check would be one more kernel to compile.
             for leaf in filter(is_trainable, weights[: len(jax.tree.leaves(trial.carry.params))]):
@@ -218,7 +173,53 @@ class Program:
         return Outcome(step, curves, scores, _rows_of(leaves), _rows_of(weights))
 
 
+def _advance(
+    chunk: Chunk,
+    stride: int,
+    clocks: tuple[int, ...],
+    traced: Traced,
+    leaves: list[Array],
+    curves: Array,
+    *inputs: Any,
+) -> tuple[list[Array], Array]:
+    """Trains a device's part of a chunk between two steps. The leaves at `clocks` are kept once for all its trials."""
+
+    def split(leaves: list[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
+        own = dict(enumerate(leaves))
+        return own, {i: own.pop(i) for i in clocks}
+
+    def join(own: dict[int, Any], shared: dict[int, Any]) -> list[Any]:
+        return [leaf for _, leaf in sorted((own | shared).items())]
+
+    def step_one(
+        own: Any, shared: Any, values: Any, words: Array, arrays: Any, table: Any, index: Array
+    ) -> tuple:
+        leaves, loss = traced(values, words, join(own, shared), arrays, rows_at(table, index), index)
+        return *split(leaves), loss
+
+    def body(index: Array, loop: tuple) -> tuple:
+        own, shared, curves = loop
+        own, shared, loss = step(own, shared, *constant, index)
+        place = jax.lax.div(index, np.int32(stride))
+        total = jax.lax.dynamic_index_in_dim(curves, place, keepdims=False, allow_negative_indices=False)
+        total += loss.astype(curves.dtype) / stride
+        return (
+            own,
+            shared,
+            jax.lax.dynamic_update_index_in_dim(curves, total, place, 0, allow_negative_indices=False),
+        )
+
+    *constant, (first, stop) = inputs
+    takes = (Per.TRIAL, Per.CHUNK, Per.POINT, Per.SEED, Per.CHUNK, Per.SEED, Per.CHUNK)
+    step = chunk.vectorize(step_one, takes, (Per.TRIAL, Per.CHUNK, Per.TRIAL))
+    own, shared = split(leaves)
+    loop = own, {i: leaf.ravel()[0] for i, leaf in shared.items()}, jnp.moveaxis(curves, -1, 0)
+    own, shared, curves = jax.lax.fori_loop(first, stop, body, loop)
+    shared = {i: jnp.broadcast_to(leaf, curves.shape[1:]) for i, leaf in shared.items()}
+    return join(own, shared), jnp.moveaxis(curves, 0, -1)
+
+
 def _rows_of(leaves: list[Array]) -> Callable[[int, int], np.ndarray]:
     """Most trials' states are never wanted, so they come to the host only on demand."""
     on_host = functools.cache(lambda: [np.asarray(leaf) for leaf in leaves])
-    return lambda seed, point: Layout.to_row(on_host(), (seed, point))
+    return lambda seed, point: to_row(on_host(), (seed, point))

@@ -42,7 +42,7 @@ class Winner:
         hyperparams: Its values. In a population, the last that it trained with.
         score: Its mean score over the seeds.
         seed: Its best seed, which `params` and `model_state` come from.
-        params: The weights to use, as they were evaluated.
+        params: The weights to use, as they were evaluated: a model is in inference mode.
         model_state: The model state that goes with them.
         schedule: The values that trained those weights, as (first step, values) pairs.
     """
@@ -71,7 +71,7 @@ class SweepResult:
         evaluations: (rounds, points, seeds). The scores of each round, or NaN where there is none.
         evaluation_steps: The step at which each round ends.
         lineage: In a population, who copied whom.
-        finished: False after Ctrl-C.
+        finished: False after Ctrl-C or an exception.
     """
 
     space: Space
@@ -100,12 +100,10 @@ class SweepResult:
         winner, champion, lineage = None, ledger.champion, ledger.cohort.lineage
         if champion and (champion.round == len(stops) - 1 or not finished):
             trial = trials[champion.structure]
-            leaves = trial.weights_layout.from_rows(champion.weights)
-            params, model_state = trial.weights_layout.unflatten(leaves)
+            params, model_state, buffers = trial.weights_of(champion.weights)
             schedule = _schedule(space, lineage, champion.point, stops[champion.round])
             score = float(ledger.evaluations[champion.round, champion.point].mean(dtype=np.float64))
-            params, model_state = jax.device_put((trial.packing.unpack(params), model_state))
-            params = trial.packing.skeleton.fill(params)
+            params = trial.skeleton.fill(params, buffers, inference=True)
             winner = Winner(
                 champion.point, schedule[-1][1], score, champion.seed, params, model_state, schedule
             )

@@ -4,7 +4,6 @@ Work goes in waves. At the end of one the workers stop, the processes exchange w
 books are saved. With one process and no checkpoints, a wave is a whole round.
 """
 
-import contextlib
 import math
 import threading
 import time
@@ -14,14 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradx.drivers.folder import Folder
+from gradx.drivers.progress import Bar
 from gradx.sweeps.ledger import Ledger
-from gradx.sweeps.pool import run_as_made, run_jobs
-from gradx.sweeps.processes import gather
+from gradx.sweeps.pool import run_jobs
+from gradx.sweeps.processes import gather, sharing_errors
 from gradx.sweeps.programs import Job, Program
 from gradx.sweeps.strategies import Cohort, Strategy
 from gradx.sweeps.study import Study
-from gradx.training.folder import CheckpointError, Folder
-from gradx.training.progress import Bar
 
 _SELECTION_STREAM = 0x5E1EC7
 _EXCHANGE_SECONDS = 10.0
@@ -44,22 +43,13 @@ class Runner:
             ledger.round + 1 == len(ledger.rounds) or not len(ledger.cohort.live)
         )
 
-    def resume(
-        self, open_folder: Callable[[], Folder], seconds: float | None, stack: contextlib.ExitStack
-    ) -> None:
+    def resume(self, open_folder: Callable[[], tuple[Folder, Any]], seconds: float | None) -> None:
         """Saves from now on, and carries on from what was saved. Only process 0 touches the folder."""
         self._seconds, saved = seconds, None
-        if jax.process_index() == 0:
-            try:
-                self._folder = stack.enter_context(open_folder())
-                saved = self._folder.load()
-            except (CheckpointError, OSError, ImportError) as error:
-                gather(error)
-                raise
-        saved = gather(saved)[0]
-        if isinstance(saved, Exception):
-            raise saved
-        if saved is not None:
+        with sharing_errors():
+            if jax.process_index() == 0:
+                self._folder, saved = open_folder()
+        if (saved := gather(saved)[0]) is not None:
             self.ledger.evaluations[:] = saved["evaluations"]
             while self.ledger.round < saved["round"]:
                 self.ledger.cohort = self._select()
@@ -70,15 +60,16 @@ class Runner:
         if self.is_finished:
             return
         with Bar("sweep", self._work_until(len(self.ledger.rounds)), self._work_done(), progress) as bar:
-            builds = (build for program in self._programs for build in program.lower())
-            run_as_made(builds, max(3, self._workers))
+            builders = [build for program in self._programs for build in program.builders()]
+            run_jobs(lambda build: build(), builders, max(3, self._workers))
             while not self.is_finished:
                 if len(self.ledger.unfinished()):
                     self._wave(bar)
                 else:
                     self.ledger = self.ledger.next_round(self._select())
-                if self._folder and self._folder.seconds_left(self._seconds) <= 0:
-                    self.save()
+                with sharing_errors():
+                    if self._folder and self._folder.seconds_left(self._seconds) <= 0:
+                        self.save()
         self.save()
 
     def save(self) -> None:
@@ -126,12 +117,16 @@ class Runner:
 
         self._unsaved = True
         jobs = ledger.jobs(mine, [program.chunk for program in self._programs])
-        run_jobs(work, jobs, max(1, min(self._workers, len(jobs))), halt, tick)
+        with sharing_errors():
+            run_jobs(work, jobs, max(1, min(self._workers, len(jobs))), halt, tick)
         if jax.process_count() > 1:
             changed = mine[(ledger.reached[mine] != before).any(axis=1)]
-            for sender, entries in enumerate(gather(ledger.export(changed))):
+            messages = gather(ledger.export(changed))
+            self._unsaved = False  # Books that Ctrl-C finds half merged must not be saved.
+            for sender, entries in enumerate(messages):
                 if sender != jax.process_index():
                     ledger.absorb(entries)
+            self._unsaved = True
 
     def _work_until(self, round: int) -> int:
         """The steps of all trials in the rounds before that one."""

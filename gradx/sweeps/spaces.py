@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gradx.sweeps.dimensions import Choice, Dimension, as_column, is_many
+from gradx.drivers.arguments import as_key, key_words, whole
+from gradx.sweeps.dimensions import BYTES_A_POINT, Choice, Dimension, as_column, count, is_many
 from gradx.sweeps.memory import require_memory
-from gradx.training.arguments import as_key, key_words, whole
 
 
 class Space:
@@ -42,11 +42,15 @@ class Space:
 def grid(**values: Any) -> Space:
     """Every combination of the values, the last name varying fastest. A lone value is held constant."""
     _require_names("grid", values)
+    values = {
+        name: as_column(name, axis) if isinstance(axis, Iterator) else axis for name, axis in values.items()
+    }
+    points = math.prod(map(count, values.values()))
+    require_memory(
+        f"A grid of {points:,} points", (BYTES_A_POINT + 16 * len(values)) * points, "Use gradx.sample."
+    )
     axes = {name: as_column(name, axis) for name, axis in values.items()}
     shape = [len(axis) for axis in axes.values()]
-    require_memory(
-        f"A grid of {math.prod(shape):,} points", 16 * len(shape) * math.prod(shape), "Use gradx.sample."
-    )
     places = np.indices(shape).reshape(len(shape), -1)
     columns = {name: axis[place] for (name, axis), place in zip(axes.items(), places, strict=True)}
     return Space(columns, {name: Choice(axis) for name, axis in axes.items()})

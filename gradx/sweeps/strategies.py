@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradx.drivers.arguments import optional_whole, whole
 from gradx.sweeps.spaces import Space
-from gradx.training.arguments import optional_whole, whole
 
 _NUDGES = (0.8, 1.2)
 

@@ -1,21 +1,29 @@
 """Grouping points by structure, so that each structure compiles once.
 
 A number is traced, and so shares a program with its other values, unless the user's code needs to know it,
-as it does a width. Anything else, such as a name or a function, is static.
+as it does a width, or does arithmetic with it that needs Python's integers. Anything else, such as a name or a
+function, is static.
 """
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import jax
 import numpy as np
 
-from gradx.sweeps.dimensions import Choice, codes
+from gradx.sweeps.dimensions import Choice, Interval, codes
 from gradx.sweeps.spaces import Space
+from gradx.sweeps.trials import may_overflow
 
-Traced = TypeVar("Traced")
+
+class _HasFunctions(Protocol):
+    @property
+    def functions(self) -> list[Any]: ...
+
+
+Traced = TypeVar("Traced", bound=_HasFunctions)
 _MANY_PROGRAMS = 16
 
 
@@ -52,11 +60,20 @@ def values_at(space: Space, shapes: dict[str, Any], points: np.ndarray) -> dict[
 def find_structures(
     space: Space, static: Iterable[str], trace: Callable[[dict[str, Any], dict[str, Any]], Traced]
 ) -> list[Structure[Traced]]:
-    """`trace(static_values, traced_shapes)` must raise if the code needs the value of a traced name."""
+    """`trace(static_values, traced_shapes)` must raise if the code needs the value of a traced name.
+
+    The `functions` of its result take the traced values first.
+    """
 
     def attempt(point: int, names: tuple[str, ...]) -> Traced:
         values = {name: value for name, value in space[point].items() if name not in names}
-        return trace(values, value_shapes(space, names))
+        traced, sizes = (
+            trace(values, value_shapes(space, names)),
+            [_largest(space, name) for name in sorted(names)],
+        )
+        if any(sizes) and any(may_overflow(function, sizes) for function in traced.functions):
+            raise OverflowError("Traced integers have 32 bits, so these must be Python's.")
+        return traced
 
     def works(point: int, names: tuple[str, ...]) -> Traced | None:
         try:
@@ -87,6 +104,17 @@ def find_structures(
 
     numbers = (name for name in space.names if space[name].dtype.kind in "iufc" and name not in static)
     return list(find(np.arange(len(space)), tuple(filter(varies, numbers))))
+
+
+def _largest(space: Space, name: str) -> float | None:
+    """The largest magnitude that a name of Python integers may take, in a population too."""
+    column, dimension = space[name], space.dimensions[name]
+    if column.ndim > 1 or column.dtype.kind != "i":
+        return None
+    ends = (
+        [dimension.low, dimension.high] if isinstance(dimension, Interval) else cast(Choice, dimension).values
+    )
+    return float(np.abs(ends).max())
 
 
 def _split(space: Space, points: np.ndarray, names: list[str]) -> list[np.ndarray]:

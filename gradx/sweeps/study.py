@@ -6,33 +6,40 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradx.core import eval_params
-from gradx.sweeps.memory import Footprint, decompositions, intermediates
-from gradx.training.arguments import key_words
-from gradx.training.batches import Dataset
-from gradx.training.leaves import Layout, Static, as_arrays, split_model
-from gradx.training.objective import (
+from gradx.core import Stage
+from gradx.drivers.arguments import key_words
+from gradx.drivers.batches import take_rows
+from gradx.drivers.data import Dataset
+from gradx.drivers.guards import skipped_all, survives_bad_steps
+from gradx.drivers.leaves import Layout, as_arrays, from_rows, shapes_of
+from gradx.drivers.models import Skeleton, Weights, fresh, split_model
+from gradx.drivers.objective import (
+    REFRESH_BATCHES,
     Carry,
     Objective,
     as_optimizer,
     at_least_float32,
-    require_trainable,
-    score_of,
-    survives_bad_steps,
+    real_scalar,
 )
-from gradx.training.packing import Packing
+from gradx.drivers.packing import Packing
+from gradx.drivers.tracing import Traced
+from gradx.sweeps.memory import Footprint, decompositions, intermediates, require_memory
+from gradx.sweeps.trials import draws_by_batch, trace_trial
 
 _CURVE_POINTS = 100
 _SCORING_ROWS = 4096
+INDEX = jax.ShapeDtypeStruct((), np.int32)
 
 
 class Seeds:
     """The key of each seed. Seed 0 has the key that was passed in, and every point shares them all."""
 
     def __init__(self, key: Array, count: int) -> None:
+        require_memory(f"{count:,} seeds", 1000 * count, "Use fewer.")
         first = key_words(key)
         others = [
             np.random.SeedSequence(first.tolist(), spawn_key=(seed,)).generate_state(len(first))
@@ -66,7 +73,7 @@ class Study:
     init_args: tuple[str, ...]
     evaluate_args: tuple[str, ...]
 
-    def optimizer_at(self, values: dict[str, Any]) -> Any:
+    def optimizer_at(self, values: dict[str, Any]) -> Stage:
         elsewhere = {"batch_size", *self.loss_args, *self.init_args, *self.evaluate_args}
         keywords = {name: value for name, value in values.items() if name not in elsewhere}
         try:
@@ -101,84 +108,138 @@ class Study:
 
 
 class TracedTrial:
-    """One trial of one structure. Making it traces the user's functions, and compiles nothing."""
+    """One trial of one structure. Making it traces the user's functions, and compiles nothing.
+
+    Its three programs take and give the carry as the plain arrays of `layout`.
+    """
 
     def __init__(self, study: Study, static: dict[str, Any], values: dict[str, Any]) -> None:
-        self.study, self.values, self._static = study, values, static
+        self.study, self.values, self.static = study, values, static
         self.batch_size = study.dataset.check_batch_size(static.get("batch_size", study.batch_size))
-        self.packing: Packing  # Known once `start` has been traced.
-        self.start, self.step, self.score = jax.jit(self._start), jax.jit(self._step), jax.jit(self._score)
+        # Known once `start` has been traced.
+        self.skeleton: Skeleton
+        self.packing: Packing
+        self.carry: Carry
+        self.refreshes: bool
 
-        key, index = study.seeds.shape, jax.ShapeDtypeStruct((), np.int32)
-        start = self.start.trace(values, key)
-        self.carry: Carry = start.out_info
-        self.starts_alike = not any(_affected_outputs(start.jaxpr.jaxpr, len(values)))
-        self.batch = study.dataset.batch_shapes(self.batch_size)
-        self.scoring_batch = study.scoring_data.batch_shapes(None)
-        self.layout = Layout(self.carry)
-        varied = _affected_outputs(start.jaxpr.jaxpr, len(values) + 1)
+        words, arrays = study.seeds.shape, study.dataset.batch_shapes(None)
+        self.start = trace_trial(self._start, values, words)
+        self.layout, self.weights_layout = Layout(self.carry), Layout(self.carry.weights)
+        self.strict = not survives_bad_steps(self.carry.opt_state)
+        self.starts_alike = not any(_affected_outputs(self.start, len(values)))
+        varied = _affected_outputs(self.start, len(values) + 1)
         self.counters = [
             index
             for index, leaf in enumerate(self.layout.shapes)
             if not leaf.shape and leaf.dtype.kind in "iu" and not varied[index]
         ]
-        self.weights_layout = Layout((self.carry.params, self.carry.model_state))
-        self.strict = not survives_bad_steps(self.carry.opt_state)
-        step = self.step.trace(self.carry, values, self.batch, key, index).jaxpr
-        score = self.score.trace(self.carry, values, self.scoring_batch, key).jaxpr
+        rows = self.batch_size and jax.ShapeDtypeStruct((self.batch_size,), np.int32)
+        self.step = trace_trial(self._step, values, words, self.layout.shapes, arrays, rows, INDEX)
+        self.refresh_table = None
+        if self.refreshes and self.batch_size:
+            self.refresh_table = jax.ShapeDtypeStruct((REFRESH_BATCHES, self.batch_size), np.int32)
+        self.scoring_arrays = study.scoring_data.batch_shapes(None), arrays if self.refreshes else None
+        self.score = trace_trial(
+            self._score, values, words, self.layout.shapes, self.scoring_arrays, self.refresh_table, INDEX
+        )
+
+        self.functions = [self.start, self.step, self.score]
+        jaxprs = _, step, score = [traced.program.jaxpr for traced in self.functions]
         stored, largest = intermediates(step)
         hot = self.layout.bytes + stored + largest
         # A call's input and output both exist, and so does a copy on the host.
         peak = hot + 2 * self.layout.bytes + 3 * intermediates(score)[1] + 8 * _CURVE_POINTS
-        self.footprint = Footprint(hot, peak, *decompositions(start.jaxpr, step, score))
+        self.footprint = Footprint(hot, peak, *decompositions(*jaxprs), draws_by_batch(*jaxprs))
 
     def _bind(self, fn: Any, names: tuple[str, ...], values: dict[str, Any]) -> Callable[..., Any]:
-        return functools.partial(fn, **{name: (self._static | values)[name] for name in names})
+        return functools.partial(fn, **{name: (self.static | values)[name] for name in names})
 
-    def objective(self, values: dict[str, Any]) -> Objective:
+    def optimizer(self, values: dict[str, Any]) -> Stage:
+        return self.study.optimizer_at(self.static | values)
+
+    def objective(self, values: dict[str, Any], packed: bool = True) -> Objective:
         study = self.study
-        loss_fn = Static(self._bind(study.loss_fn, study.loss_args, values))
-        return Objective(loss_fn, study.has_key, study.has_aux, study.model_state is not None, self.packing)
+        return Objective(
+            self._bind(study.loss_fn, study.loss_args, values),
+            study.has_key,
+            study.has_aux,
+            self.skeleton,
+            study.dataset.steps_per_epoch(self.batch_size),
+            self.packing if packed else Packing(),
+        )
 
-    def initialise(self, values: dict[str, Any], words: Array) -> tuple[Any, Any]:
+    def first_model(self, values: dict[str, Any], words: Array) -> tuple[Any, Any]:
+        """What `init_fn` makes, and the first model state."""
         study = self.study
         model = self._bind(study.init_fn, study.init_args, values)(study.seeds.wrap(words))
-        model_state = study.model_state
-        if model_state is True:
-            if not isinstance(model, tuple | list) or len(model) != 2:
-                raise TypeError("With model_state=True, init_fn must return (params, model_state).")
-            model, model_state = model
-        params, skeleton = split_model(model)
-        require_trainable("The result of init_fn", params)
-        self.packing = Packing.of(params, skeleton, study.optimizer_at(self._static | values), fewest=3)
-        return self.packing.pack(params), as_arrays(model_state)
+        if study.model_state is not True:
+            return model, fresh(study.model_state)
+        if not isinstance(model, tuple | list) or len(model) != 2:
+            raise TypeError("With model_state=True, init_fn must return (params, model_state).")
+        return model[0], model[1]
 
-    def measure(self, weights: tuple[Any, Any], values: dict[str, Any], batch: Any, words: Array) -> Array:
-        study, (params, model_state) = self.study, weights
+    def first_weights(self, values: dict[str, Any], words: Array) -> tuple[Weights, Skeleton]:
+        model, model_state = self.first_model(values, words)
+        params, buffers, skeleton = split_model("The result of init_fn", model)
+        return Weights(params, as_arrays(model_state), buffers), skeleton
+
+    def measure(
+        self, objective: Objective, values: dict[str, Any], weights: Weights, batch: Any, key: Array
+    ) -> Array:
+        study = self.study
         if study.evaluate is None:
-            loss, _ = self.objective(values)(params, batch, study.seeds.wrap(words), study.steps, model_state)
-            return at_least_float32(loss)
-        evaluate = self._bind(study.evaluate, study.evaluate_args, values)
-        return score_of(evaluate, self.packing.fill(params), model_state)
+            return at_least_float32(objective(weights, batch, key, study.steps)[0])
+        score = objective.score(self._bind(study.evaluate, study.evaluate_args, values), weights)
+        return at_least_float32(real_scalar("evaluate", score, kind=jnp.number))
 
-    def _start(self, values: dict[str, Any], words: Array) -> Carry:
-        tx = self.study.optimizer_at(self._static | values)
-        params, model_state = self.initialise(values, words)
-        return Carry(params, as_arrays(tx.init(params)), model_state)
+    def weights_of(self, row: np.ndarray) -> Weights:
+        """The weights that `score` gave, out of their row of bytes."""
+        weights = self.weights_layout.unflatten(from_rows(row, self.weights_layout.shapes))
+        return jax.device_put(weights._replace(params=self.packing.unpack(weights.params)))
 
-    def _step(self, carry: Carry, values: dict[str, Any], batch: Any, words: Array, index: Array) -> tuple:
-        tx = self.study.optimizer_at(self._static | values)
-        return self.objective(values).step(carry, tx, batch, self.study.seeds.wrap(words), index)[:2]
+    def _start(self, values: dict[str, Any], words: Array) -> list[Array]:
+        tx, (weights, self.skeleton) = self.optimizer(values), self.first_weights(values, words)
+        self.packing = Packing.of(weights.params, tx, fewest=3)
+        params = self.packing.pack(weights.params)
+        carry = Carry(params, as_arrays(tx.init(params)), weights.model_state, weights.buffers)
+        self.carry, self.refreshes = shapes_of(carry), self.objective(values).has_stale_statistics(carry, tx)
+        return Layout(carry).flatten(carry)
 
-    def _score(self, carry: Carry, values: dict[str, Any], batch: Any, words: Array) -> tuple[Array, Any]:
-        tx = self.study.optimizer_at(self._static | values)
-        weights = eval_params(tx, carry.opt_state, carry.params), carry.model_state
-        return self.measure(weights, values, batch, words), weights
+    def _step(
+        self, values: dict[str, Any], words: Array, leaves: list[Array], arrays: Any, rows: Any, index: Array
+    ) -> tuple[list[Array], Array]:
+        carry, batch, key = (
+            self.layout.unflatten(leaves),
+            take_rows(arrays, rows),
+            self.study.seeds.wrap(words),
+        )
+        carry, loss, _ = self.objective(values).step(carry, self.optimizer(values), batch, key, index)
+        return self.layout.flatten(carry), loss
+
+    def _score(
+        self, values: dict[str, Any], words: Array, leaves: list[Array], arrays: Any, table: Any, step: Array
+    ) -> tuple[Array, list[Array]]:
+        carry, objective, key = (
+            self.layout.unflatten(leaves),
+            self.objective(values),
+            self.study.seeds.wrap(words),
+        )
+        weights = carry.to_evaluate(self.optimizer(values))
+        if self.refreshes:
+            weights = objective.refresh_on_rows(
+                weights, lambda rows: take_rows(arrays[1], rows), table, key, step
+            )
+        score = self.measure(objective, values, weights, arrays[0], key)
+        if not self.strict:
+            # Guards count from zero. A trial that has skipped every step has failed, whatever its first weights score.
+            first = jax.tree.map(lambda leaf: 0, carry.opt_state)
+            score = jnp.where(skipped_all(first, carry.opt_state, step), jnp.inf, score)
+        return score, self.weights_layout.flatten(weights)
 
 
-def _affected_outputs(jaxpr: Any, inputs: int) -> list[bool]:
+def _affected_outputs(traced: Traced, inputs: int) -> list[bool]:
     """For each result, whether the first `inputs` arguments may affect it."""
-    affected = set(map(id, jaxpr.invars[:inputs]))
+    jaxpr, affected = traced.program.jaxpr, set(map(id, traced.arguments[:inputs]))
     for equation in jaxpr.eqns:
         if not affected.isdisjoint(map(id, equation.invars)):
             affected.update(map(id, equation.outvars))

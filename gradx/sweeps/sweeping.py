@@ -11,10 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.sweeps.chunks import Machine
+from gradx.drivers.arguments import as_key, optional_whole, require_concrete, require_function, whole
+from gradx.drivers.data import Dataset, is_stream
+from gradx.drivers.fingerprints import differences
+from gradx.drivers.folder import Folder
+from gradx.drivers.progress import keeping_work
+from gradx.sweeps import format_1
 from gradx.sweeps.description import describe, outline
 from gradx.sweeps.dimensions import is_numeric
 from gradx.sweeps.ledger import Ledger
+from gradx.sweeps.machines import Machine
 from gradx.sweeps.memory import Footprint
 from gradx.sweeps.processes import gather
 from gradx.sweeps.programs import Program
@@ -24,11 +30,6 @@ from gradx.sweeps.spaces import Space, as_space
 from gradx.sweeps.strategies import Cohort, Population, Round, Strategy
 from gradx.sweeps.structures import Structure, find_structures, known_names
 from gradx.sweeps.study import Seeds, Study, TracedTrial
-from gradx.training.arguments import as_key, optional_whole, require_concrete, require_function, whole
-from gradx.training.batches import Dataset, is_stream
-from gradx.training.folder import Folder
-from gradx.training.identity import differences
-from gradx.training.progress import Interrupted
 
 
 def sweep(
@@ -63,9 +64,9 @@ def sweep(
 
     Args:
         loss_fn: `loss_fn(params, batch)` gives a scalar. It extends as it does in `fit`.
-        init_fn: `init_fn(key)` gives the params.
+        init_fn: `init_fn(key)` gives the params, or a whole NNX or Equinox model.
         optimizer: A function from one point's keywords to an optimizer, such as `gradx.adamw`.
-        data: A pytree of arrays with one leading axis.
+        data: A pytree of arrays with one leading axis, or a DataFrame.
         space: From `grid` or `sample`, or a dict of equal-length arrays with one point a row. The name
             `batch_size` sets the batch size, and names that are not sent elsewhere go to `optimizer`.
         steps: The steps of a trial that trains to the end.
@@ -85,8 +86,8 @@ def sweep(
         checkpoint_seconds: The time between saves. The default grows from a second to a minute.
         chunk_size: The most trials in one call on one device. The default fits the cache or the memory.
         workers: How many threads run chunks. The default on a CPU is about one a core.
-        devices: The devices to use. The default is all of this process's.
-        memory_limit: The bytes of host memory that the study may plan on. The default is the machine's.
+        devices: The devices to use. The default is those of `jax.set_mesh` or `jax.default_device`, or else all.
+        memory_limit: The bytes of host memory that the study may plan on. The default is the job's limit.
         progress: Whether to show a bar. None shows one for long work on a terminal or in a notebook.
     """
     require_function("loss_fn", loss_fn, "loss_fn(params, batch)")
@@ -127,9 +128,25 @@ def sweep(
         known_names("init_args", init_args, space),
         known_names("evaluate_args", evaluate_args, space),
     )
-    rounds = strategy.rounds(len(space), study.steps)
     static = {"batch_size", *known_names("static", static, space)}
-    structures = find_structures(space, static, functools.partial(TracedTrial, study))
+    with machine.entered():
+        return _run(study, space, static, strategy, machine, checkpoint_dir, checkpoint_seconds, progress)
+
+
+def _run(
+    study: Study,
+    space: Space,
+    static: set[str],
+    strategy: Strategy,
+    machine: Machine,
+    checkpoint_dir: Any,
+    checkpoint_seconds: float | None,
+    progress: bool | None,
+) -> SweepResult:
+    rounds = strategy.rounds(len(space), study.steps)
+    machine, structures = machine.after_tracing(
+        lambda: find_structures(space, static, functools.partial(TracedTrial, study))
+    )
     for structure in structures:
         _check_values(study, space, structure, strategy)
     _check_processes_agree(study, space, strategy)
@@ -147,18 +164,18 @@ def sweep(
         trials = [structure.traced for structure in structures]
         return SweepResult.of(study, space, trials, runner.ledger, runner.is_finished)
 
+    def open_folder() -> tuple[Folder, Any]:
+        folder = stack.enter_context(Folder(checkpoint_dir, "sweep"))
+        description = describe(study, space, strategy, structures)
+        if folder.version == 1:
+            return folder, format_1.load(folder, description, space, strategy, programs, structure_of)
+        return folder, folder.load(description)
+
     with contextlib.ExitStack() as stack:
         if checkpoint_dir is not None:
-            description = functools.partial(describe, study, space, strategy, structures)
-            runner.resume(lambda: Folder(checkpoint_dir, "sweep", description()), checkpoint_seconds, stack)
-        try:
+            runner.resume(open_folder, checkpoint_seconds)
+        with keeping_work("sweep", runner.save, result):
             runner.run(progress)
-        except KeyboardInterrupt:
-            if jax.process_count() == 1:
-                runner.save()
-            raise Interrupted(
-                "sweep stopped. This exception's `result` holds the finished trials.", result()
-            ) from None
     return result()
 
 

@@ -1,49 +1,15 @@
-"""Periodic evaluation and early stopping."""
+"""What `fit` does with an evaluation: early stopping, and telling `reduce_on_plateau`."""
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from gradx.training.leaves import Skeleton, Static
-from gradx.training.objective import score_of
+from gradx.drivers.models import Weights
+from gradx.modern.plateau import ReduceLROnPlateauState, observe
 from gradx.training.run import Best
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
-
-
-class _Scorer:
-    def __init__(self, evaluate: Static, skeleton: Skeleton) -> None:
-        def score(weights: Any, model_state: Any) -> jax.Array:
-            return score_of(evaluate.value, skeleton.fill(weights), model_state)
-
-        self.eager, self.compiled = score, jax.jit(score)
-
-
-_scorer = functools.lru_cache(maxsize=32)(_Scorer)
-
-
-class Evaluator:
-    """A user's `evaluate`, compiled unless it needs concrete values, as NumPy and `float` do."""
-
-    def __init__(
-        self, evaluate: Callable[..., Any], skeleton: Skeleton, params: Any, model_state: Any
-    ) -> None:
-        scorer = _scorer(Static(evaluate), skeleton)
-        self.traceable = True
-        try:
-            scorer.compiled.eval_shape(params, model_state)
-        except _NEEDS_VALUES:
-            self.traceable = False
-        self.score = scorer.compiled if self.traceable else scorer.eager
 
 
 @dataclass(frozen=True)
@@ -52,16 +18,34 @@ class EarlyStopping:
     min_delta: float
 
     @staticmethod
-    def start(params: Any, model_state: Any) -> Best:
-        return Best(np.float64(np.inf), np.int32(-1), np.int32(0), params, model_state)
+    def start(weights: Weights) -> Best:
+        return Best(np.float64(np.inf), np.int32(-1), np.int32(0), *weights, np.float64(np.inf))
 
-    def after(self, best: Best, evaluation: float, step: int, weights: Any, model_state: Any) -> Best:
+    def after(self, best: Best, evaluation: float, step: int, weights: Weights) -> Best:
+        """Small gains add up: patience runs out only if they never reach `min_delta` together."""
+        best = best._replace(waited=np.int32(best.waited + 1))
         if not math.isfinite(evaluation):
-            return best._replace(waited=np.int32(best.waited + 1))
-        waited = np.int32(0 if evaluation < best.evaluation - self.min_delta else best.waited + 1)
+            return best
+        if evaluation < best.to_beat - self.min_delta:
+            best = best._replace(waited=np.int32(0), to_beat=np.float64(evaluation))
         if evaluation < best.evaluation:
-            return Best(np.float64(evaluation), np.int32(step), waited, weights, model_state)
-        return best._replace(waited=waited)
+            best = best._replace(evaluation=np.float64(evaluation), step=np.int32(step), **weights._asdict())
+        return best
 
     def is_due(self, best: Best | None) -> bool:
         return best is not None and best.waited >= self.patience
+
+
+def weights_of(best: Best) -> Weights:
+    return Weights(best.params, best.model_state, best.buffers)
+
+
+def with_evaluation(opt_state: Any, evaluation: float) -> Any:
+    """`opt_state`, once each `reduce_on_plateau` in it has seen `evaluation`."""
+
+    def is_plateau(node: Any) -> bool:
+        return isinstance(node, ReduceLROnPlateauState)
+
+    return jax.tree.map(
+        lambda node: observe(node, evaluation) if is_plateau(node) else node, opt_state, is_leaf=is_plateau
+    )

@@ -20,16 +20,19 @@ class History:
     def add_evaluation(self, step: int, value: float) -> None:
         self._evaluations[step] = value
 
-    def until(self, step: int) -> dict[str, Any]:
-        """The record up to `step`. After Ctrl-C it may reach further than the params do."""
+    def evaluation_at(self, step: int) -> float | None:
+        return self._evaluations.get(step)
+
+    def until(self, step: int, more: dict[int, float] | None = None) -> dict[str, Any]:
+        """The record up to `step`, with `more` evaluations. After Ctrl-C it may reach further than the params do."""
         losses, metrics = _join(self._pieces)
         self._pieces = [(losses, metrics)]
-        steps = [at for at in self._evaluations if at <= step]
+        evaluations = {at: value for at, value in self._evaluations.items() if at <= step} | (more or {})
         return {
             "losses": losses[: step - self.first],
             "metrics": jax.tree.map(lambda column: column[: step - self.first], metrics),
-            "evaluations": np.array([self._evaluations[at] for at in steps], dtype=losses.dtype),
-            "evaluation_steps": np.array(steps, dtype=np.int64),
+            "evaluations": np.array(list(evaluations.values()), dtype=losses.dtype),
+            "evaluation_steps": np.array(list(evaluations), dtype=np.int64),
         }
 
     def recent_means(self, steps: int) -> tuple[float, Any]:

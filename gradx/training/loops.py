@@ -4,9 +4,11 @@ A run is a series of short stretches. Their bounds are traced, so one program se
 up the carry that it starts from, so a stretch can be run again to find the step at which it went wrong.
 """
 
+import collections
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,10 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradx.training.arguments import key_words
-from gradx.training.batches import Dataset, Shuffle, take_batch, window_length
-from gradx.training.leaves import all_finite, size_in_bytes
-from gradx.training.objective import Carry, Objective
+from gradx.core import Stage
+from gradx.drivers import cache
+from gradx.drivers.arguments import key_words
+from gradx.drivers.batches import Shuffle, rows_at, take_rows, window_length
+from gradx.drivers.data import Dataset
+from gradx.drivers.leaves import all_finite, size_in_bytes
+from gradx.drivers.models import Weights
+from gradx.drivers.objective import REFRESH_BATCHES, Carry, Objective, refresh_passes
+from gradx.drivers.packing import Packing
+from gradx.drivers.tracing import Program, Traced, trace
 from gradx.training.placement import Placement
 from gradx.training.streams import END, Prefetcher
 
@@ -35,65 +43,21 @@ class Stretch(NamedTuple):
 
 class Loop(Protocol):
     def first_batch(self) -> Any:
-        """The shapes of a batch."""
+        """The batch of the first step."""
+
+    def record(self, carry: Carry) -> Any:
+        """The shapes of a step's loss and metrics. A bad loss fails here, before anything is compiled."""
 
     def advance(self, carry: Carry, start: int, stop: int) -> Stretch | None:
         """Runs from step `start` to `stop` or short of it. None means that the data has run out."""
+
+    def refresh(self, weights: Weights, step: int) -> Weights:
+        """`weights`, with statistics gathered at their own params."""
 
     def skip(self, steps: int) -> None:
         """Passes over the batches of steps that a checkpoint already holds."""
 
     def close(self) -> None: ...
-
-
-class _Programs:
-    """If the objective packs small leaves, `step` takes a carry from `pack`, and `unpack` undoes that."""
-
-    def __init__(self, objective: Objective, placement: Placement) -> None:
-        self._placement, packing = placement, objective.packing
-        self.step = jax.jit(objective.step)
-        self.step_in_place = jax.jit(self._counted_step, donate_argnums=(0, 1), static_argnums=2)
-        self.loop = jax.jit(self.train, static_argnames="window")
-        self.pack = jax.jit(packing.pack_carry) if packing.groups else lambda carry, _: carry
-        self.unpack = jax.jit(packing.unpack_carry) if packing.groups else lambda carry, _: carry
-
-    def _counted_step(self, carry: Carry, index: Array, structure: Any, constants: Any, batch: Any) -> tuple:
-        """The optimizer comes flattened and the index stays on the device, which makes each call quicker."""
-        tx, key = structure.unflatten(constants)
-        return index + 1, *self.step(carry, tx, batch, key, index)
-
-    def record(self, carry: Carry, tx: Any, batch: Any, key: Array) -> Any:
-        return self.step.eval_shape(jax.eval_shape(self.pack, carry, tx), tx, batch, key, np.int32(0))[1:]
-
-    def train(
-        self, carry: Carry, tx: Any, arrays: Any, table: Any, key: Array, start: Any, stop: Any, window: int
-    ) -> tuple[Carry, Any, Array]:
-        def step(carry: Carry, index: Array) -> tuple[Carry, Array, Any]:
-            batch = self._placement.split(take_batch(arrays, table, jax.lax.rem(index, np.int32(window))))
-            return self.step(carry, tx, batch, key, index)
-
-        def body(index: Array, loop: tuple[Carry, Any]) -> tuple[Carry, Any]:
-            carry, *record = step(loop[0], index)
-            write = functools.partial(
-                jax.lax.dynamic_update_index_in_dim, index=index - start, axis=0, allow_negative_indices=False
-            )
-            return carry, jax.tree.map(write, loop[1], record)
-
-        _, *record = jax.eval_shape(step, carry, start)
-        history = jax.tree.map(lambda leaf: jnp.zeros((window, *leaf.shape), leaf.dtype), record)
-        carry, history = jax.lax.fori_loop(start, stop, body, (carry, history))
-        return carry, history, all_finite(carry.params)
-
-
-_programs = functools.lru_cache(maxsize=32)(_Programs)
-_all_finite = jax.jit(all_finite)
-
-
-def trace_step(
-    objective: Objective, placement: Placement, carry: Carry, tx: Any, batch: Any, key: Array
-) -> Any:
-    """The shapes of a step's loss and metrics. A bad loss fails here, before anything is compiled."""
-    return _programs(objective, placement).record(carry, tx, batch, key)
 
 
 class ArrayLoop:
@@ -103,39 +67,61 @@ class ArrayLoop:
         self,
         objective: Objective,
         placement: Placement,
-        tx: Any,
+        tx: Stage,
         key: Array,
         dataset: Dataset,
         batch_size: int | None,
     ) -> None:
-        self._programs, self._tx, self._key = _programs(objective, placement), tx, key
-        self._batch = dataset.batch_shapes(batch_size)
-        self._arrays = placement.put(dataset.arrays)
+        self._objective, self._placement, self._tx, self._key = objective, placement, tx, key
+        self._dataset, self._arrays, self._batch_size = dataset, placement.put(dataset.arrays), batch_size
         self._shuffle = (
             Shuffle(tuple(key_words(key).tolist()), dataset.rows, batch_size) if batch_size else None
         )
-        self._batch_size, self._window = batch_size, 0
         self._table: tuple[int, Any] = (-1, None)
+        self._refresh: Callable[..., Weights] | None = None
 
     def first_batch(self) -> Any:
-        return self._batch
+        return self._dataset.take(self._shuffle.table(0, 1)[0] if self._shuffle else slice(None))
+
+    def _batch(self, arrays: Any, rows: Array | None) -> Any:
+        return self._placement.split(take_rows(arrays, rows))
+
+    def record(self, carry: Carry) -> Any:
+        def step(carry: Carry, tx: Stage, arrays: Any, key: Array, rows: Any, index: Array) -> Any:
+            return self._objective.step(carry, tx, self._batch(arrays, rows), key, index)
+
+        rows = self._batch_size and np.zeros(self._batch_size, np.int32)
+        self._step = trace(step, carry, self._tx, self._arrays, self._key, rows, np.int32(0))
+        self._inputs = (
+            self._placement.put(self._step.constants),
+            jax.tree.leaves((self._tx, self._arrays, self._key)),
+        )
+        record = self._step.shapes[1:]
+        self._window = max(1, min(window_length(self._batch_size), _HISTORY_BYTES // size_in_bytes(record)))
+        params = len(jax.tree.leaves(carry.params))
+        self._train = cache.jitted(train, self._step.program, self._window, params)
+        return record
 
     def advance(self, carry: Carry, start: int, stop: int) -> Stretch:
-        if not self._window:
-            record = self._programs.record(carry, self._tx, self._batch, self._key)
-            self._window = max(
-                1, min(window_length(self._batch_size), _HISTORY_BYTES // size_in_bytes(record))
-            )
         first = start - start % self._window
         stop = min(stop, first + self._window)
         if self._shuffle and self._table[0] != first:
             self._table = (first, jax.device_put(self._shuffle.table(first, self._window)))
-        bounds = np.int32(start), np.int32(stop)
-        carry, history, finite = self._programs.loop(
-            carry, self._tx, self._arrays, self._table[1], self._key, *bounds, window=self._window
+        leaves, history, finite = self._train(
+            jax.tree.leaves(carry), *self._inputs, self._table[1], np.int32(start), np.int32(stop)
         )
-        losses, metrics = jax.tree.map(lambda column: np.asarray(column)[: stop - start].copy(), history)
+        columns = [np.asarray(column)[: stop - start].copy() for column in history]
+        carry, losses, metrics = self._step.results.unflatten(leaves + columns)
         return Stretch(carry, losses, metrics, bool(finite))
+
+    def refresh(self, weights: Weights, step: int) -> Weights:
+        def refresh(weights: Weights, arrays: Any, *rest: Any) -> Weights:
+            return self._objective.refresh_on_rows(weights, functools.partial(self._batch, arrays), *rest)
+
+        table = self._shuffle and self._shuffle.table(0, REFRESH_BATCHES)
+        arguments = weights, self._arrays, table, self._key, np.int32(step)
+        self._refresh = self._refresh or cache.compiled(trace(refresh, *arguments))
+        return self._refresh(*arguments)
 
     def skip(self, steps: int) -> None:
         """The step alone decides the batch."""
@@ -144,23 +130,116 @@ class ArrayLoop:
         pass
 
 
+def train(
+    step: Program,
+    window: int,
+    params: int,
+    carry: list[Array],
+    constants: Any,
+    inputs: Any,
+    table: Any,
+    start: Array,
+    stop: Array,
+) -> tuple[list[Array], list[Array], Array]:
+    """The next carry, whose first `params` leaves are the params; each step's record; and whether those are finite."""
+
+    def body(index: Array, loop: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
+        results = step(constants, [*loop[0], *inputs, *jax.tree.leaves(rows_at(table, index)), index])
+        write = functools.partial(
+            jax.lax.dynamic_update_index_in_dim, index=index - start, axis=0, allow_negative_indices=False
+        )
+        return results[: len(carry)], list(map(write, loop[1], map(_whole, results[len(carry) :])))
+
+    history = [
+        jnp.zeros((window, *var.aval.shape), var.aval.dtype) for var in step.jaxpr.outvars[len(carry) :]
+    ]
+    carry, history = jax.lax.fori_loop(start, stop, body, (carry, history))
+    return carry, history, all_finite(carry[:params])
+
+
+def _whole(metric: Array) -> Array:
+    """On explicit mesh axes, a metric for each row is split as the batch is."""
+    return jax.sharding.reshard(metric, jax.P()) if any(jax.typeof(metric).sharding.spec) else metric
+
+
+class _ByShape:
+    """A function whose last argument is a batch, traced and compiled for each shape of batch that comes."""
+
+    def __init__(self, function: Callable[..., Any], placement: Placement, donate: bool = False) -> None:
+        self._function, self._put, self._donate = function, placement.put, donate
+        self._programs: dict[Any, tuple[Traced, Callable[..., Any]]] = {}
+
+    def at(self, *arguments: Any) -> tuple[Traced, Callable[..., Any]]:
+        leaves, structure = jax.tree.flatten(arguments[-1])
+        kind = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        if kind not in self._programs:
+            traced = trace(self._function, *arguments)
+            traced = dataclasses.replace(traced, constants=self._put(traced.constants))
+            self._programs[kind] = traced, cache.compiled(traced, self._donate)
+        return self._programs[kind]
+
+
 class StreamLoop:
     """One step a call, on batches from an iterator, without waiting for results within a stretch."""
 
     def __init__(
-        self, objective: Objective, placement: Placement, tx: Any, key: Array, batches: Prefetcher
+        self,
+        objective: Objective,
+        placement: Placement,
+        tx: Stage,
+        key: Array,
+        batches: Prefetcher,
+        packing: Packing,
     ) -> None:
-        self._programs, self._key, self._batches = _programs(objective, placement), key, batches
-        self._tx, self._put = placement.put(tx), placement.put
+        self._objective, self._tx, self._key = dataclasses.replace(objective, packing=packing), tx, key
+        self._batches, self._put = batches, placement.put
+        self._settings_tree: Any
+        self._moving_tree: Any
+        self._settings, self._settings_tree = jax.tree.flatten(placement.put((tx, key)))
+        self._step = _ByShape(self._flat_step, placement, donate=True)
+        self._refresh = _ByShape(
+            lambda weights, key, index, batch: objective.refresh(weights, batch, key, index), placement
+        )
         self._start: int | None = None
         self._held: list[Any] = []
+        self._recent: collections.deque[Any] = collections.deque(maxlen=0)
+        self._error: Exception | None = None
+
+    def _flat_step(self, moving: list[Array], settings: list[Array], batch: Any) -> tuple:
+        """Its arguments come flattened and the index stays on the device, which makes each call quicker."""
+        (tx, key), (index, carry) = (
+            self._settings_tree.unflatten(settings),
+            self._moving_tree.unflatten(moving),
+        )
+        carry, *record = self._objective.step(carry, tx, batch, key, index)
+        return jax.tree.leaves((index + 1, carry)), record
+
+    def _take(self) -> Any:
+        batch = self._batches.take()
+        if batch is not END and self._recent.maxlen:
+            self._recent.append(batch)
+            if len(self._recent) > 1 + _HELD_BYTES // max(1, size_in_bytes(batch)):
+                self._recent.popleft()
+        return batch
 
     def first_batch(self) -> Any:
-        batch = self._batches.take()
-        if batch is END:
+        if not self._held:
+            self._held = [self._take()]
+        if self._held[0] is END:
             raise ValueError("data yielded no batch. If it is an iterator that was used up, make a new one.")
-        self._held = [batch]
-        return batch
+        return self._held[0]
+
+    def record(self, carry: Carry) -> Any:
+        if self._objective.has_stale_statistics(carry, self._tx):
+            self._recent = collections.deque(maxlen=REFRESH_BATCHES)
+        packing, index = self._objective.packing, self._put(np.int32(0))
+        self._pack = self._unpack = lambda carry, _: carry
+        if packing.groups:
+            pack = trace(packing.pack_carry, carry, self._tx)
+            carry = pack.shapes
+            self._pack, self._unpack = map(cache.compiled, (pack, trace(packing.unpack_carry, carry, index)))
+        moving, self._moving_tree = jax.tree.flatten((index, carry))
+        return self._step.at(moving, self._settings, self.first_batch())[0].shapes[1]
 
     def _from(self, start: int) -> Iterator[Any]:
         """The batches from `start` on, which are held until a stretch starts elsewhere."""
@@ -168,32 +247,50 @@ class StreamLoop:
             self._held = []
         self._start = start
         yield from list(self._held)
+        if self._error:
+            raise self._error
         most = None
-        while (most is None or len(self._held) < most) and (batch := self._batches.take()) is not END:
+        while (most is None or len(self._held) < most) and (batch := self._take()) is not END:
             most = most or min(_HELD_BATCHES, 1 + _HELD_BYTES // max(1, size_in_bytes(batch)))
             self._held.append(batch)
             yield batch
 
     def advance(self, carry: Carry, start: int, stop: int) -> Stretch | None:
         records: list[Any] = []
-        step, index = self._programs.step_in_place, self._put(np.int32(start))
-        constants, structure = jax.tree.flatten((self._tx, self._key))
-        for batch in itertools.islice(self._from(start), stop - start):
-            if not records:
-                carry = jax.device_put(self._programs.pack(carry, self._tx), may_alias=False)
-            index, carry, *record = step(carry, index, structure, constants, batch)
+        index = self._put(np.int32(start))
+        moving = jax.device_put(jax.tree.leaves((index, self._pack(carry, self._tx))), may_alias=False)
+        batches = itertools.islice(self._from(start), stop - start)
+        while True:
+            try:
+                if (batch := next(batches, END)) is END:
+                    break
+                step = self._step.at(moving, self._settings, batch)[1]
+            except Exception as error:
+                if not records:
+                    raise
+                self._error = error  # The next stretch raises it, once these steps are in the books.
+                break
+            moving, record = step(moving, self._settings, batch)
             records.append(record)
         if not records:
             return None
         losses, metrics = jax.tree.map(_stack_steps, *records)
-        finite = bool(_all_finite(carry.params))
-        return Stretch(self._programs.unpack(carry, np.int32(start)), losses, metrics, finite)
+        _, carry = self._moving_tree.unflatten(moving)
+        params = jax.tree.leaves(carry.params)
+        finite = cache.jitted(all_finite, like=params)(params)
+        return Stretch(self._unpack(carry, index), losses, metrics, bool(finite))
+
+    def refresh(self, weights: Weights, step: int) -> Weights:
+        for index, batch in zip(range(refresh_passes(step)), itertools.cycle(self._recent)):
+            arguments = weights, self._key, np.int32(index), batch
+            weights = self._refresh.at(*arguments)[1](*arguments)
+        return weights
 
     def skip(self, steps: int) -> None:
-        if steps:
-            for _ in range(steps - len(self._held)):
-                self._batches.take()
-            self._held = []
+        for _ in range(steps - len(self._held)):
+            self._take()
+        self._held = self._held[steps:]
+        self._start = None
 
     def close(self) -> None:
         self._batches.close()

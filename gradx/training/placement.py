@@ -1,11 +1,14 @@
 """Where `fit` puts its arrays: as they come, or data-parallel on a mesh."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, reshard
+
+from gradx.drivers.contexts import ambient_mesh
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,16 @@ class Placement:
             raise ValueError("fit takes a mesh of this process's devices only, but mesh spans several.")
         if batch_axis is not None and batch_axis not in mesh.axis_names:
             raise ValueError(f"batch_axis is {batch_axis!r}, but the mesh's axes are {mesh.axis_names}.")
+        axes = (batch_axis or mesh.axis_names[0],)
+        if mesh == ambient_mesh():
+            return cls(mesh, axes)
         # On automatic axes, a loss that was written for one device runs unchanged.
         automatic = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-        return cls(automatic, (batch_axis or mesh.axis_names[0],))
+        return cls(automatic, axes)
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        """JAX computes only on the mesh of `jax.set_mesh`, so `mesh` takes the place of another."""
+        return jax.set_mesh(self.mesh) if self.mesh and ambient_mesh() else contextlib.nullcontext()
 
     def put(self, tree: Any) -> Any:
         """Replicates the leaves, except those that are already sharded over the mesh's devices."""
@@ -70,4 +80,7 @@ class Placement:
         """`put_batch`, inside a compiled program."""
         if self.mesh is None:
             return batch
-        return jax.lax.with_sharding_constraint(batch, self._batch_shardings(batch))
+        is_explicit = self.axes[0] in self.mesh.explicit_axes
+        return (reshard if is_explicit else jax.lax.with_sharding_constraint)(
+            batch, self._batch_shardings(batch)
+        )

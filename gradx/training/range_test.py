@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.training.arguments import require_function, whole
+from gradx.drivers.arguments import require_function, whole
 from gradx.training.fitting import fit
 
 

@@ -5,17 +5,19 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Status = Literal["finished", "stopped early", "diverged", "out of data", "interrupted"]
+Status = Literal["finished", "stopped early", "diverged", "all skipped", "out of data", "interrupted"]
 
 
 class Best(NamedTuple):
-    """The best evaluation so far, which early stopping keeps."""
+    """The best evaluation so far, which early stopping keeps. `to_beat` is the last that counted as a gain."""
 
     evaluation: Any
     step: Any
     waited: Any
     params: Any
     model_state: Any
+    buffers: Any = None
+    to_beat: Any = None
 
 
 class FitState(NamedTuple):
@@ -45,13 +47,15 @@ class Run:
     Attributes:
         params: With `state`, the point to resume from.
         state: The driver's step and the optimizer's state.
-        eval_params: The weights to use. With `patience`, those of the best evaluation.
+        eval_params: The weights to use: a model comes in inference mode. With `patience`, the best.
         model_state: The model state that goes with `eval_params`.
         losses: The loss of each step's batch, taken before that step's update.
         metrics: With `has_aux`, the loss's metrics, stacked over steps.
         evaluations: The results of `evaluate`.
         evaluation_steps: How many steps had been taken at each of them.
         status: Why the run ended.
+        best_step: With `patience`, the step that `eval_params` comes from.
+        best_evaluation: The evaluation at that step.
     """
 
     params: Any
@@ -63,6 +67,8 @@ class Run:
     evaluations: np.ndarray
     evaluation_steps: np.ndarray
     status: Status
+    best_step: int | None
+    best_evaluation: float | None
 
     @property
     def step(self) -> int:
@@ -78,18 +84,12 @@ class Run:
         """The number, from 0, of the step whose loss or result was not finite."""
         return self.step if self.diverged else None
 
-    @property
-    def best_step(self) -> int | None:
-        """With `patience`, the step that `eval_params` comes from."""
-        best = self.state.best
-        return None if best is None or best.step < 0 else int(best.step)
-
     def __repr__(self) -> str:
         parts = [f"{self.status} at step {self.step}"]
         if len(self.losses):
             parts.append(f"loss {self.losses[0]:.4g} -> {self.losses[-1]:.4g}")
-        if self.state.best is not None and self.best_step is not None:
-            parts.append(f"best evaluation {self.state.best.evaluation:.4g} at step {self.best_step}")
+        if self.best_step is not None:
+            parts.append(f"best evaluation {self.best_evaluation:.4g} at step {self.best_step}")
         elif len(self.evaluations):
             parts.append(f"last evaluation {self.evaluations[-1]:.4g}")
         return f"Run({', '.join(parts)})"
@@ -99,7 +99,7 @@ class Run:
         import jax
 
         from gradx.core.extras import require
-        from gradx.training.leaves import leaf_name
+        from gradx.drivers.leaves import leaf_name
 
         steps = np.arange(self.step - len(self.losses), self.step) + 1
         evaluations = np.full(len(steps), np.nan)

@@ -1,6 +1,6 @@
 """Minibatches from an iterable, loaded ahead of the step that needs them."""
 
-import itertools
+import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,39 +10,46 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradx.training.batches import is_array, numeric_array
-from gradx.training.leaves import leaf_name
+from gradx.drivers.contexts import JaxSettings
+from gradx.drivers.data import as_tree, is_array
 
 END = object()
 # Handing a batch over from a thread costs about this much, so a loader that is quicker gets no thread.
 _QUICK_SECONDS = 2e-4
 _QUICK_STREAK = 8
+_PLAIN = set(map(np.dtype, ["float32", "int32", "uint8", "bool"]))  # These need no check.
 
 
 def epochs(source: Iterable[Any], first_step: int, repeat: bool) -> Iterator[Any]:
-    """The source's batches, pass after pass if it can be iterated again. A list resumes at its step."""
-    offset = first_step % len(source) if isinstance(source, list) and source and repeat else 0
+    """The source's batches. One that can be iterated again repeats, and carries on at `first_step`."""
+    if isinstance(source, Iterator) or not repeat:
+        yield from source
+        return
+    offset = first_step % length if (length := batches_per_epoch(source)) else first_step
     while True:
-        batches, empty = iter(source), True
-        for batch in itertools.islice(batches, offset, None):
-            empty = False
-            yield batch
-        if empty or not repeat or batches is source:
+        count = 0
+        for count, batch in enumerate(source, 1):
+            if count > offset:
+                yield batch
+        if not count:
             return
-        offset = 0
+        offset = offset % count if offset >= count else 0
+
+
+def batches_per_epoch(source: Iterable[Any]) -> int:
+    """The length of a source, or 0 if it cannot tell."""
+    return 0 if isinstance(source, Iterator) else operator.length_hint(source)
 
 
 def own_copy(batch: Any) -> Any:
     """Loaders reuse their buffers, and a transfer to the CPU may keep pointing at them."""
-
-    def copy(path: tuple, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array):
-            return leaf
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub" and leaf.dtype.isnative:
-            return leaf.copy()
-        return numeric_array(f"A batch of data at {leaf_name(path)!r}", leaf).copy()
-
-    return jax.tree.map_with_path(copy, batch, is_leaf=is_array)
+    structure: Any
+    leaves, structure = jax.tree.flatten(batch, is_leaf=is_array)
+    if not all(
+        isinstance(leaf, jax.Array) or (type(leaf) is np.ndarray and leaf.dtype in _PLAIN) for leaf in leaves
+    ):
+        leaves, structure = jax.tree.flatten(as_tree("A batch of data", batch))
+    return structure.unflatten(leaf if isinstance(leaf, jax.Array) else leaf.copy() for leaf in leaves)
 
 
 class Prefetcher:
@@ -50,7 +57,7 @@ class Prefetcher:
 
     def __init__(self, batches: Iterator[Any], place: Callable[[Any], Any], depth: int, limit: int) -> None:
         self._batches, self._place, self._depth, self._left = batches, place, depth, limit
-        self._x64, self._streak = jax.enable_x64.value, 0
+        self._settings, self._streak = JaxSettings.current(), 0
         self._thread = ThreadPoolExecutor(1, "gradx-prefetch")
         self._coming: deque[Future] = deque()
 
@@ -62,7 +69,7 @@ class Prefetcher:
         return batch
 
     def _load_on_thread(self) -> Any:
-        with jax.enable_x64(self._x64):
+        with self._settings.applied():
             return self._load()
 
     def take(self) -> Any:

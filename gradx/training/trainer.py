@@ -2,19 +2,23 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import eval_params
-from gradx.training.evaluation import EarlyStopping, Evaluator
-from gradx.training.folder import CheckpointError, Folder
+from gradx.core import Stage
+from gradx.drivers.folder import Folder
+from gradx.drivers.guards import skipped_all, survives_bad_steps
+from gradx.drivers.leaves import Layout
+from gradx.drivers.models import Weights, fresh
+from gradx.drivers.objective import Carry, Objective, real_scalar
+from gradx.drivers.progress import Bar, Pace, keeping_work
+from gradx.training.evaluation import EarlyStopping, weights_of, with_evaluation
 from gradx.training.history import History
-from gradx.training.leaves import Layout, Skeleton
 from gradx.training.loops import Loop, last_finite
-from gradx.training.objective import Carry, survives_bad_steps
-from gradx.training.progress import Bar, Interrupted, Pace
 from gradx.training.run import Best, FitState, Report, Run, Status
 
 ENDLESS = 2**31 - 1
@@ -26,164 +30,185 @@ class Periods(NamedTuple):
     checkpoint: int | None
 
 
-class _Point(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What to train, and what to do on the way."""
+
+    objective: Objective
+    tx: Stage
+    periods: Periods
+    evaluate: Callable[..., Any] | None
+    stopping: EarlyStopping | None
+    callback: Callable[[Report], Any] | None
+
+    def score(self, weights: Weights) -> float:
+        assert self.evaluate is not None
+        return float(real_scalar("evaluate", self.objective.score(self.evaluate, weights), kind=jnp.number))
+
+
+class Scored(NamedTuple):
+    """The last evaluation and its weights, by which a folder knows `evaluate` again."""
+
+    evaluation: Any
+    weights: Weights
+
+
+class Point(NamedTuple):
     """Replaced in one assignment, so that Ctrl-C never finds it half updated."""
 
     step: int
     carry: Carry
     best: Best | None
+    scored: Scored | None = None
 
 
 class Trainer:
-    def __init__(
-        self,
-        loop: Loop,
-        tx: Any,
-        skeleton: Skeleton,
-        carry: Carry,
-        first: int,
-        record: Any,
-        periods: Periods,
-        evaluator: Evaluator | None,
-        stopping: EarlyStopping | None,
-        best: Best | None,
-        callback: Callable[[Report], Any] | None,
-    ) -> None:
-        self._loop, self._tx, self._skeleton, self._periods = loop, tx, skeleton, periods
-        self._evaluator, self._stopping, self._callback = evaluator, stopping, callback
-        if stopping and best is None:
-            best = stopping.start(carry.params, carry.model_state)
-        self._at = _Point(first, carry, best)
-        self._strict = not survives_bad_steps(carry.opt_state)
+    def __init__(self, plan: Plan, loop: Loop, at: Point, record: Any) -> None:
+        self.plan, self.loop, self.first = plan, loop, at
+        self.at = at
+        self.folder: Folder | None = None
+        self._strict = not survives_bad_steps(at.carry.opt_state)
+        self.refreshes = plan.objective.has_stale_statistics(at.carry, plan.tx)
         empty = jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), record)
-        self._history = History(first, *(empty or (np.zeros(0, np.float32), None)))
-        self._folder: Folder | None = None
-        self._saved = self._reported = first
+        self.history = History(at.step, *(empty or (np.zeros(0, np.float32), None)))
+        self._saved = self._reported = at.step
+        self._evaluated: tuple[int, Weights] | None = None
+        self._last_evaluation: dict[int, float] = {}
+
+    def resume(self, at: Point, history: History) -> None:
+        self.at, self.history = at, history
+        self._saved = self._reported = at.step
 
     def train(self, end: int, progress: bool | None) -> Run:
-        first = self._history.first
-        try:
-            with Bar("fit", None if end == ENDLESS else end - first, self._at.step - first, progress) as bar:
+        first = self.first.step
+        with keeping_work("fit", self._save, lambda: self._result("interrupted", self.at.best)):
+            with Bar("fit", None if end == ENDLESS else end - first, self.at.step - first, progress) as bar:
                 status = self._train(end, bar)
-        except KeyboardInterrupt:
+            best = self._evaluate_the_end(status)
+        run = self._result(
+            "all skipped" if status != "diverged" and self._learned_nothing() else status, best
+        )
+        with keeping_work("fit", lambda: None, lambda: run):
             self._save()
-            message = f"fit stopped at step {self._at.step}. This exception's `result` holds the run so far."
-            raise Interrupted(message, self._result("interrupted")) from None
-        self._save()
-        if self._evaluator and not self._periods.evaluate and self._at.step > first:
-            carry = self._at.carry
-            score = self._evaluator.score(self._weights(carry), carry.model_state)
-            self._history.add_evaluation(self._at.step, float(score))
-        return self._result(status)
+        return run
 
     def _train(self, end: int, bar: Bar) -> Status:
-        pace = Pace()
-        while self._at.step < end:
-            start, carry, best = self._at
-            if self._stopping and self._stopping.is_due(best):
+        pace, periods, stopping = Pace(), self.plan.periods, self.plan.stopping
+        self._evaluate_if_due()  # A save may have come between a step and its evaluation.
+        while self.at.step < end:
+            start, carry, best, _ = self.at
+            if stopping and stopping.is_due(best):
                 return "stopped early"
-            stop = min(end, start + pace.steps, *(start - start % n + n for n in self._periods if n))
+            stop = min(end, start + pace.steps, *(start - start % n + n for n in periods if n))
             began = time.perf_counter()
-            stretch = self._loop.advance(carry, start, stop)
+            stretch = self.loop.advance(carry, start, stop)
             if stretch is None:
                 return "finished" if end == ENDLESS else "out of data"
             pace.observe(len(stretch.losses), time.perf_counter() - began)
             failed = not stretch.finite_params or (self._strict and not np.isfinite(stretch.losses).all())
             if failed:
-                stretch = last_finite(self._loop, carry, start, stretch, self._strict)
+                stretch = last_finite(self.loop, carry, start, stretch, self._strict)
             step = start + len(stretch.losses)
-            self._history.add(stretch.losses, stretch.metrics)
+            self.history.add(stretch.losses, stretch.metrics)
+            self.at = self.at._replace(step=step, carry=stretch.carry)
             if failed:
-                self._at = _Point(step, stretch.carry, best)
                 return "diverged"
-            evaluation = self._arrive(_Point(step, stretch.carry, best))
-            bar.show(step - self._history.first, loss=float(stretch.losses[-1]))
-            if self._report(evaluation, last=step == end) and step < end:
+            self._evaluate_if_due()
+            bar.show(step - self.first.step, loss=float(stretch.losses[-1]))
+            if self._report(last=step == end) and step < end:
                 return "stopped early"
-            every = self._periods.checkpoint
-            if self._folder and (step % every == 0 if every else self._folder.seconds_left() <= 0):
+            every = periods.checkpoint
+            if (
+                self.folder
+                and step < end
+                and (step % every == 0 if every else self.folder.seconds_left() <= 0)
+            ):
                 self._save()
         return "finished"
 
-    def _arrive(self, point: _Point) -> float | None:
-        """Moves to `point`, and returns its evaluation if one is due."""
-        step, carry, best = point
-        evaluation = None
-        if self._evaluator and self._periods.evaluate and step % self._periods.evaluate == 0:
-            weights = self._weights(carry)
-            evaluation = float(self._evaluator.score(weights, carry.model_state))
-            self._history.add_evaluation(step, evaluation)
-            if self._stopping and best:
-                best = self._stopping.after(best, evaluation, step, weights, carry.model_state)
-        self._at = _Point(step, carry, best)
-        return evaluation
+    def _evaluate_if_due(self) -> None:
+        (step, carry, best, scored), every = self.at, self.plan.periods.evaluate
+        if (
+            not every
+            or step % every
+            or step == self.first.step
+            or self.history.evaluation_at(step) is not None
+        ):
+            return
+        weights = self._weights()
+        evaluation = self.plan.score(weights)
+        if self.plan.stopping and best:
+            best = self.plan.stopping.after(best, evaluation, step, weights)
+        if "check_every" in self.plan.tx.needs:
+            carry = carry._replace(opt_state=with_evaluation(carry.opt_state, evaluation))
+        self.at = Point(step, carry, best, scored and Scored(np.float64(evaluation), weights))
+        self.history.add_evaluation(step, evaluation)
 
-    def _report(self, evaluation: float | None, last: bool) -> bool:
-        """Calls the callback if it is due, and returns whether it asked to stop."""
-        step, every = self._at.step, self._periods.callback
-        if self._callback is None or not every or (step % every and not last):
+    def _evaluate_the_end(self, status: Status) -> Best | None:
+        """This evaluation is the result's alone. It is never saved, so that a longer run equals an unbroken one."""
+        (step, _, best, _), plan = self.at, self.plan
+        is_wanted = plan.evaluate and (not plan.periods.evaluate or (plan.stopping and status != "diverged"))
+        if not is_wanted or step == self.first.step or self.history.evaluation_at(step) is not None:
+            return best
+        evaluation = plan.score(self._weights())
+        self._last_evaluation = {step: evaluation}
+        return (
+            plan.stopping.after(best, evaluation, step, self._weights()) if plan.stopping and best else best
+        )
+
+    def _learned_nothing(self) -> bool:
+        steps = self.at.step - self.first.step
+        if self._strict or not steps:
             return False
-        loss, metrics = self._history.recent_means(step - self._reported)
+        skipped = skipped_all(self.first.carry.opt_state, self.at.carry.opt_state, steps)
+        return bool(skipped) or not np.isfinite(self.history.until(self.at.step)["losses"]).any()
+
+    def _report(self, last: bool) -> bool:
+        """Calls the callback if it is due, and returns whether it asked to stop."""
+        step, every = self.at.step, self.plan.periods.callback
+        if self.plan.callback is None or not every or (step % every and not last):
+            return False
+        loss, metrics = self.history.recent_means(step - self._reported)
         self._reported = step
-        params = self._skeleton.fill(self._at.carry.params)
-        answer = self._callback(Report(step, loss, metrics, evaluation, params, self._state()))
+        model = self.plan.objective.model(self.at.carry.weights)
+        evaluation = self.history.evaluation_at(step)
+        answer = self.plan.callback(Report(step, loss, metrics, evaluation, model, self._state()))
         # Loggers return all sorts of things; only a truth value is a request.
         return (isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_) and bool(answer)
 
-    def _weights(self, carry: Carry) -> Any:
-        return eval_params(self._tx, carry.opt_state, carry.params)
+    def _weights(self) -> Weights:
+        """The weights to evaluate at this step."""
+        step = self.at.step
+        if self._evaluated is None or self._evaluated[0] != step:
+            weights = self.at.carry.to_evaluate(self.plan.tx)
+            self._evaluated = step, self.loop.refresh(weights, step) if self.refreshes and step else weights
+        return self._evaluated[1]
 
     def _state(self) -> FitState:
-        step, carry, best = self._at
-        return FitState(np.int32(step), carry.opt_state, carry.model_state, best)
+        step, carry, best, _ = self.at
+        return FitState(np.int32(step), carry.opt_state, fresh(carry.model_state), best)
 
-    def _result(self, status: Status) -> Run:
-        step, carry, best = self._at
-        if best is not None and best.step >= 0:
-            weights, model_state = best.params, best.model_state
-        else:
-            weights, model_state = self._weights(carry), carry.model_state
-        fill = self._skeleton.fill
-        history = self._history.until(step)
-        return Run(fill(carry.params), self._state(), fill(weights), model_state, status=status, **history)
+    def _result(self, status: Status, best: Best | None) -> Run:
+        best = best if best is not None and best.step >= 0 else None
+        weights, model = weights_of(best) if best else self._weights(), self.plan.objective.model
+        return Run(
+            params=model(self.at.carry.weights),
+            state=self._state(),
+            eval_params=model(weights, inference=True),
+            model_state=fresh(weights.model_state),
+            status=status,
+            best_step=int(best.step) if best else None,
+            best_evaluation=float(best.evaluation) if best else None,
+            **self.history.until(self.at.step, self._last_evaluation),
+        )
 
-    def _snapshot(self) -> dict[str, Any]:
-        step, carry, best = self._at
-        return {"step": np.int64(step), "carry": carry, "best": best, **self._history.until(step)}
+    def snapshot(self) -> dict[str, Any]:
+        return {**self.at._asdict(), "step": np.int64(self.at.step), **self.history.until(self.at.step)}
 
     def _save(self) -> None:
-        if self._folder and self._saved != self._at.step:
-            snapshot = self._snapshot()
+        if self.folder and self._saved != self.at.step:
+            snapshot = self.snapshot()
             layout = Layout(snapshot)
             leaves = enumerate(zip(layout.names, layout.flatten(snapshot), strict=True))
-            self._folder.save({f"{index} {name}": np.asarray(leaf) for index, (name, leaf) in leaves})
-            self._saved = self._at.step
-
-    def resume(self, folder: Folder, end: int) -> None:
-        """Saves to `folder` from now on, and carries on from what it holds."""
-        arrays, first, like = folder.load(), self._history.first, self._snapshot()
-        if arrays is not None:
-            saved = Layout(like).unflatten(list(arrays.values()))
-            step = int(saved["step"])
-            if step > end:
-                raise CheckpointError(
-                    f"checkpoint_dir {str(folder.path)!r} holds a run of {step - first} steps, but steps is "
-                    f"{end - first}. It has been left untouched. Raise steps, or pass another folder."
-                )
-            carry, best = jax.tree.map(
-                _place_like, (saved["carry"], saved["best"]), (like["carry"], like["best"])
-            )
-            self._at = _Point(step, carry, best)
-            self._history = History(first, saved["losses"], saved["metrics"])
-            for at, value in zip(saved["evaluation_steps"], saved["evaluations"], strict=True):
-                self._history.add_evaluation(int(at), float(value))
-            self._saved = self._reported = step
-            if step < end:
-                self._loop.skip(step - first)
-        self._folder = folder
-
-
-def _place_like(saved: Any, like: Any) -> Any:
-    if not isinstance(like, jax.Array):
-        return saved[()]
-    return jax.device_put(saved, like.sharding if like.committed else None)
+            self.folder.save({f"{index} {name}": np.asarray(leaf) for index, (name, leaf) in leaves})
+            self._saved = self.at.step

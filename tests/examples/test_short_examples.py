@@ -19,3 +19,10 @@ def test_a_learned_schedule_decays_and_beats_the_best_constant():
     result = runpy.run_path(str(EXAMPLES / "learned_schedule.py"))
     assert result["after"] < 0.8 * result["before"]
     assert result["learned"][-1] < result["learned"][0]
+
+
+@pytest.mark.parametrize("library", ["nnx", "equinox"])
+def test_a_network_with_batch_norm_and_dropout_reads_digits(library):
+    if library == "nnx":
+        import_nnx()
+    assert min(runpy.run_path(str(EXAMPLES / f"digits_{library}.py"))["accuracies"]) >= 0.96

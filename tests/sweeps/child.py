@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 import gradx
+from gradx.drivers.folder import Folder
 from gradx.sweeps.ledger import Ledger
-from gradx.training.folder import Folder
 from tests.sweeps.problems import WIDE, sweep
 from tests.training.problems import evaluate, fit
 
@@ -54,6 +54,8 @@ def main(folder, kinds, port=None, index=None):
         np.savez(f"{folder}/{kind}{index or ''}.npz", *summary(result))
         print(kind, "took", sum(steps), "steps", flush=True)
         steps.clear()
+    # Orbax counts its operations in each process, so a save in one alone would hang the user's own next save.
+    assert "orbax.checkpoint" not in sys.modules
 
 
 if __name__ == "__main__":

@@ -3,26 +3,40 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import gradx
-from gradx.sweeps.chunks import Machine
+from gradx.sweeps.machines import Machine
 from gradx.sweeps.memory import Footprint
 from gradx.sweeps.programs import Program
 from tests.sweeps.problems import WIDE, numbers, sweep
-from tests.training.problems import DATA, PARAMS, X, Y, assert_close, compilations, evaluate, fit, loss
+from tests.training.problems import (
+    DATA,
+    PARAMS,
+    VALIDATION,
+    X,
+    Y,
+    assert_close,
+    compilations,
+    evaluate,
+    fit,
+    loss,
+)
 
 
 def check_sweeps():
     options = {"seeds": 2, "strategy": gradx.halving()}
     alone = sweep(WIDE, **options)
     with (
-        compilations() as names,
+        compilations(cold=True) as names,
         mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run,
     ):
         spread = sweep(WIDE, devices=None, **options)  # 27 points do not divide by 4.
@@ -53,6 +67,49 @@ def check_fit():
     assert_close(runs[0].params, runs[1].params)
 
 
+def check_jaxs_settings():
+    alone, trained = sweep(), fit(evaluate=evaluate)
+    for axis_type in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+        mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
+        with jax.set_mesh(mesh):
+            validation, table = jax.tree.map(jnp.asarray, (VALIDATION, np.eye(3, dtype=np.float32)))
+
+            def looking_up(params, batch, table=table):
+                return loss(params, (batch[0] @ table, batch[1])), batch[1]
+
+            def score(params, validation=validation):
+                return loss(params, validation)
+
+            for options in ({"devices": None, "evaluate": score}, {"devices": None}, {}):
+                with tempfile.TemporaryDirectory() as folder:
+                    result = sweep(**options, checkpoint_dir=folder if len(options) == 2 else None)
+                assert_close((result.scores, evaluate(result.best.params)), (alone.scores, alone.best.score))
+            assert gradx.map_trials(lambda a, t=table: a * t.sum(), {"a": range(7)}).tolist() == list(
+                range(0, 21, 3)
+            )
+            tx, options = gradx.sgd(0.05, momentum=0.5), {"evaluate": score, "has_aux": True}
+            for where in (mesh, None):
+                run = gradx.fit(looking_up, PARAMS, tx, DATA, 20, 8, mesh=where, **options)
+                assert_close((run.params, run.evaluations), (trained.params, trained.evaluations))
+            with tempfile.TemporaryDirectory() as folder:
+                for steps in (2, 4):
+                    run = gradx.fit(
+                        looking_up, PARAMS, tx, [DATA], steps, mesh=mesh, checkpoint_dir=folder, **options
+                    )
+                assert_close(run.params, fit(batch_size=None, steps=4).params)
+            assert_close(fit(mesh=jax.make_mesh((4,), ("rows",))).params, trained.params)
+    with (
+        jax.default_device(jax.devices()[2]),
+        mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run,
+    ):
+        assert (
+            sweep(devices=None).best.params["w"].devices()
+            == fit().params["w"].devices()
+            == {jax.devices()[2]}
+        )
+    assert run.call_args.args[0].chunk.devices == (jax.devices()[2],)
+
+
 def test_four_devices_give_the_numbers_of_one():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-m", "tests.sweeps.test_devices"]
@@ -79,3 +136,4 @@ def test_chunks_fit_the_cache_on_a_cpu_and_the_memory_on_an_accelerator():
 if __name__ == "__main__":
     check_sweeps()
     check_fit()
+    check_jaxs_settings()

@@ -15,7 +15,7 @@ def decay(rate, steps):
 @pytest.mark.parametrize("chunk_size", [None, 1, 3])
 def test_results_come_in_the_order_of_the_space(chunk_size):
     space = gradx.grid(rate=np.linspace(0, 0.5, 7), steps=[2, 5])
-    with compilations() as names:
+    with compilations(cold=True) as names:
         results = gradx.map_trials(decay, space, chunk_size=chunk_size)
     np.testing.assert_allclose(results["final"], (1 - space["rate"]) ** space["steps"], rtol=1e-6)
     np.testing.assert_allclose(results["pair"], space["rate"][:, None] * [1, 2], rtol=1e-6)

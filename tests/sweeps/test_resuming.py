@@ -1,7 +1,6 @@
 import contextlib
 import os
 import random
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,7 +15,6 @@ from gradx.sweeps.ledger import Ledger
 from gradx.sweeps.programs import Program
 from tests.sweeps.child import STUDIES, summary
 from tests.sweeps.problems import WIDE
-from tests.sweeps.record import SAVED, STOPPED
 from tests.training.problems import assert_close, assert_same, compilations, contents
 
 ROOT = Path(__file__).parents[2]
@@ -28,9 +26,10 @@ def unbroken():
 
 
 @contextlib.contextmanager
-def child(*arguments):
+def child(*arguments, devices=1):
     command = [sys.executable, "-m", "tests.sweeps.child", *map(str, arguments)]
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    environment["JAX_NUM_CPU_DEVICES"] = str(devices)
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -53,13 +52,13 @@ def test_a_run_killed_at_a_random_moment_resumes_to_the_same_result(kind, unbrok
     assert_same(summary(STUDIES[kind](checkpoint_dir=tmp_path / kind)), unbroken[kind])
 
 
-def test_two_processes_share_a_sweep_and_resume_it_after_one_is_killed(unbroken, tmp_path):
+def test_two_unequal_processes_share_a_sweep_and_resume_it_after_one_is_killed(unbroken, tmp_path):
     @contextlib.contextmanager
     def pair(kinds):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        with child(tmp_path, kinds, port, 0) as first, child(tmp_path, kinds, port, 1) as second:
+        with child(tmp_path, kinds, port, 0) as first, child(tmp_path, kinds, port, 1, devices=2) as second:
             yield first, second
 
     with pair("halving") as (first, second):
@@ -100,14 +99,6 @@ def test_ctrl_c_saves_even_half_trained_trials_and_no_step_is_repeated(unbroken,
     with compilations() as names:
         assert_close(summary(STUDIES["halving"](checkpoint_dir=tmp_path)), unbroken["halving"])
     assert not [name for name in names if "advance" in name]
-
-
-@pytest.mark.parametrize("kind", STOPPED)
-def test_the_folders_of_format_version_1_still_resume(kind, tmp_path):
-    folder = shutil.copytree(SAVED / kind, tmp_path / kind)
-    with np.load(SAVED / f"{kind}.npz") as expected:
-        assert_close(summary(STOPPED[kind](checkpoint_dir=folder)), list(expected.values()))
-    assert "snapshot-2" in [path.name for path in folder.iterdir()]
 
 
 def test_a_different_sweep_is_refused(tmp_path):

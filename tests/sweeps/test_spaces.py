@@ -60,7 +60,7 @@ def test_nudges_stay_in_range_and_respect_decays():
         (lambda: gradx.grid(learning_rate=[]), "learning_rate has no values"),
         (lambda: gradx.grid(learning_rate=[0.1, np.nan]), "learning_rate has a NaN"),
         (lambda: gradx.grid(b1=gradx.uniform(0, 1)), "gradx.sample"),
-        (lambda: gradx.grid(**{name: range(1000) for name in "abcde"}), r"would need about 80.0 PB"),
+        (lambda: gradx.grid(**{name: range(1000) for name in "abcde"}), r"would need about 336.0 PB"),
         (lambda: gradx.sample(0, a=[1]), "number of points"),
         (lambda: gradx.sample(4, a=(0.1, 1)), "a range or two values"),
         (lambda: gradx.log_uniform(0, 1), "0 < low < high"),

@@ -42,7 +42,7 @@ def test_the_best_mean_wins_and_a_diverged_trial_never_does():
 @pytest.mark.parametrize(("chunk_size", "workers"), [(1, 3), (4, 1), (20, 2)])
 def test_chunks_and_threads_change_nothing_and_compile_once(chunk_size, workers):
     expected = exhaustive()
-    with compilations() as names:
+    with compilations(cold=True) as names:
         result = sweep(seeds=3, key=4, chunk_size=chunk_size, workers=workers)
     assert_close(numbers(result)[:1] + numbers(result)[2:], numbers(expected)[:1] + numbers(expected)[2:])
     assert_close(result.curves[:8], expected.curves[:8])
@@ -74,7 +74,7 @@ def test_values_reach_the_loss_and_the_initialiser_and_each_structure_compiles_o
     space |= {"scale": np.linspace(0, 1, 6), "penalty": np.linspace(0.1, 0.6, 6), "warmup": range(1, 7)}
     score = functools.partial(penalised, batch=(X, Y))
     routes = {"loss_args": "penalty", "init_args": ("width", "scale")}
-    with compilations() as names:
+    with compilations(cold=True) as names:
         result = gradx.sweep(penalised, make, optimizer, DATA, space, 12, evaluate=score, **routes)
     assert len([name for name in names if "advance" in name]) == 3
     for point in (4, 5):
@@ -168,7 +168,7 @@ def test_a_workers_exception_reaches_the_caller(monkeypatch):
     def run(self, job, *arguments):
         raise OSError(f"in {threading.current_thread().name}")
 
-    monkeypatch.setattr(Program, "lower", lambda self: [])
+    monkeypatch.setattr(Program, "builders", lambda self: [])
     monkeypatch.setattr(Program, "run", run)
     with pytest.raises(OSError, match="in gradx-worker"):
         sweep()
@@ -284,8 +284,8 @@ def test_packing_small_leaves_changes_nothing(mask, leaves, monkeypatch):
             gradx.clip_by_global_norm(1.0), gradx.adamw(learning_rate, weight_decay=0.5, mask=mask)
         )
 
-    seen, lower = [], Program.lower
-    monkeypatch.setattr(Program, "lower", lambda self: seen.append(self.trial.carry.params) or lower(self))
+    seen, lower = [], Program.builders
+    monkeypatch.setattr(Program, "builders", lambda self: seen.append(self.trial.carry.params) or lower(self))
     best = gradx.sweep(packed_loss, make, optimizer, DATA, {"learning_rate": [0.01, 0.02]}, 10).best
     run = gradx.fit(packed_loss, make(jax.random.key(0)), optimizer(**best.hyperparams), DATA, 10)
     assert_close(best.params, run.params)

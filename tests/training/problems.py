@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradx
+from gradx.drivers import cache
 
 _generator = np.random.default_rng(0)
 X = _generator.normal(size=(40, 3)).astype(np.float32)
@@ -54,9 +55,11 @@ def assert_same(ours, theirs):
 
 
 @contextlib.contextmanager
-def compilations():
-    """Collects the name of each program that is compiled meanwhile."""
+def compilations(cold=False):
+    """Collects the name of each program that is compiled meanwhile. If `cold`, none is in the cache."""
     names = []
+    if cold:
+        cache.clear()
 
     def listen(event, seconds, fun_name="", **_):
         if event.endswith("backend_compile_duration"):

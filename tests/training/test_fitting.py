@@ -151,6 +151,24 @@ def test_early_stopping_keeps_the_best_weights():
     assert train(0.0, steps=100, evaluate_every=2, patience=2, min_delta=5).step == 6
 
 
+def test_small_gains_add_up_to_an_improvement():
+    def train(params, **options):
+        options |= {"evaluate": lambda x: x, "evaluate_every": 1, "patience": 20}
+        return gradx.fit(lambda x, _: x, params, gradx.sgd(0.009), None, 50, **options)
+
+    assert train(0.0, min_delta=0.01).status == "finished"
+    assert train(0.0, min_delta=0.2).step == 21
+
+
+def test_with_patience_the_end_is_evaluated_too_and_a_longer_run_is_none_the_wiser(tmp_path):
+    options = {"evaluate": lambda x: x, "evaluate_every": 100, "patience": 1, "min_delta": 99.5}
+    train = functools.partial(gradx.fit, lambda x, _: x, tx=gradx.sgd(1.0), data=None, **options)
+    run = train(0.0, steps=199, checkpoint_dir=tmp_path)
+    assert (run.eval_params, run.best_step, run.evaluation_steps.tolist()) == (-199, 199, [100, 199])
+    assert_same(vars(train(0.0, steps=300, checkpoint_dir=tmp_path)), vars(train(0.0, steps=300)))
+    assert train(run.params, steps=101, state=run.state).status == "finished"
+
+
 def test_a_callback_gets_means_and_can_stop_the_run():
     reports = []
     run = fit(steps=25, evaluate=evaluate, evaluate_every=10, callback=reports.append)
@@ -242,7 +260,6 @@ def test_no_steps():
         ({"loss_fn": lambda params, batch: 1}, "real floating-point"),
         ({"has_aux": True}, r"must return \(loss, metrics\)"),
         ({"loss_fn": lambda p, batch, n: (p["b"], n + 0.5), "model_state": 0}, "from int32.. into float32"),
-        ({"evaluate": lambda params: params["w"]}, "evaluate must return a scalar"),
         ({"evaluate_every": 5}, "without evaluate"),
         ({"patience": 2}, "patience counts evaluations"),
         ({"tx": gradx.adam}, "tx must be an optimizer"),
@@ -256,7 +273,13 @@ def test_bad_input_is_named_before_the_loop_compiles(change, message):
     arguments = {"loss_fn": loss, "params": PARAMS, "tx": gradx.sgd(0.1), "data": DATA, "steps": 5} | change
     with compilations() as names, pytest.raises((ValueError, TypeError), match=message):
         gradx.fit(**arguments)
-    assert not [name for name in names if "train" in name or "step" in name]
+    assert not [name for name in names if "train" in name]
+
+
+def test_an_evaluation_that_is_no_scalar_is_named_and_costs_no_step():
+    with pytest.raises(ValueError, match="evaluate must return a scalar") as caught:
+        fit(evaluate=lambda params: params["w"])
+    assert_same(caught.value.result.params, fit().params)
 
 
 def test_fit_refuses_to_be_traced():

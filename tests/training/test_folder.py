@@ -31,7 +31,7 @@ def test_a_run_resumes_and_can_be_made_longer(folder):
     run = fit(checkpoint_dir=folder, callback=reports.append, checkpoint_every=8, **OPTIONS)
     assert [report.step for report in reports] == [12, 16, 20]
     assert_same(vars(run), vars(fit(**OPTIONS)))
-    assert sorted(path.name for path in folder.iterdir()) == ["gradx.json", "snapshot-3"]
+    assert sorted(path.name for path in folder.iterdir()) == [".gradx.lock", "gradx.json", "snapshot-3.npz"]
 
 
 def test_a_fresh_iterator_is_wound_forward_and_odd_leaves_come_back(tmp_path):
@@ -64,7 +64,7 @@ def refused(folder, message, **change):
     ("change", "message"),
     [
         ({"tx": gradx.sgd(0.05001, momentum=0.5)}, "differs in the optimizer"),
-        ({"data": (DATA[0], DATA[1] + 1), "key": 1}, "differs in key, data"),
+        ({"data": (DATA[0], DATA[1] + 1), "key": 1}, "differs in .*data, key"),
         ({"loss_fn": lambda params, batch: 1.0001 * loss(params, batch)}, "differs in loss_fn"),
         ({"params": PARAMS | {"b": 1.0}, "batch_size": 4}, r"first params, batch_size \(8 there, 4 here\)"),
         ({"steps": 5}, "a run of 10 steps"),
@@ -80,18 +80,17 @@ def test_a_rate_hidden_in_a_closure_counts_too(tmp_path):
 
 
 def test_damage_is_refused(folder):
-    manifest, snapshot = folder / "gradx.json", folder / "snapshot-1"
+    manifest, snapshot = folder / "gradx.json", folder / "snapshot-1.npz"
     text = manifest.read_text()
     for damaged, message in [
         (text[:50], "cannot be read"),
         (text.replace('"batch_size": 8', '"batch_size": 9'), "does not match its checksum"),
-        (json.dumps(json.loads(text) | {"version": 2}), "format version 2"),
+        (json.dumps(json.loads(text) | {"version": 3}), "format version 3"),
     ]:
         manifest.write_text(damaged)
         refused(folder, message)
     manifest.write_text(text)
-    for path in snapshot.rglob("d/*"):
-        path.write_bytes(path.read_bytes()[::-1])
+    snapshot.write_bytes(snapshot.read_bytes()[:-200])
     refused(folder, "is damaged")
     manifest.unlink()
     refused(folder, "no gradx.json")

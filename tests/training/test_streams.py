@@ -24,6 +24,11 @@ class Loader:
         return iter(BATCHES)
 
 
+class SizedLoader(Loader):
+    def __len__(self):
+        return len(BATCHES)
+
+
 @pytest.mark.parametrize("prefetch", [0, 2])
 @pytest.mark.parametrize("source", [lambda: BATCHES, Loader, lambda: itertools.cycle(BATCHES)])
 def test_an_iterable_is_read_in_order_pass_after_pass(source, prefetch):
@@ -31,7 +36,7 @@ def test_an_iterable_is_read_in_order_pass_after_pass(source, prefetch):
     assert_close((run.params, run.losses), descend(PARAMS, BATCHES * 100, 0.1))
 
 
-@pytest.mark.parametrize("source", [lambda: BATCHES, lambda: itertools.cycle(BATCHES)])
+@pytest.mark.parametrize("source", [lambda: BATCHES, Loader, SizedLoader, lambda: itertools.cycle(BATCHES)])
 def test_two_halves_equal_the_whole(source):
     data = source()
     first = fit(data, 4)

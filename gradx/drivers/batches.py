@@ -1,0 +1,63 @@
+"""Minibatches from arrays.
+
+Step t reads positions t·B to (t + 1)·B of an endless run of shuffled epochs. That depends on the key and
+on t alone, so a run can resume anywhere. NumPy does the shuffling: a sort would be the slowest part of the
+program to compile.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+_LONGEST_WINDOW = 2048
+_WINDOW_ENTRIES = 2**17
+_BLOCK_ENTRIES = 2**13
+
+
+def window_length(indices_per_step: int | None) -> int:
+    """How many steps one table of indices covers."""
+    return max(1, min(_LONGEST_WINDOW, _WINDOW_ENTRIES // (indices_per_step or 1)))
+
+
+class Shuffle:
+    """The rows that each step reads under one key."""
+
+    def __init__(self, key_words: tuple[int, ...], rows: int, batch_size: int) -> None:
+        self._batch_size = batch_size
+        # Short epochs are shuffled many at a time, as seeding a generator costs more than they do.
+        epochs = max(1, _BLOCK_ENTRIES // rows)
+        self._block_size = epochs * rows
+
+        @functools.lru_cache(maxsize=2)
+        def block(number: int) -> np.ndarray:
+            order = np.tile(np.arange(rows, dtype=np.int32), (epochs, 1))
+            return np.random.default_rng([*key_words, number]).permuted(order, axis=1).ravel()
+
+        self._block = block
+
+    def table(self, first_step: int, steps: int) -> np.ndarray:
+        start, stop = first_step * self._batch_size, (first_step + steps) * self._batch_size
+        size = self._block_size
+        pieces = [
+            self._block(number)[max(start - number * size, 0) : stop - number * size]
+            for number in range(start // size, -(-stop // size))
+        ]
+        return np.concatenate(pieces).reshape(steps, self._batch_size)
+
+
+def rows_at(table: jax.Array | None, index: Any) -> jax.Array | None:
+    """The rows that step `index` reads, from a table that repeats. None stands for all of them."""
+    if table is None:
+        return None
+    position = jax.lax.rem(index, np.int32(len(table)))
+    return jax.lax.dynamic_index_in_dim(table, position, keepdims=False, allow_negative_indices=False)
+
+
+def take_rows(arrays: Any, rows: jax.Array | None) -> Any:
+    if rows is None:
+        return arrays
+    return jax.tree.map(
+        lambda leaf: leaf.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), arrays
+    )

@@ -1,0 +1,75 @@
+"""The compiled programs of all drivers, in one cache that forgets the least recently used."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from gradx.drivers.tracing import Program, Traced, trace
+
+# A program takes a few megabytes and up to some hundreds of memory maps, of which Linux allows 65,530.
+CAPACITY = 64
+
+Value = TypeVar("Value")
+_programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def remembered(key: Hashable, build: Callable[[], Value]) -> Value:
+    """What `build` gave for an equal `key` before, or else what it gives now."""
+    with _lock:
+        if key in _programs:
+            _programs.move_to_end(key)
+            return _programs[key]
+    value = build()
+    with _lock:
+        _programs[key] = value
+        while len(_programs) > CAPACITY:
+            _programs.popitem(last=False)
+    return value
+
+
+def clear() -> None:
+    with _lock:
+        _programs.clear()
+
+
+def jitted(
+    function: Callable[..., Any], *static: Hashable, like: Any = (), **options: Any
+) -> Callable[..., Any]:
+    """`jax.jit` of one of gradx's own functions, given its first arguments, for further arguments `like` these.
+
+    A user's function must come as a `Traced` among those, or as its `Program` in `static`.
+    """
+    leaves, structure = jax.tree.flatten(like)
+
+    def build() -> Callable[..., Any]:
+        # A new object, so that JAX drops what it has compiled for it when this cache does.
+        bound = functools.update_wrapper(functools.partial(function, *static), function, ("__name__",), ())
+        del bound.__wrapped__
+        return jax.jit(bound, **options)
+
+    return remembered((function, static, repr(options), structure, *map(jax.typeof, leaves)), build)
+
+
+def compiled(traced: Traced, donate: bool = False, **options: Any) -> Callable[..., Any]:
+    """`traced`, compiled. With `donate`, it may overwrite its first argument."""
+    constants = jax.device_put(traced.constants)
+    run = jitted(program, traced.program, donate_argnums=(1,) * donate, **options)
+
+    def call(first: Any = None, *rest: Any) -> Any:
+        return traced.results.unflatten(run(constants, jax.tree.leaves(first), jax.tree.leaves(rest)))
+
+    return call
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, as one compiled program."""
+    return compiled(trace(function, *arguments))(*arguments)
+
+
+def program(operations: Program, constants: list[Any], first: Sequence[Any], rest: Sequence[Any]) -> Any:
+    return operations(constants, [*first, *rest])

@@ -1,0 +1,45 @@
+"""Walking a traced program."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, ClosedJaxpr | Jaxpr)
+
+
+def opened(jaxpr: Any) -> Any:
+    """The equations and variables of a program, whether or not it holds constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def inner_programs(equation: Any) -> Iterator[tuple[str, Any]]:
+    """The programs that an equation calls, each with the name of the parameter that holds it."""
+    for name, value in equation.params.items():
+        for member in value if isinstance(value, tuple) else (value,):
+            if is_jaxpr(member):
+                yield name, opened(member)
+
+
+def equations(jaxpr: Any, into_platform_code: bool = True) -> Iterator[Any]:
+    """Every equation, at any depth. A program that is called many times is walked each time."""
+    for equation in jaxpr.eqns:
+        yield equation
+        if into_platform_code or not equation.params.get("branches_platforms"):
+            for _, inner in inner_programs(equation):
+                yield from equations(inner, into_platform_code)
+
+
+def dtypes(jaxpr: Any) -> set[Any]:
+    """The types of all inputs and intermediate results."""
+    variables = [*opened(jaxpr).invars, *(var for equation in equations(jaxpr) for var in equation.outvars)]
+    return {var.aval.dtype for var in variables if hasattr(var.aval, "dtype")}
+
+
+def coarsest_precision(types: Any) -> float:
+    """The largest epsilon among the floats of `types`, and at least float32's."""
+    floats = (dtype for dtype in (jnp.float32, *types) if jnp.issubdtype(dtype, jnp.inexact))
+    return max(float(jnp.finfo(dtype).eps) for dtype in floats)

@@ -1,0 +1,191 @@
+"""The one answer to "is this the same function?"
+
+`jax.jit` knows a function by its identity. So a new lambda compiles again, and an old function that reads a changed
+value silently runs on the old one. The drivers instead trace a function at each call, which is quick. The arrays
+that it closes over become arguments, and the operations that remain are the key under which its compiled form is kept.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, Var
+
+from gradx.drivers.jaxprs import equations, is_jaxpr, opened
+from gradx.drivers.leaves import host_array
+
+# Python functions that JAX calls only if it transforms the program again. See `with_derivatives`.
+_RULES = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+    "custom_vmap_call": ("rule",),
+}
+_LABELS = {"jit": ("name",), "remat2": ("policy",), "checkpoint": ("policy",)}
+
+
+class Program:
+    """Operations on some constants and then some arguments. Two programs are equal if they compute the same."""
+
+    def __init__(self, jaxpr: Any, rules: Hashable = ()) -> None:
+        self.jaxpr = jaxpr
+        self._key = _operations(jaxpr, {}), rules
+        self._hash = hash(self._key)
+
+    def __call__(self, constants: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(self.jaxpr, [], *constants, *leaves)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A function as it was when it was traced. As a pytree, its leaves are the values that it closed over."""
+
+    constants: list[Any]
+    program: Program = dataclasses.field(metadata={"static": True})
+    results: Any = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.results.unflatten(self.program(self.constants, jax.tree.leaves(arguments)))
+
+    def keyed_by(self, rules: Hashable) -> "Traced":
+        """The same function, equal only to those with the same `rules` for transforming it."""
+        return dataclasses.replace(self, program=Program(self.program.jaxpr, rules))
+
+    @property
+    def arguments(self) -> list[Any]:
+        """The program's variables for the leaves of its arguments."""
+        return self.program.jaxpr.invars[len(self.constants) :]
+
+    @property
+    def shapes(self) -> Any:
+        """The shapes of its results."""
+        avals = (var.aval for var in self.program.jaxpr.outvars)
+        return self.results.unflatten(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+
+
+def trace(function: Callable[..., Any], *examples: Any) -> Traced:
+    """`function` as it is now, for arguments like `examples`."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(examples)
+    results = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        outputs, tree = jax.tree.flatten(function(*structure.unflatten(leaves)))
+        results.append(tree)
+        return outputs
+
+    closed = jax.make_jaxpr(flat)(*leaves)
+    jaxpr = _taking(closed.jaxpr, [*closed.jaxpr.constvars, *closed.jaxpr.invars], closed.jaxpr.eqns)
+    return Traced(list(closed.consts), Program(jaxpr), results[0])
+
+
+def _taking(jaxpr: Any, inputs: list[Any], steps: list[Any]) -> Any:
+    """A program whose constants are all among its `inputs`, so that the cache holds on to none of them."""
+    return jaxpr.replace(
+        constvars=[], invars=inputs, eqns=steps, debug_info=jaxpr.debug_info._replace(arg_names=None)
+    )
+
+
+def with_derivatives(traced: Traced, example: Any) -> Traced:
+    """A scalar function of one array, made fit to be differentiated after it has been looked up in the cache.
+
+    Two functions of equal values may have different custom derivatives. If there are such rules, they join the key.
+    """
+    if not any(equation.primitive.name in _RULES for equation in equations(traced.program.jaxpr)):
+        return traced
+
+    def first(function: Traced, x: Any) -> Any:
+        return jax.grad(function)(x)
+
+    def second(function: Traced, x: Any) -> Any:
+        return jax.vmap(jax.grad(lambda x: first(function, x).sum()))(x[None])
+
+    for derivative in (second, first):
+        with contextlib.suppress(
+            Exception
+        ):  # If the caller needs this derivative, it will meet the same error.
+            result = trace(derivative, traced, example)
+            return traced.keyed_by((result.program, *map(_contents, result.constants)))
+    return traced.keyed_by(object())
+
+
+def with_numbers_as_constants(traced: Traced) -> Traced:
+    """`traced`, with its Python floats as arguments too. Exponents stay, since XLA has quick forms for some."""
+    jaxpr, numbers = traced.program.jaxpr, {}
+
+    def lifted(atom: Any) -> Any:
+        aval = atom.aval
+        if not (isinstance(atom, Literal) and aval.dtype.kind == "f"):
+            return atom
+        variable = Var(aval)
+        numbers[variable] = np.asarray(atom.val, aval.dtype)
+        return variable
+
+    steps = [
+        step if step.primitive.name == "pow" else step.replace(invars=list(map(lifted, step.invars)))
+        for step in jaxpr.eqns
+    ]
+    program = Program(_taking(jaxpr, [*numbers, *jaxpr.invars], steps))
+    return Traced([*numbers.values(), *traced.constants], program, traced.results)
+
+
+def parameters(equation: Any) -> Iterator[tuple[str, Any]]:
+    """The parameters that decide an equation's values."""
+    ignored = _RULES.get(equation.primitive.name) or _LABELS.get(equation.primitive.name, ())
+    return ((name, value) for name, value in equation.params.items() if name not in ignored)
+
+
+def _operations(jaxpr: Any, seen: dict[int, Hashable]) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return _contents(atom.val), atom.aval
+        return numbers.setdefault(atom, len(numbers)), atom.aval
+
+    inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
+    steps = tuple(
+        (
+            step.primitive,
+            step.ctx,
+            *map(name, (*step.invars, *step.outvars)),
+            *((key, _key(value, seen)) for key, value in parameters(step)),
+        )
+        for step in jaxpr.eqns
+    )
+    return inputs, steps, tuple(map(name, jaxpr.outvars))
+
+
+def _key(value: Any, seen: dict[int, Hashable]) -> Any:
+    if is_jaxpr(value):
+        if id(value) not in seen:
+            seen[id(value)] = _operations(opened(value), seen), *map(_contents, getattr(value, "consts", ()))
+        return seen[id(value)]
+    if isinstance(value, tuple | list):
+        return type(value), *(_key(member, seen) for member in value)
+    if isinstance(value, np.ndarray | jax.Array):
+        return _contents(value)
+    try:
+        hash(value)
+    except TypeError:
+        return object()  # It may have changed, so it equals nothing.
+    return type(value), value
+
+
+def _contents(value: Any) -> Hashable:
+    """An array that is built into a program, as under the user's own `jit`."""
+    if isinstance(value, jax.core.Tracer):
+        return object()
+    array = host_array(value)
+    data = array.tobytes()
+    return array.dtype, array.shape, data if len(data) <= 32 else hashlib.sha256(data).digest()

@@ -1,0 +1,168 @@
+"""Describing a `fit` to its folder, and carrying on from what that holds."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradx.drivers import descriptions, fingerprints, format_1
+from gradx.drivers.arguments import key_words
+from gradx.drivers.data import Dataset, as_tree, shape_of
+from gradx.drivers.folder import CheckpointError, Folder
+from gradx.drivers.jaxprs import coarsest_precision
+from gradx.drivers.leaves import Layout, is_key
+from gradx.training.evaluation import weights_of
+from gradx.training.history import History
+from gradx.training.trainer import Point, Scored, Trainer
+
+_REPLAYED_STEPS = 8
+
+
+def resume(
+    trainer: Trainer, folder: Folder, data: Any, batch_size: int | None, key: jax.Array, end: int
+) -> None:
+    """Saves to `folder` from now on, and carries on from what it holds. `data` is a Dataset or an iterable."""
+    plan, (first, carry, _, _) = trainer.plan, trainer.at
+    if plan.periods.evaluate:
+        trainer.at = trainer.at._replace(scored=Scored(np.float64(np.nan), carry.weights))
+    options = {
+        "key": key_words(key).tolist(),
+        "batch_size": batch_size,
+        "the first step": first,
+        "evaluate_every": plan.periods.evaluate,
+        "patience": plan.stopping and plan.stopping.patience,
+        "min_delta": [float(plan.stopping.min_delta if plan.stopping else 0)],
+    }
+    study = _describe(trainer, data, key, folder.saved_study) | options
+    old = options | _describe_as_format_1(trainer, data, folder.saved_study) if folder.version == 1 else None
+    if (arrays := folder.load(study, old)) is not None:
+        like = trainer.snapshot()
+        saved = (
+            _from_format_1(trainer, folder, arrays, data)
+            if old
+            else Layout(like).unflatten([*arrays.values()])
+        )
+        at, history = _restored(saved, like, first)
+        if at.step > end:
+            raise CheckpointError(
+                f"checkpoint_dir {str(folder.path)!r} holds a run of {at.step - first} steps, but steps is "
+                f"{end - first}. It has been left untouched. Raise steps, or pass another folder."
+            )
+        _require_same_evaluate(trainer, folder, at)
+        if at.step < end or trainer.refreshes:
+            trainer.loop.skip(at.step - first)
+        trainer.resume(at, history)
+    trainer.folder = folder
+
+
+def _describe(trainer: Trainer, data: Any, key: jax.Array, saved: dict[str, Any]) -> dict[str, Any]:
+    plan, (first, carry, _, _), batch = trainer.plan, trainer.at, trainer.loop.first_batch()
+    described: dict[str, Any] = {}
+    if not isinstance(data, Dataset):
+        # A loader may shuffle, so the loss is tried on a made-up batch, of the shapes that were saved.
+        structure: Any
+        leaves, structure = jax.tree.flatten(jax.tree.map(shape_of, batch))
+        described["batch"] = [{"axes": leaf.ndim, "type": str(leaf.dtype)} for leaf in leaves]
+        is_alike = saved.get("batch") == described["batch"]
+        shapes = described["batch shapes"] = (
+            saved["batch shapes"] if is_alike else [[*x.shape] for x in leaves]
+        )
+        ones = [
+            (jnp.zeros if is_key(leaf) else np.ones)(shape, leaf.dtype)
+            for shape, leaf in zip(shapes, leaves, strict=True)
+        ]
+        batch = fingerprints.displaced(structure.unflatten(ones), relative=0.2)
+    inputs = [(None, weights, batch, key) for weights in descriptions.at_two_points(carry.weights)]
+    return described | {
+        "loss_fn": descriptions.of_loss(lambda _: plan.objective, inputs),
+        "the optimizer": descriptions.of_optimizer(lambda _: plan.tx, [None], carry.params, plan.tx),
+        "the first params": fingerprints.of_arrays(carry.weights),
+        "the first state": fingerprints.of_arrays(carry.opt_state) if first else [],
+        "the shapes of the params and state": Layout(carry).describe(),
+        "data": _of_data(data),
+    }
+
+
+def _of_data(data: Any) -> Any:
+    if isinstance(data, Dataset):
+        return descriptions.of_dataset(data)
+    if not isinstance(data, list):
+        return "an iterable"
+    batches = [jax.tree.leaves(as_tree("A batch of data", batch)) for batch in data]
+    columns = (np.concatenate(column, axis=None) for column in zip(*batches, strict=False))
+    shapes = str([[leaf.shape for leaf in batch] for batch in batches])
+    return [fingerprints.digest(shapes), *map(fingerprints.of_arrays, columns)]
+
+
+def _restored(saved: dict[str, Any], like: dict[str, Any], first: int) -> tuple[Point, History]:
+    names = "carry", "best", "scored"
+    carry, best, scored = jax.tree.map(
+        _place_like, *([tree[name] for name in names] for tree in (saved, like))
+    )
+    history = History(first, saved["losses"], saved["metrics"])
+    for step, value in zip(saved["evaluation_steps"], saved["evaluations"], strict=True):
+        history.add_evaluation(int(step), float(value))
+    return Point(int(saved["step"]), carry, best, scored), history
+
+
+def _place_like(saved: Any, like: Any) -> Any:
+    if not isinstance(like, jax.Array):
+        return saved[()]
+    return jax.device_put(saved, like.sharding if like.committed else None)
+
+
+def _require_same_evaluate(trainer: Trainer, folder: Folder, at: Point) -> None:
+    """`evaluate` is any Python function, so it is known by what it gives for weights that it has scored before."""
+    score, known = trainer.plan.score, dict([at.scored] if at.scored else [])
+    if at.best:
+        known[at.best.evaluation] = weights_of(at.best)
+    # An accelerator multiplies matrices with fewer digits.
+    moved = folder.saved_study["loss_fn"].get("backend") != jax.default_backend()
+    for saved, weights in known.items():
+        precision = coarsest_precision(leaf.dtype for leaf in jax.tree.leaves(weights))
+        slack = max(2e-3 if moved else 3e-5, 4 * precision) * abs(saved)
+        if not np.isfinite(saved) or abs((now := score(weights)) - saved) <= slack:
+            continue
+        shaken = score(
+            weights._replace(params=fingerprints.displaced(weights.params, relative=10 * precision))
+        )
+        # One that draws random numbers or keeps a state cannot be compared.
+        if score(weights) == now and not abs(now - saved) <= 4 * abs(shaken - now):
+            folder.require_same(["evaluate"])
+
+
+def _describe_as_format_1(trainer: Trainer, data: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "the optimizer": format_1.of_optimizer(trainer.plan.tx, saved["the optimizer"]),
+        "data": format_1.digest_of_arrays(data.arrays) if isinstance(data, Dataset) else "an iterable",
+    }
+
+
+def _from_format_1(
+    trainer: Trainer, folder: Folder, arrays: dict[str, np.ndarray], data: Any
+) -> dict[str, Any]:
+    """Its description of a function held for one version of JAX and gradx. The run's first losses stand in for it."""
+    plan, (first, carry, _, _), like = trainer.plan, trainer.at, trainer.snapshot()
+    named = {name.partition(" ")[2]: array for name, array in arrays.items()}
+    if like["best"]:
+        named["best/to_beat"] = named["best/evaluation"]
+    saved: dict[str, Any] = like | {
+        name: named.pop(name) for name in ("step", "losses", "evaluations", "evaluation_steps")
+    }
+    metrics = Layout({"metrics": like["metrics"]})
+    try:
+        saved |= metrics.unflatten([named.pop(name) for name in metrics.names])
+        saved |= format_1.transplant(named, {"carry": carry, "best": like["best"]}, plan.objective.skeleton)
+    except KeyError as error:
+        raise folder.refusal(f"holds a different study: only one of them has {error}") from None
+
+    repeats = format_1.repeats(plan.tx, plan.objective, carry)
+    steps = min(int(saved["step"]) - first, _REPLAYED_STEPS if repeats else 1)
+    if isinstance(data, Dataset | list) and (again := trainer.loop.advance(carry, first, first + steps)):
+        is_same = format_1.is_close(saved["losses"][: len(again.losses)], again.losses, carry)
+        folder.require_same([] if is_same else ["loss_fn, the optimizer, the data or the first params"])
+    if (best := saved["best"]) and best.step >= 0 and not format_1.scores_alike(plan.objective, carry):
+        evaluation = np.float64(plan.score(jax.device_put(weights_of(best))))
+        saved["best"] = best._replace(evaluation=evaluation, to_beat=evaluation)
+    return saved

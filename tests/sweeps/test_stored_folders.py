@@ -1,0 +1,69 @@
+"""The folders that each format version wrote, which `record.py` made, resume to the results of their day."""
+
+import functools
+import shutil
+
+import numpy as np
+import optax
+import pytest
+
+import gradx
+from tests.sweeps import record
+from tests.sweeps.record import HERE, STUDIES, summary
+from tests.training.problems import assert_close, contents
+
+VERSIONS = [1, 2]
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    root = tmp_path_factory.mktemp("stored") / "widths=[64, 64]"
+    for version in VERSIONS:
+        shutil.unpack_archive(HERE / f"folders-v{version}.zip", root / str(version))
+    return root
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_stored_folder_resumes(stored, name, tmp_path):
+    for version in VERSIONS:
+        root = shutil.copytree(stored / str(version) / name, tmp_path / f"[{version}]")
+        with np.load(root / "result.npz") as saved:
+            expected = list(saved.values())
+        # The second time, the half-done one is in today's format.
+        for folder in ("finished", "half", "half"):
+            assert_close(summary(STUDIES[name](checkpoint_dir=root / folder)), expected, 1e-4)
+        assert [path.suffix for path in (root / "half").glob("snapshot*")] == [".npz"]
+
+
+def penalised(params, batch):
+    return record.loss(params, batch) + 30 * (params["w"] ** 2).sum()
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("fit", functools.partial(record.fit, penalised, lambda: {"w": np.ones(2)}, gradx.adam(0.1))),
+        ("fit", functools.partial(record.fit, record.loss, lambda: {"w": -np.ones(2)}, gradx.adam(0.1))),
+        ("fit", functools.partial(record.fit, record.loss, lambda: {"w": np.ones(2)}, gradx.adamw(0.1))),
+        ("fit-many", functools.partial(STUDIES["fit-many"], evaluate=lambda params: params["w"].sum())),
+        ("sweep", functools.partial(record.sweep, penalised, record.init)),
+        ("sweep", functools.partial(record.sweep, record.loss, lambda key: {"w": np.ones(2)})),
+        (
+            "sweep-population",
+            functools.partial(
+                STUDIES["sweep-population"].func,
+                record.loss,
+                record.init,
+                lambda learning_rate: optax.sgd(2 * learning_rate),
+                strategy=gradx.population(5),
+            ),
+        ),
+    ],
+)
+def test_a_stored_folder_refuses_another_study(stored, version, name, other, tmp_path):
+    folder = shutil.copytree(stored / str(version) / name / "half", tmp_path / name)
+    before = contents(folder)
+    with pytest.raises(gradx.CheckpointError, match="a different study"):
+        other(checkpoint_dir=folder)
+    assert contents(folder).items() >= before.items()
