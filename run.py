@@ -13,6 +13,14 @@ JOBS = {
     "test": ("test", ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]),
     "benchmark": ("benchmark", ["-m", "benchmarks"]),
 }
+# Tests compile with LLVM's optimisation off, for speed. That could hide a change in rounding or in buffers, so
+# these run in a pass of their own, under the flags that users have.
+UNDER_DEFAULT_FLAGS = [
+    "tests/contract/test_faults.py",
+    "tests/core/test_gaps.py",
+    "tests/core/test_memory.py",
+    "tests/core/test_precision.py",
+]
 
 
 def main() -> int:
@@ -34,7 +42,12 @@ def main() -> int:
         if status := subprocess.call([python, "-m", "pip", "install", "-q", "-e", f".[{extra}]"], cwd=ROOT):
             return status
         installed.write_bytes(requirements)
-    return subprocess.call([python, *command, *options.arguments], cwd=ROOT)
+    if options.job != "test" or options.arguments:
+        return subprocess.call([python, *command, *options.arguments], cwd=ROOT)
+    optimised = os.environ | {"GRADX_DEFAULT_XLA_FLAGS": "1"}
+    first = subprocess.call([python, *command, *UNDER_DEFAULT_FLAGS], cwd=ROOT, env=optimised)
+    others = [f"--ignore={path}" for path in UNDER_DEFAULT_FLAGS]
+    return subprocess.call([python, *command, *others], cwd=ROOT) or first
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import numpy as np
 
 from gradx import tree
 from gradx.core import GradientTransformation, Stage, apply_updates, as_stage, chain, eval_params
+from gradx.core.opacity import opaque_parts
 from gradx.core.ranges import check_choice
 from gradx.core.types import ArrayTree, OptState, Params, Updates
 from gradx.rules import scale_by_learning_rate
@@ -110,13 +111,20 @@ def _jit(subject: _Subject) -> None:
 
 
 def _vmap(subject: _Subject) -> None:
-    """Batched over all hyperparameters, each lane gives what it gives alone."""
-    batch = jax.tree.map(lambda value: jnp.stack([value, value]), subject.tx)
+    """Batched over different hyperparameters, params and gradients, each lane gives what it gives alone."""
+
+    def end(tx: Stage, params: Params, grads: Updates) -> Params:
+        return subject.scan(tx, params, tx.init(params), grads)[0]
+
     params, grads = subject.params, _gradients(subject.params)
-    lanes = jax.jit(jax.vmap(lambda tx: subject.scan(tx, params, tx.init(params), grads)[0], axis_size=2))(
-        batch
+    other = (
+        jax.tree.map(lambda value: 0.9 * value if isinstance(value, float) else value, subject.tx),
+        tree.scale(0.5, params),
+        tree.scale(-0.7, grads),
     )
-    _assert_close(_index(lanes, 1), subject.run(params)[0])
+    lanes = jax.jit(jax.vmap(end))(*jax.tree.map(lambda *x: jnp.stack(x), (subject.tx, params, grads), other))
+    _assert_close(_index(lanes, 0), subject.run(params)[0])
+    _assert_close(_index(lanes, 1), jax.jit(functools.partial(end, other[0]))(*other[1:]))
 
 
 def _types(subject: _Subject) -> None:
@@ -177,8 +185,12 @@ def _complex(subject: _Subject) -> None:
     with jax.numpy_dtype_promotion("strict"):
         result, state = subject.run(params)
     assert _is_finite((result, state)), "params or state are not finite"
-    moved = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree.sub(result, params))])
-    assert moved.imag.any() == moved.real.any(), "only one of the real and imaginary parts moved"
+    moves = jax.tree.leaves(tree.sub(result, params))
+    assert any(move.any() for move in moves), "nothing moved"
+    real_moves = jax.tree.leaves(tree.sub(subject.run(subject.params)[0], subject.params))
+    for move, as_real in zip(moves, real_moves, strict=True):
+        both = move.real.any() and move.imag.any()
+        assert both or not as_real.any(), "a leaf that moves when it is real did not move in both parts"
 
 
 def _magnitudes(subject: _Subject) -> None:
@@ -228,11 +240,11 @@ def _counter(subject: _Subject) -> None:
 
 
 def _pickling(subject: _Subject) -> None:
-    """The state pickles and carries on. So does the transformation, unless it holds a local function."""
+    """The state pickles and carries on. So does the transformation, unless it holds a user's function."""
     params, state = subject.run(subject.params)
     ends = [subject.resume(params, s, _gradients(params)) for s in (state, pickle.loads(pickle.dumps(state)))]
     chex.assert_trees_all_equal(*ends)
-    if not any(stage.calls_user_code for stage in subject.tx.descendants()):
+    if all(isinstance(part, type) for part in opaque_parts(subject.tx)):
         copy = pickle.loads(pickle.dumps(subject.tx))
         assert copy == subject.tx and hash(copy) == hash(subject.tx), "the copy does not equal the original"
 

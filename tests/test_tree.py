@@ -88,3 +88,18 @@ def test_map_params_reaches_every_slot_and_the_carry():
         transform_non_params=lambda _: "other",
     )
     assert sorted(jax.tree.leaves(labels)) == ["B"] * 4 + ["other"] * 5
+
+
+@pytest.mark.parametrize("other", [None, 5.0, {"inner": 5.0}])
+def test_none_in_the_first_tree_stays_none(other):
+    first, second = {"a": jnp.float32(-2), "b": None}, {"a": 6.0, "b": other}
+    assert gradx.tree.add_scale(first, 0.5, second) == {"a": 1, "b": None}
+    assert gradx.update_moment(first, second, 0.5, 1) == {"a": 2, "b": None}
+    assert gradx.update_moment_per_elem_norm(first, second, 0.5, 1) == {"a": 4, "b": None}
+
+
+def test_integer_leaves_are_not_truncated():
+    grads = [np.array([[3, 0], [0, 0]]), np.array([4, 0]), np.array([False, True])]
+    (first, second, third), clipped = gradx.per_example_global_norm_clip(grads, 1.0)
+    np.testing.assert_allclose([*first, second, third, clipped], [0.6, 0, 0.8, 1, 1], rtol=1e-6)
+    assert gradx.bias_correction(jnp.int32(3), 0.5, 1) == 6

@@ -1,15 +1,36 @@
 """What a stage may know about the step that it takes part in."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 
 from gradx.core import norms
 from gradx.core.layout import Layout
 from gradx.core.packing import Packing
 from gradx.core.types import Array, Leaves
+
+SAME_PARAMS = "Pass gradients taken with respect to the params that init saw, under the same masks."
+
+
+class Withheld:
+    """An extra keyword that a wrapper cannot pass on. Any use of it raises, in other people's stages too."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def refuse(self, *_: Any, **__: Any) -> Any:
+        """Raise the reason."""
+        raise ValueError(self.reason)
+
+    __call__ = __array__ = __jax_array__ = __float__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = refuse
+
+    def __repr__(self) -> str:  # JAX's own errors show this.
+        return self.reason
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +47,7 @@ class Context:
         replay: Whether the state has been advanced already, so that a stage must only emit.
         axes: The axes of a `shard_map` or `pmap` along which leaves are split.
         packing: Under `packed`, how the real leaves were gathered into the buffers that stand for them here.
+        active: By position, for leaves whose zeros may stand for `None`, whether they count: see `gaps`.
     """
 
     layout: Layout
@@ -36,6 +58,7 @@ class Context:
     replay: bool = False
     axes: tuple[Hashable, ...] = ()
     packing: Packing | None = None
+    active: dict[int, Array] = dataclasses.field(default_factory=dict)
     _norms: list[tuple[Leaves, Array]] = dataclasses.field(default_factory=list)
 
     @property
@@ -81,7 +104,8 @@ class Context:
         """One extra keyword of `update`. `asker` is named if it was not passed."""
         if name not in self.extra:
             raise TypeError(f"{asker} needs {name!r}. Call update(grads, state, params, {name}=...).")
-        return self.extra[name]
+        value = self.extra[name]
+        return value.refuse() if isinstance(value, Withheld) else value
 
     def select(self, leaves: Iterable[Any]) -> Leaves:
         """`leaves`, with `None` for those that this stage does not act on."""
@@ -95,6 +119,31 @@ class Context:
         """`updates`, with zeros for leaves that have no gradient."""
         pairs = zip(self.like, updates, strict=True)
         return [jnp.zeros_like(like) if leaf is None and like is not None else leaf for like, leaf in pairs]
+
+    def if_active(self, values: Leaves, otherwise: Leaves) -> Leaves:
+        """`values`, with `otherwise` for leaves that turn out to have no gradient."""
+        values = list(values)
+        for index, active in self.active.items():
+            if values[index] is not None:
+                values[index] = jax.tree.map(
+                    functools.partial(jnp.where, active), values[index], otherwise[index]
+                )
+        return values
+
+    def advanced(self, slot: Any, values: Leaves) -> Any:
+        """`slot`, with new `values` for the leaves that have a gradient."""
+        return self.layout.write(
+            slot, self.if_active(values, self.layout.read(slot)) if self.active else values
+        )
+
+    def require_slots(self, slots: Leaves, updates: Leaves, asker: str) -> None:
+        """Raise if a leaf that is to move has no slot, as when it was frozen at `init`."""
+        for index, (slot, update) in enumerate(zip(slots, updates, strict=True)):
+            # Without params, an integer leaf cannot be told from one that is trained.
+            if slot is None and update is not None and self.has_params:
+                raise ValueError(
+                    f"{asker}: the gradient at {self.layout.name(index)} has no state. {SAME_PARAMS}"
+                )
 
     def norm(self, updates: Leaves) -> Array:
         """The global norm of `updates`, computed once however many stages ask."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import carry, precision
+from gradx.core import carry, gaps, precision
 from gradx.core.context import Context, each, overlay
 from gradx.core.layout import Layout
 from gradx.core.roles import Role, check_coverage, has_role
@@ -100,7 +100,8 @@ def update(
         layout = ctx.layout
         wide = each(lambda grad, like: precision.cast(grad, like.dtype), grads, ctx.like)
         _check_carry(stage, state, ctx)
-        steps, new_state = stage.pipeline.step(wide, state, ctx.but(extra=extra, axes=axes))
+        filled, inner = gaps.fill(wide, state, ctx.but(extra=extra, axes=axes))
+        steps, new_state = stage.pipeline.step(filled, state, inner)
         steps = each(lambda step, like: precision.cast(step, like.dtype), steps, ctx.like)
 
         settled: Leaves = [None] * len(steps)
@@ -143,7 +144,7 @@ def _check_carry(stage: "Stage", state: State, ctx: Context) -> None:
         if not narrow[index] or has_role(marks[index], Role.SETS_STEP):
             raise ValueError(
                 f"The param at {ctx.layout.name(index)} is {precision.dtype_of(leaves[index])}, but had another "
-                "type when the optimizer's state was made. Cast the params before calling init."
+                "type when the optimizer's state was made. Cast the params before calling init, and pass its state."
             )
 
 
@@ -157,8 +158,10 @@ def _open_gradients(
                 "Call update(grads, state, params)."
             )
         layout = Layout(gradients)
-        grads = layout.movable
-        return Context(layout, each(precision.widen, grads), has_params=False, count=state.count), grads
+        if any(leaf is None for leaf in layout.leaves):
+            layout = Layout(gaps.outline(gradients, state))
+        like, grads = each(precision.widen, floats(layout.leaves)), layout.align(gradients, stage.title)
+        return Context(layout, like, has_params=False, count=state.count), _but_settings(floats(grads), layout)
     ctx = open_params(params, state)
     grads = ctx.select(ctx.layout.align(gradients, f"{stage.title}: the tree of gradients"))
     grads = [None if getattr(grad, "dtype", None) == jax.dtypes.float0 else grad for grad in grads]

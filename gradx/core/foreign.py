@@ -21,7 +21,6 @@ class Foreign(Stage):
     update_fn: TransformUpdateFn
 
     may_keep_nothing: ClassVar[bool] = True
-    calls_user_code: ClassVar[bool] = True
     name: ClassVar[str] = "custom"
 
     def role(self) -> Role:

@@ -37,7 +37,7 @@ class Packing:
         if not self._ctx.like:
             return self._ctx  # Keeps the tree, by which `tree.map_params` finds the slots.
         like = self.pack(self._ctx.like)
-        return self._ctx.but(layout=Layout(like), like=like, packing=self)
+        return self._ctx.but(layout=Layout(like), like=like, packing=self, active={})
 
     def loosen(self, ctx: "Context") -> "Context":
         """A context of buffers as one of leaves."""

@@ -38,7 +38,7 @@ class Pipeline:
             self.keys.append(name if seen[name, stateful] == 1 else f"{name}_{seen[name, stateful]}")
         keepers = {key: part.stage for key, part in zip(self.keys, parts, strict=True) if part.stage.stateful}
         self._possible = set(keepers)
-        self._certain = {key for key, stage in keepers.items() if not stage.may_keep_nothing}
+        self.certain = {key for key, stage in keepers.items() if not stage.may_keep_nothing}
 
     def _walk(self, ctx: Context) -> Iterator[tuple[str, "Stage | Loosened", Context]]:
         confined: dict[tuple[int, ...], Context] = {(): ctx}
@@ -64,13 +64,20 @@ class Pipeline:
                 f"The state must come from this optimizer's init or update, but is a {type(state).__name__}. "
                 "The order is update(grads, state, params). Restore a checkpoint into tx.init(params)."
             )
-        if not self._certain <= state.stages.keys() <= self._possible:
+        if not self.certain <= state.stages.keys() <= self._possible:
             raise ValueError(
                 f"This state has slots for the stages {sorted(state.stages)}, but the optimizer's stateful "
                 f"stages are {sorted(self._possible)}. Pass the state that this optimizer's init made."
             )
         pairs = zip(self.keys, self.parts, strict=True)
         return [state.stages.get(key) if part.stage.stateful else None for key, part in pairs]
+
+    def check_inputs(self, state: State | None, extra: dict[str, Any], required: bool = False) -> None:
+        """Have every stage, at any depth, check the values that come with a call."""
+        for part, slots in zip(self.parts, self.slots(state, required), strict=True):
+            part.stage.check_inputs(slots, extra)
+            for inner in part.stage.nested(slots):
+                inner.stage.pipeline.check_inputs(inner.state, extra)
 
     def start(self, ctx: Context, count: Any = None) -> State:
         """The first state. Given a `count`, it has a clock of its own."""
@@ -82,7 +89,7 @@ class Pipeline:
         all_slots, stages = self.slots(state), {}
         for (key, stage, inner), slots in zip(self._walk(on_clock(ctx, state)), all_slots, strict=True):
             result, slots = stage.step(inner.select(updates), slots, inner)
-            updates = inner.merge(result, updates)
+            updates = inner.merge(inner.if_active(result, [-0.0] * len(result)), updates)
             if slots is not None:
                 stages[key] = slots
         return updates, State(None if state.count is None else safe_increment(state.count), stages)

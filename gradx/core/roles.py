@@ -16,6 +16,7 @@ class Role(enum.Enum):
     MAY_SET_STEP = enum.auto()  # It scales by a value whose sign is not known yet.
     UNKNOWN = enum.auto()  # It is someone else's code.
     HOLDS_STILL = enum.auto()
+    MAXIMIZES = enum.auto()  # It turns the gradient round, so that a later step goes uphill.
 
 
 # The role of each stage that one leaf passes through, and that stage's place in the whole transformation.

@@ -5,15 +5,17 @@ That order lets XLA overwrite the state in place, and lets a wrapper skip a step
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradx.core import precision
-from gradx.core.context import Context
+from gradx.core.context import SAME_PARAMS, Context
 from gradx.core.grouping import groups, map_stacked
 from gradx.core.numerics import Decay, limited, nan_unless_finite
+from gradx.core.opacity import cached_if_safe
 from gradx.core.resolving import resolve
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Leaves
@@ -114,24 +116,24 @@ class Rule(Stage):
         params = ctx.params(self.title) if self.reads_params else [None] * len(updates)
 
         @functools.cache
-        def resolved(dtype: Any) -> tuple[Rule, Array, Any]:
+        def resolved(dtype: Any) -> Callable[..., Any]:
             rule, step = resolve(self, ctx.count, dtype), jnp.asarray(ctx.count, dtype) + 1
-            return rule, step, rule.common(step)
+            settled = rule, step, rule.common(step), ctx.replay, self.emits_from_old_slots
+            return functools.partial(cached_if_safe(_apply, rule), *settled)
 
-        from_old, olds = self.emits_from_old_slots, self.rows(slots, ctx)
-        grads = list(updates)
-        for index, old in enumerate(olds if slots is not None else ()):
-            if old is None and not ctx.has_params:
-                grads[index] = None
-            elif grads[index] is not None:
-                self._check_slots(grads[index], old, index, ctx)
+        grads, olds = list(updates), self.rows(slots, ctx)
+        if slots is not None:
+            ctx.require_slots(olds, grads, self.title)
+            for index, old in enumerate(olds):
+                if old is None:
+                    grads[index] = None
+                elif grads[index] is not None:
+                    self._check_shapes(grads[index], old, ctx, index)
 
         results: Leaves = [None] * len(updates)
         rows: list[Any] = [None] * len(updates)
         for members in groups(grads, lambda index: grads[index].shape if self.reduces else index):
-            apply = functools.partial(
-                _apply, *resolved(jnp.finfo(grads[members[0]].dtype).dtype), ctx.replay, from_old
-            )
+            apply = resolved(jnp.finfo(grads[members[0]].dtype).dtype)
             inputs = [(grads[index], olds[index], params[index]) for index in members]
             for index, outputs in zip(members, map_stacked(apply, inputs, ctx.count), strict=True):
                 results[index], rows[index] = outputs
@@ -144,9 +146,7 @@ class Rule(Stage):
         example = _widest(rows, updates) or slots
         return type(slots)(
             *(
-                getattr(example, field)
-                if field in self.shared
-                else ctx.layout.write(tree, _column(rows, field))
+                getattr(example, field) if field in self.shared else ctx.advanced(tree, _column(rows, field))
                 for field, tree in slots._asdict().items()
             )
         )
@@ -159,25 +159,18 @@ class Rule(Stage):
                     f"{ctx.layout.name(index)}. Keep the real and imaginary parts as two real leaves."
                 )
 
-    def _check_slots(self, grad: Array, slots: Any, index: int, ctx: Context) -> None:
-        if slots is None:
-            fault = "has no state"
-        else:
-            shapes = {
-                jnp.shape(slot)
-                for field, slot in slots._asdict().items()
-                if field not in self.shared and hasattr(slot, "shape")
-            }
-            allowed = {
-                tuple(grad.shape[axis] for axis in axes) for axes in self.slot_axes(grad.shape).values()
-            }
-            if not (strange := shapes - allowed - {grad.shape}):
-                return
-            fault = f"has shape {grad.shape}, but its state has shape {strange.pop()}"
-        raise ValueError(
-            f"{self.title}: the gradient at {ctx.layout.name(index)} {fault}. "
-            "Pass gradients taken with respect to the params that init saw, under the same masks."
-        )
+    def _check_shapes(self, grad: Array, slots: Any, ctx: Context, index: int) -> None:
+        shapes = {
+            jnp.shape(slot)
+            for field, slot in slots._asdict().items()
+            if field not in self.shared and hasattr(slot, "shape")
+        }
+        allowed = {tuple(grad.shape[axis] for axis in axes) for axes in self.slot_axes(grad.shape).values()}
+        if strange := shapes - allowed - {grad.shape}:
+            raise ValueError(
+                f"{self.title}: the gradient at {ctx.layout.name(index)} has shape {grad.shape}, but its "
+                f"state has shape {strange.pop()}. {SAME_PARAMS}"
+            )
 
 
 class Elementwise(Rule):

@@ -14,8 +14,9 @@ import numpy as np
 
 from gradx.core import entry
 from gradx.core.context import Context
-from gradx.core.module import FunctionSchedule, Module, value_at
+from gradx.core.module import BaseSchedule, Module, value_at
 from gradx.core.numerics import Decay
+from gradx.core.opacity import modules, opaque_parts
 from gradx.core.pair import GradientTransformationExtraArgs
 from gradx.core.pipeline import Part, Pipeline
 from gradx.core.roles import Marks, Role
@@ -62,16 +63,18 @@ class Stage(Module, GradientTransformationExtraArgs):
                 f"update got {clashes[0]}=, which is a hyperparameter and not an input. "
                 f"Use gradx.replace(tx, {clashes[0]}=...) and carry on with the same state."
             )
-        for part, slots in zip(self.pipeline.parts, self.pipeline.slots(state, required=True), strict=True):
-            part.stage.check_inputs(slots, extra)
+        if not isinstance(state, State) and not jax.tree.leaves(state) and self._runs_without_state:
+            return self.update(updates, State(np.int32(0), {}), params, **extra)[0], state
+        self.pipeline.check_inputs(state, extra, required=True)
         if (
             "axis_name" not in extra
             and self._packed is not None
             and (params is not None or not self._reads_params)
         ):
-            inputs = updates, state, params, {name: extra[name] for name in self.needs if name in extra}
-            if entry.is_concrete(inputs):
-                return _compiled_update(*self._packed, *inputs)
+            read = {name: extra[name] for name in self.needs if name in extra}
+            # A function may be a pytree of arrays, as an Equinox module is.
+            if entry.is_concrete((updates, state, params, read)) and not any(map(callable, read.values())):
+                return _compiled_update(*self._packed, updates, state, params, read)
         return entry.update(self, updates, state, params, extra)
 
     # What a subclass may define.
@@ -112,11 +115,6 @@ class Stage(Module, GradientTransformationExtraArgs):
     def replayable(self) -> bool:
         """Whether `step` honours `ctx.replay`, and emitting is cheap enough to do on a skipped step."""
         return False
-
-    @property
-    def calls_user_code(self) -> bool:
-        """Whether `step` runs a Python function that may not be traceable, or may read mutable values."""
-        return any(isinstance(part, FunctionSchedule) for part in _modules(self))
 
     def check_inputs(self, slots: Any, extra: dict[str, Any]) -> None:
         """Check values that come with each call, while they are still concrete."""
@@ -184,10 +182,16 @@ class Stage(Module, GradientTransformationExtraArgs):
     def _reads_params(self) -> bool:
         return any(stage.reads_params for stage in self.descendants())
 
+    @functools.cached_property
+    def _runs_without_state(self) -> bool:
+        """Whether it surely needs neither slots nor the step count, which a user's own rule may read."""
+        counts = any(isinstance(part, BaseSchedule) or opaque_parts(type(part)) for part in modules(self))
+        return not (counts or self.pipeline.certain)
+
     def as_argument(self) -> Self:
         """A copy to pass into `jit`, whose decays keep the digits of 1 - decay that float32 would drop."""
         copy = jax.tree.map(lambda leaf: leaf, self)
-        for module in _modules(copy):
+        for module in modules(copy):
             for field, spec in module.specs.items():
                 if spec.is_decay and isinstance(value := getattr(module, field), float):
                     module.assign(**{field: Decay(value, 1 - value)})
@@ -196,18 +200,11 @@ class Stage(Module, GradientTransformationExtraArgs):
     @functools.cached_property
     def _packed(self) -> tuple[Any, np.ndarray, list[Any]] | None:
         """This stage as arguments of the compiled eager update, with all floats in one transfer."""
-        if any(stage.calls_user_code for stage in self.descendants()):
+        if opaque_parts(self):
             return None
         leaves, structure = jax.tree.flatten(self.as_argument())
         floats = np.array([leaf for leaf in leaves if isinstance(leaf, float)])
         return structure, floats, [None if isinstance(leaf, float) else leaf for leaf in leaves]
-
-
-def _modules(module: Module) -> Iterator[Module]:
-    yield module
-    for node in jax.tree.leaves(module, is_leaf=lambda node: node is not module and isinstance(node, Module)):
-        if isinstance(node, Module):
-            yield from _modules(node)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -11,14 +11,18 @@ from gradx.core.context import Context, each
 from gradx.core.module import child
 from gradx.core.numerics import sign
 from gradx.core.pipeline import Pipeline
-from gradx.core.roles import Role, has_role
+from gradx.core.roles import Marks, Role, has_role
 from gradx.core.rule import At
 from gradx.core.stage import Nested
 from gradx.core.state import State
 from gradx.core.types import Array, Leaves
 from gradx.modern.rewriting import swapped
+from gradx.rules.scaling import negate, scale, scale_by_learning_rate, scale_by_schedule
 from gradx.rules.weight_decay import add_decayed_weights
+from gradx.wrappers.accumulation import MultiSteps
 from gradx.wrappers.base import Wrapper
+
+_MULTIPLIERS = negate, scale, scale_by_learning_rate, scale_by_schedule
 
 
 def _agreement(a: Array, b: Array) -> Array:
@@ -31,7 +35,7 @@ def _is_decay(stage: Any) -> bool:
 
 
 class cautious(Wrapper):
-    """Drop the entries of `inner`'s step that would go uphill, and scale up the rest (Liang et al., 2024).
+    """Drop the entries of `inner`'s step that would go the wrong way, and scale up the rest (Liang et al., 2024).
 
     The mask acts before decoupled weight decay, and leaves the moments alone. Put it directly around the
     optimizer, inside `partition`, `MultiSteps` or `inject_hyperparams`. Optax's optimizers are masked whole.
@@ -43,6 +47,11 @@ class cautious(Wrapper):
         super().validate()
         for part in self.wrapped.parts:
             inside = [stage for stage in part.stage.descendants() if stage is not part.stage]
+            if any(isinstance(stage, MultiSteps) for stage in (part.stage, *inside)):
+                raise ValueError(
+                    "cautious would compare MultiSteps' step with the last microbatch's gradient alone. "
+                    "Put cautious inside it, around the optimizer."
+                )
             if part.stage.found_by_position or any(_is_decay(s) and _may_decay(s) for s in inside):
                 raise ValueError(
                     f"cautious must act before weight decay, but cannot reach inside {part.stage.name}. "
@@ -69,16 +78,27 @@ class cautious(Wrapper):
     def step(self, updates: Leaves, slots: State, ctx: Context) -> tuple[Leaves, State]:
         before, after = self._halves
         steps, slots = before.step(updates, slots, ctx)
-        # Someone else's stage is taken to have turned the step downhill, unless one of ours is known to.
-        downhill = [
-            has_role(early, Role.SETS_STEP)
-            or (
-                has_role(early, Role.MAY_SET_STEP, Role.UNKNOWN)
-                and not has_role(late, Role.SETS_STEP, Role.MAY_SET_STEP)
+        return after.step(each(_masked, steps, updates, self._turned(ctx)), State(None, {}), ctx)[0], slots
+
+    def _turned(self, ctx: Context) -> Leaves:
+        """For each leaf, whether the step that is masked is meant to point against the gradient."""
+        before, after = self._halves
+        multipliers, others = (
+            Pipeline([part for part in before.parts if (type(part.stage) in _MULTIPLIERS) == wanted])
+            for wanted in (True, False)
+        )
+        one, state = jnp.ones((), ctx.dtype), State(None, {})
+        factors, _ = multipliers.step(ctx.select([one] * len(ctx.like)), state, ctx.but(active={}))
+
+        def turned(factor: Array, rest: Marks, late: Marks) -> Array:
+            # Someone else's stage is taken to have turned the step downhill, unless one of ours does.
+            doubtful = has_role(rest, Role.MAY_SET_STEP, Role.UNKNOWN)
+            by_rest = has_role(rest, Role.SETS_STEP) or (
+                doubtful and not has_role(late, Role.SETS_STEP, Role.MAY_SET_STEP)
             )
-            for early, late in zip(before.marks(ctx), after.marks(ctx), strict=True)
-        ]
-        return after.step(each(_masked, steps, updates, downhill), State(None, {}), ctx)[0], slots
+            return (jnp.signbit(factor) | by_rest) ^ has_role(rest, Role.MAXIMIZES)
+
+        return each(turned, factors, others.marks(ctx), after.marks(ctx))
 
     def report(self, params: Leaves, slots: State, ctx: Context) -> Leaves:
         return self.wrapped.report(params, slots, ctx)
@@ -88,9 +108,9 @@ def _may_decay(stage: Any) -> bool:
     return not (isinstance(stage.weight_decay, float) and stage.weight_decay == 0)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _masked(step: Array, grad: Array, downhill: bool) -> Array:
-    keep = (_agreement(step, -grad if downhill else grad) > 0).astype(step.real.dtype)
+@jax.jit
+def _masked(step: Array, grad: Array, turned: Array) -> Array:
+    keep = (_agreement(step, grad) * jnp.where(turned, -1, 1) > 0).astype(step.real.dtype)
     return step * keep / jnp.maximum(jnp.sum(keep) / max(keep.size, 1), 1e-3)
 
 

@@ -83,8 +83,8 @@ class schedule_free(Averaging):
         # The new y, written without x. `change` is 1 unless b1 has moved since y was formed.
         pull, push = share + (1 - change) * (1 - share), (1 - share) * (change - rule.b1)
         steps, base_state = self.wrapped.step(updates, slots.base_optimizer_state, ctx)
-        pairs = each(lambda *leaf: _move(*leaf, pull, push), steps, params, ctx.layout.read(slots.z))
-        z = ctx.layout.write(slots.z, each(lambda pair: pair[1], pairs))
+        pairs = each(lambda *leaf: _move(*leaf, pull, push), steps, params, self.copy_in(slots.z, ctx))
+        z = ctx.advanced(slots.z, each(lambda pair: pair[1], pairs))
         updates = overlay(each(lambda pair: pair[0], pairs), steps)
         return updates, ScheduleFreeState(rule.b1, slots.weight_sum + weight, highest, base_state, z)
 

@@ -9,7 +9,7 @@ from gradx.core import Stage
 from gradx.core.context import Context, each
 from gradx.core.factors import scaled
 from gradx.core.module import child, decay, hyper
-from gradx.core.numerics import add_up, divide, saturate, sqrt
+from gradx.core.numerics import add_up, divide, saturate, sign, sqrt
 from gradx.core.precision import real_like
 from gradx.core.ranges import POSITIVE, UNIT
 from gradx.core.resolving import resolve
@@ -67,12 +67,15 @@ class _prodigy(Stage):
         beta3 = sqrt(rule.b2.value) if rule.beta3 is None else rule.beta3
         rate = estimate * rule.learning_rate * sqrt(rule.b2.mass) / rule.b1.mass
         growth = estimate / rule.estim_lr0
-        scalars = rule.b1, rule.b2, beta3, estimate, growth * (estimate if self.safeguard_warmup else rate)
+        weight = growth * (estimate if self.safeguard_warmup else rate)
+        scalars = rule.b1, rule.b2, beta3, estimate, weight, estimate * rule.learning_rate
         trees = slots.exp_avg, slots.exp_avg_sq, slots.grad_sum, slots.params0
+        ctx.require_slots(layout.read(slots.params0), updates, self.title)
         rows = each(
             lambda *leaf: _advance(*leaf, scalars), updates, ctx.params(self.title), *map(layout.read, trees)
         )
         mu, nu, total, progress, length = ([row and row[index] for row in rows] for index in range(5))
+        length = ctx.if_active(length, [0.0] * len(length))
 
         def over_tree(values: Leaves) -> Array:
             return add_up(values).astype(estimate.dtype)
@@ -81,7 +84,7 @@ class _prodigy(Stage):
         estimate = jnp.maximum(estimate, rule.estim_lr_coef * divide(numerator, over_tree(length)))
         directions = each(lambda m, v: divide(m, sqrt(v) + (estimate * rule.eps).astype(v.dtype)), mu, nu)
         directions, _ = self.weight_decay.pipeline.step(directions, State(None, {}), ctx)
-        written = map(layout.write, trees, (mu, nu, total))
+        written = map(ctx.advanced, trees, (mu, nu, total))
         return scaled(directions, -rate), ProdigyState(*written, slots.params0, estimate, numerator)  # type: ignore[call-arg]
 
 
@@ -90,12 +93,17 @@ def _advance(
     grad: Array, param: Array, mu: Array, nu: Array, total: Array, start: Array, scalars: Any
 ) -> Any:
     """One leaf's next slots, and its terms of the estimate's numerator and denominator."""
-    b1, b2, beta3, estimate, weight = jax.tree.map(lambda scalar: scalar.astype(nu.dtype), scalars)
+    b1, b2, beta3, estimate, weight, stride = jax.tree.map(lambda scalar: scalar.astype(nu.dtype), scalars)
     grad = saturate(grad)
     adam = Moments().unchecked(b1=b1, b2=b2)
     mu, nu = adam.advance(saturate(estimate * grad), ScaleByAdamState(mu, nu), At(None, estimate))
     total = beta3 * total + weight * grad
-    return mu, nu, total, jnp.sum(grad.conj() * (start - param)).real, jnp.sum(jnp.abs(total))
+    # Where every step so far has rounded away, the estimate would never grow. Those steps were each about
+    # `stride` long and along the gradients that `total` sums, which tells what they would have gained.
+    lost = (param == start) & (stride <= 8 * jnp.finfo(param.dtype).eps * jnp.abs(param))
+    unseen = sign(grad).conj() * (total - weight * grad) * divide(stride, weight)
+    progress = jnp.where(lost, unseen, grad.conj() * (start - param))
+    return mu, nu, total, jnp.sum(progress).real, jnp.sum(jnp.abs(total))
 
 
 def prodigy(

@@ -13,6 +13,7 @@ from gradx.core.module import child, hyper
 from gradx.core.numerics import divide
 from gradx.core.ranges import check_size
 from gradx.core.resolving import resolve
+from gradx.core.roles import Role, has_role
 from gradx.core.stage import Nested
 from gradx.core.state import State
 from gradx.core.types import Array, Hyper, Leaves
@@ -56,6 +57,14 @@ class _Sam(Averaging):
         """`ctx`, without the leaves that the optimizer holds still."""
         return ctx.only([leaf is not None for leaf in self.moving_params(ctx)])
 
+    def uphill(self, grads: Leaves, ctx: Context) -> Leaves:
+        """The gradients to climb along. For an optimizer that maximizes, the worse point lies against them."""
+        turned = [
+            has_role(ours, Role.MAXIMIZES) and not has_role(climber, Role.MAXIMIZES)
+            for ours, climber in zip(self.marks(ctx), self.ascent.marks(ctx), strict=True)
+        ]
+        return each(lambda grad, turn: -grad if turn else grad, ctx.select(grads), turned)
+
     def fresh_ascent(self, ctx: Context) -> State:
         return self.ascent.wrapped.start(self.climbing(ctx).but(count=zero_count()), zero_count())
 
@@ -73,7 +82,7 @@ class _SamAcrossCalls(_Sam):
         """Where the current climb began."""
         at_origin = slots.steps_since_sync == 0
         return each(
-            lambda param, kept: jnp.where(at_origin, param, kept), params, ctx.layout.read(slots.cache)
+            lambda param, kept: jnp.where(at_origin, param, kept), params, self.copy_in(slots.cache, ctx)
         )
 
     def step(self, updates: Leaves, slots: SAMState, ctx: Context) -> tuple[Leaves, SAMState]:
@@ -81,7 +90,7 @@ class _SamAcrossCalls(_Sam):
         origin, steps = self._origin(params, slots, ctx), slots.steps_since_sync + 1
         descends = steps >= resolve(self, ctx.count, ctx.dtype).sync_period
         moving = self.climbing(ctx)
-        up, adv_state = self.ascent.step_if(~descends, moving.select(updates), slots.adv_state, moving)
+        up, adv_state = self.ascent.step_if(~descends, self.uphill(updates, moving), slots.adv_state, moving)
         down, opt_state = self.step_if(
             descends, updates, slots.opt_state, ctx.but(like=overlay(origin, params))
         )
@@ -105,10 +114,6 @@ class _SamInOneCall(_Sam):
 
     keywords = ("grad_fn", "value_fn")
 
-    @property
-    def calls_user_code(self) -> bool:
-        return True
-
     def _gradient(self, point: Leaves, index: int, ctx: Context) -> Leaves:
         def as_params(moved: Leaves) -> Any:
             given = ctx.layout.leaves
@@ -130,7 +135,7 @@ class _SamInOneCall(_Sam):
         moving = self.climbing(ctx)
         for index in range(self.sync_period - 1):
             there = moving.but(like=moving.select(point))
-            up, adv_state = self.ascent.wrapped.step(moving.select(updates), adv_state, there)
+            up, adv_state = self.ascent.wrapped.step(self.uphill(updates, moving), adv_state, there)
             point = overlay(each(jnp.subtract, point, up), point)
             updates = each(lambda grad, _: grad, self._gradient(point, index, ctx), updates)
         updates, opt_state = self.wrapped.step(updates, slots.opt_state, ctx)

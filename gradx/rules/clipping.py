@@ -117,7 +117,7 @@ def per_example_global_norm_clip(grads: ArrayTree, l2_norm_clip: Scalar) -> tupl
         l2_norm_clip: The largest norm that one example may contribute.
 
     Returns:
-        The sum, and the number of examples that were clipped.
+        The sum, and the number of examples that were clipped. Integer leaves give floats.
     """
     check_range(l2_norm_clip, LIMIT, "per_example_global_norm_clip: l2_norm_clip")
     lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(grads)}
@@ -132,6 +132,7 @@ def per_example_global_norm_clip(grads: ArrayTree, l2_norm_clip: Scalar) -> tupl
 @jax.jit
 def _clip_and_sum(grads: ArrayTree, limit: Array) -> tuple[ArrayTree, Array]:
     with entry.lenient_promotion():
+        grads = jax.tree.map(lambda leaf: leaf if precision.is_float(leaf) else leaf.astype(float), grads)
         sizes = jax.vmap(norms.global_norm)([precision.widen(leaf) for leaf in jax.tree.leaves(grads)])
         factors = shrinkage(sizes, limit)
         total = jax.tree.map(

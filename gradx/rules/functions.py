@@ -1,7 +1,7 @@
 """Transformations made from a user's function of the updates."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,8 +16,6 @@ class stateless(Stage):
     """A transformation that returns `f(updates, params)` and keeps no state."""
 
     f: Callable[[Updates, Params | None], Updates]
-
-    calls_user_code: ClassVar[bool] = True
 
     def role(self) -> Role:
         return Role.UNKNOWN
@@ -51,8 +49,6 @@ class snapshot(Stage):
 
     measure_name: str
     measure: Callable[[Updates], Any]
-
-    calls_user_code: ClassVar[bool] = True
 
     def _measured(self, leaves: Leaves, ctx: Context) -> SnapshotState:
         return SnapshotState({self.measure_name: self.measure(ctx.layout.tree(ctx.filled(leaves)))})

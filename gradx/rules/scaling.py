@@ -111,6 +111,13 @@ class negate(Elementwise):
         return -grad
 
 
+class ascend(negate):
+    """Turn the gradient round, so that the optimizer which follows maximizes."""
+
+    def role(self) -> Role:
+        return Role.MAXIMIZES
+
+
 class scale_by_sign(Elementwise):
     """Keep only the sign of each entry."""
 

@@ -36,7 +36,8 @@ class add_decayed_weights(Elementwise):
     def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
         if isinstance(self.weight_decay, float) and self.weight_decay == 0:
             return updates, None  # The same result without reading the params.
-        return super().step(updates, slots, ctx)
+        # The pipeline has applied the mask. Left in, a function would keep leaves from sharing a trace.
+        return Elementwise.step(self.unchecked(mask=None), updates, slots, ctx)
 
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         return grad + self.weight_decay * at.param

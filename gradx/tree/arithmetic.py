@@ -31,6 +31,15 @@ def _reduce(
         return combine(jax.lax.optimization_barrier(jnp.stack(parts))) if parts else jnp.asarray(empty)
 
 
+def map_present(function: Callable[..., Any], tree: ArrayTree, *others: ArrayTree) -> ArrayTree:
+    """`jax.tree.map`, which keeps each `None` of the first tree whatever the others hold there."""
+    return jax.tree.map(
+        lambda leaf, *rest: None if leaf is None else function(leaf, *rest),
+        *(tree, *others),
+        is_leaf=lambda node: node is None,
+    )
+
+
 def add(tree_x: ArrayTree, tree_y: ArrayTree, *other_trees: ArrayTree) -> ArrayTree:
     """The sum of trees."""
     return jax.tree.map(lambda *leaves: functools.reduce(operator.add, leaves), tree_x, tree_y, *other_trees)
@@ -57,8 +66,8 @@ def scale(scalar: Scalar, tree: ArrayTree) -> ArrayTree:
 
 
 def add_scale(tree_x: ArrayTree, scalar: Scalar, tree_y: ArrayTree) -> ArrayTree:
-    """`tree_x + scalar * tree_y`."""
-    return add(tree_x, scale(scalar, tree_y))
+    """`tree_x + scalar * tree_y`, and `None` wherever `tree_x` has it."""
+    return map_present(lambda x, y: x + scalar * y, tree_x, tree_y)
 
 
 def where(condition: Any, tree_x: ArrayTree, tree_y: ArrayTree) -> ArrayTree:

@@ -1,14 +1,16 @@
 """Gathering several gradients into one step."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from gradx.core import norms, precision
-from gradx.core.context import Context, each
+from gradx.core.context import Context, Withheld, each
 from gradx.core.entry import floats, lenient_promotion
+from gradx.core.gaps import pending_sums
 from gradx.core.module import child, hyper, value_at
 from gradx.core.numerics import add_up, divide
 from gradx.core.ranges import NONNEGATIVE, check_range
@@ -16,6 +18,13 @@ from gradx.core.rule import At, Elementwise
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Hyper, Leaves, OptState, Params, Scalar, Updates
 from gradx.wrappers.base import COUNT, Wrapper, zero_count
+
+_OF_THE_BATCH = ("value", "grad", "value_fn", "grad_fn")
+_LAST_MICROBATCH_ONLY = (
+    "MultiSteps: the optimizer inside reads {name}=, which would describe only the last microbatch of each step. "
+    "If the {name}= that you pass describes the whole batch, or is a validation loss, say so with "
+    "MultiSteps(..., whole_batch_extras=True). Otherwise average the microbatches in the loss, without MultiSteps."
+)
 
 
 class MultiStepsState(NamedTuple):
@@ -26,12 +35,17 @@ class MultiStepsState(NamedTuple):
     acc_weight: Any
     skip_state: Any
 
+    def pending(self) -> Iterator[tuple[Any, Array]]:
+        yield self.acc_grads, self.mini_step > 0
+        yield from pending_sums(self.inner_opt_state)
+
 
 class MultiSteps(Wrapper):
     """Accumulate `every_k_schedule` gradients, then step `opt` once. The other calls give zero updates.
 
     Pass `update(..., weight=n)` with each microbatch's number of examples or tokens, and unequal microbatches
-    give the true mean. The default weight is 1.
+    give the true mean. The default weight is 1. A gradient of `None` counts as zero, but a leaf that has none
+    in a whole cycle stays as it is.
 
     Args:
         opt: The optimizer. Its clock, and so its schedules, count only real steps.
@@ -39,6 +53,8 @@ class MultiSteps(Wrapper):
         use_grad_mean: Whether to step on the weighted mean, or on the weighted sum.
         should_skip_update_fn: A function such as `skip_not_finite`, to leave some gradients out.
         accumulator_dtype: The type in which to accumulate. By default float32, or the params' if that is wider.
+        whole_batch_extras: Whether the `value`, `grad`, `value_fn` and `grad_fn` of a cycle's last call describe
+            all of its microbatches. Without it, an optimizer that reads one of them is refused.
     """
 
     opt: Stage = child()
@@ -46,6 +62,8 @@ class MultiSteps(Wrapper):
     use_grad_mean: bool = True
     should_skip_update_fn: Callable[..., tuple[Any, Any]] | None = None
     accumulator_dtype: Any = jnp.float32
+    _: dataclasses.KW_ONLY
+    whole_batch_extras: bool = False
 
     inner_field = "opt"
     inner_slot = "inner_opt_state"
@@ -54,10 +72,6 @@ class MultiSteps(Wrapper):
     def validate(self) -> None:
         super().validate()
         self.assign(accumulator_dtype=precision.storage_dtype(self.accumulator_dtype))
-
-    @property
-    def calls_user_code(self) -> bool:
-        return self.should_skip_update_fn is not None or super().calls_user_code
 
     @property
     def ignores_layout(self) -> bool:  # type: ignore[override]
@@ -100,19 +114,16 @@ class MultiSteps(Wrapper):
         total = jnp.where(first, 0, slots.acc_weight) + weight
         share = divide(weight, total) if self.use_grad_mean else weight
         stored = ctx.layout.read(slots.acc_grads)
+        ctx.require_slots(stored, updates, self.title)
         sums = each(
             lambda *pair: _accumulate(*pair, first, share, self.use_grad_mean), stored, ctx.filled(updates)
         )
+        sums = ctx.if_active(sums, [0.0] * len(sums))
 
         mini_step = slots.mini_step + jnp.logical_not(skip)
         go = jnp.logical_not(skip) & (mini_step >= value_at(self.every_k_schedule, slots.gradient_step))
         gathered = each(lambda acc, update: acc.astype(update.dtype), sums, updates)
-        # An inner accumulator gets the weight of the whole cycle, unless that is already in the sum.
-        inner = (
-            ctx.but(extra=ctx.extra | {"weight": total if self.use_grad_mean else 1.0})
-            if "weight" in ctx.extra
-            else ctx
-        )
+        inner = ctx.but(extra=self._of_the_cycle(ctx.extra, total))
         updates, inner_state = self.step_if(go, gathered, slots.inner_opt_state, inner)
         return updates, MultiStepsState(
             mini_step=jnp.where(go, 0, mini_step),
@@ -122,6 +133,17 @@ class MultiSteps(Wrapper):
             acc_weight=total,
             skip_state=skip_state,
         )
+
+    def _of_the_cycle(self, extra: dict[str, Any], total: Array) -> dict[str, Any]:
+        """The extra keywords for the optimizer inside."""
+        extra = dict(extra)
+        if (
+            "weight" in extra
+        ):  # An inner accumulator gets the cycle's weight, unless that is already in the sum.
+            extra["weight"] = total if self.use_grad_mean else 1.0
+        for name in () if self.whole_batch_extras else extra.keys() & _OF_THE_BATCH:
+            extra[name] = Withheld(_LAST_MICROBATCH_ONLY.format(name=name))
+        return extra
 
     def check_inputs(self, slots: Any, extra: dict[str, Any]) -> None:
         if "weight" in extra:
@@ -147,7 +169,9 @@ def _accumulate(stored: Array, grad: Array, first: Array, share: Array, mean: An
     before = jnp.where(first, 0, precision.widen(stored))
     share = share.astype(jnp.finfo(grad.dtype).dtype)
     grad = jnp.where(share == 0, 0, grad)
-    return (before - jnp.where(mean, share, 0) * before + share * grad).astype(stored.dtype)
+    # In this order a sum of zeros is -0.0, by which `gaps` tells it from no gradient at all.
+    after = -((jnp.where(mean, share, 0) * before - before) - share * grad)
+    return jnp.where((share == 0) & (after == 0), before, after).astype(stored.dtype)
 
 
 def skip_not_finite(
@@ -173,6 +197,9 @@ class ApplyEveryState(NamedTuple):
     grad_acc: Any
     phase: Any
 
+    def pending(self) -> Iterator[tuple[Any, Array]]:
+        yield self.grad_acc, self.phase > 0
+
 
 class apply_every(Elementwise):
     """Sum updates, and release the sum on every `k`-th call.
@@ -183,6 +210,12 @@ class apply_every(Elementwise):
     k: Hyper = hyper(1, COUNT, whole=True)
 
     shared = ("phase",)
+
+    def step(self, updates: Leaves, slots: ApplyEveryState, ctx: Context) -> tuple[Leaves, ApplyEveryState]:
+        # A leaf that has had no gradient in this cycle must drop the last cycle's sum too.
+        results, slots = super().step(updates, slots, ctx.but(active={}))
+        sums = ctx.if_active(ctx.layout.read(slots.grad_acc), [0.0] * len(updates))
+        return results, slots._replace(grad_acc=ctx.layout.write(slots.grad_acc, sums))
 
     def init_slots(self, param: Array) -> ApplyEveryState:
         return ApplyEveryState(jnp.zeros_like(param), zero_count())

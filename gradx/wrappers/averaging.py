@@ -32,6 +32,13 @@ class Averaging(Wrapper):
         ]
         return [None if held else param for param, held in zip(ctx.like, still, strict=True)]
 
+    def copy_in(self, slot: Any, ctx: Context) -> Leaves:
+        """The copy of the weights that `slot` holds, which every leaf that may move must have."""
+        copy = ctx.layout.read(slot)
+        if any(kept is None and like is not None for kept, like in zip(copy, ctx.like, strict=True)):
+            ctx.require_slots(copy, self.moving_params(ctx), self.title)
+        return copy
+
 
 class LookaheadState(NamedTuple):
     fast_state: Any
@@ -68,12 +75,12 @@ class lookahead(Averaging):
             lambda *leaf: _synchronise(*leaf, sync, rule.slow_step_size),
             updates,
             params,
-            ctx.layout.read(slots.slow),
+            self.copy_in(slots.slow, ctx),
         )
         if self.reset_state:
             fresh = self.wrapped.start(ctx.but(count=zero_count()), zero_count())
             fast_state = jax.tree.map(lambda new, old: jnp.where(sync, new, old), fresh, fast_state)
-        slow = ctx.layout.write(slots.slow, each(lambda pair: pair[1], pairs))
+        slow = ctx.advanced(slots.slow, each(lambda pair: pair[1], pairs))
         updates = overlay(each(lambda pair: pair[0], pairs), updates)
         return updates, LookaheadState(fast_state, jnp.where(sync, 0, steps), slow)
 
@@ -99,7 +106,7 @@ class averaged(Averaging):
     Args:
         inner: The whole optimizer.
         average_decay: The decay of the moving average, which gives the starting weights no share. With 1, all
-            steps count equally, as in Polyak averaging and SWA.
+            steps count equally, as in Polyak averaging, SWA and PyTorch's `AveragedModel`.
         average_from: The number of steps to leave out at the start.
     """
 
@@ -121,7 +128,7 @@ class averaged(Averaging):
         points = self.wrapped.report(moved, inner_state, ctx.but(like=moved, count=safe_increment(ctx.count)))
         mass = slots.average_mass - rule.average_decay.rest * slots.average_mass
         mass = jnp.where(ctx.count > rule.average_from, mass, 0) + 1
-        average = each(lambda *pair: _include(*pair, 1 / mass), ctx.layout.read(slots.average), points)
+        average = each(lambda *pair: _include(*pair, 1 / mass), self.copy_in(slots.average, ctx), points)
         return updates, AveragedState(inner_state, ctx.layout.write(slots.average, average), mass)
 
     def report(self, params: Leaves, slots: AveragedState, ctx: Context) -> Leaves:

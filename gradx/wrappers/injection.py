@@ -59,8 +59,9 @@ class _Injected(Stage):
         """The optimizer, with these values."""
         return as_stage(self.factory(**self.fixed, **values))
 
-    @functools.cached_property
+    @property
     def _initial(self) -> Stage:
+        # Built at each use, since the factory may read a variable that has changed.
         with jax.ensure_compile_time_eval():
             return self.build({name: value_at(value, np.int32(0)) for name, value in self.values.items()})
 
@@ -71,10 +72,6 @@ class _Injected(Stage):
     @property
     def reads_params(self) -> bool:
         return any(stage.reads_params for stage in self._initial.descendants())
-
-    @property
-    def calls_user_code(self) -> bool:
-        return super().calls_user_code or any(stage.calls_user_code for stage in self._initial.descendants())
 
     @property
     def handles_shards(self) -> bool:
@@ -118,6 +115,8 @@ class _Injected(Stage):
             isinstance(value, jax.Array) for value in slots.hyperparams.values()
         ):
             self.build(self.settings(slots, np.int32(0)))
+        if not self.needs.isdisjoint(extra):
+            self._initial.pipeline.check_inputs(None, extra)
 
     def _stored(self, values: dict[str, Any], ctx: Context) -> dict[str, Any]:
         dtype = ctx.dtype if self.dtype is None else self.dtype

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from gradx.core.context import Context
+from gradx.core.gaps import pending_sums
 from gradx.core.module import child
 from gradx.core.packing import Packing
 from gradx.core.stage import Stage
@@ -12,6 +13,9 @@ from gradx.wrappers.base import Wrapper
 
 class PackedState(NamedTuple):
     inner_state: Any
+
+    def pending(self) -> tuple[()]:
+        return ()  # Sums inside are not shaped like the params, so `packed` refuses gaps.
 
 
 class packed(Wrapper):
@@ -38,6 +42,13 @@ class packed(Wrapper):
         return PackedState(self.wrapped.start(self._packing(ctx).context()))
 
     def step(self, updates: Leaves, slots: PackedState, ctx: Context) -> tuple[Leaves, PackedState]:
+        for index, (like, update) in enumerate(zip(ctx.like, updates, strict=True)):
+            gap = like is not None and (update is None or index in ctx.active)
+            if gap and (ctx.active or any(pending_sums(slots.inner_state))):
+                raise ValueError(
+                    f"packed: the leaf at {ctx.layout.name(index)} has no gradient, which packed cannot "
+                    "accumulate. Pass zeros for it, or leave it out with gradx.frozen."
+                )
         packing = self._packing(ctx)
         buffers, state = self.wrapped.step(packing.pack(updates), slots.inner_state, packing.context())
         return packing.unpack(buffers), PackedState(state)

@@ -1,6 +1,7 @@
 """Every entry of the catalogue against the whole contract."""
 
 import inspect
+import re
 
 import chex
 import jax
@@ -17,6 +18,13 @@ every_entry = pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entr
 
 PARAMS = {
     "dense": {"kernel": np.random.default_rng(2).normal(size=(4, 3)), "bias": np.array([0.6, 1.3, -0.8])},
+}
+
+# What a refusal of each check must say. Any other error is a fault.
+REFUSALS = {
+    "complex": r"^TypeError: .* compares entries, so it cannot take the complex leaf at 'dense/",
+    "differentiation": r"^NotImplementedError: .*no derivative|^ValueError: Reverse-mode .*lax\.while_loop",
+    "odd_leaves": r"^ValueError: .* at 'unused' (has no gradient, but shares|is None\. PyTorch would stop)",
 }
 
 
@@ -45,9 +53,10 @@ def test_contract(entry):
     skip = covered | entry.refuses.keys() | entry.exempt.keys()
     check_transformation(entry.build(), extra=entry.extra, skip=skip)
     for check, reason in entry.refuses.items():
-        with pytest.raises(AssertionError, match=r"TypeError|ValueError|NotImplementedError"):
+        with pytest.raises(AssertionError) as caught:
             check_transformation(entry.build(), extra=entry.extra, only=check)
-        assert reason
+        error = caught.value.__cause__
+        assert re.search(REFUSALS[check], f"{type(error).__name__}: {error}"), reason
 
 
 @every_entry

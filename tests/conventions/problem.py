@@ -3,6 +3,7 @@
 STEPS = 100
 KEPT_STEPS = (1, 2, 3, 10, 50, 100)
 START = {"w": [0.8, -1.3, 0.4], "b": [-0.6, 1.1]}
+COMPLEX_START = {"w": [0.8 + 0.1j, -1.3 - 0.4j, 0.4 + 0.9j], "b": [-0.6 + 0.02j, 0.3 - 1.1j]}
 
 
 def gradient(w, b, step):

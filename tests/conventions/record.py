@@ -14,7 +14,7 @@ os.environ["KERAS_BACKEND"] = "torch"
 import keras
 import torch
 
-from tests.conventions.problem import KEPT_STEPS, START, STEPS, gradient, rate_factor
+from tests.conventions.problem import COMPLEX_START, KEPT_STEPS, START, STEPS, gradient, rate_factor
 
 PYTORCH = {
     "SGD": [
@@ -90,8 +90,8 @@ KERAS = {
 }
 
 
-def run_pytorch(optimizer_type, arguments):
-    params = [torch.tensor(values, dtype=torch.float64) for values in START.values()]
+def run_pytorch(optimizer_type, arguments, start=START):
+    params = [torch.tensor(values) for values in start.values()]
     optimizer = optimizer_type(params, **arguments)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
     for step in range(STEPS):
@@ -127,6 +127,13 @@ def record(optimizers, settings, run):
     return recording
 
 
+def record_complex(name, arguments):
+    """Ten steps on complex params: the real parts, and the imaginary."""
+    end = list(run_pytorch(getattr(torch.optim, name), arguments, COMPLEX_START))[9]
+    parts = [[float(f"{getattr(z, part):.13g}") for z in end] for part in ("real", "imag")]
+    return {"arguments": arguments, "params": parts}
+
+
 def save(name, version, recording):
     """One line for each optimizer, so that a new recording gives a readable diff."""
     lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in recording.items())
@@ -139,7 +146,10 @@ def main():
     torch.set_default_dtype(torch.float64)
     keras.config.set_x64_mode("explicit_x64")
     keras.config.set_floatx("float64")
-    save("pytorch", torch.__version__, record(torch.optim, PYTORCH, run_pytorch))
+    recording = record(torch.optim, PYTORCH, run_pytorch)
+    for name, cases in PYTORCH.items():
+        recording[name.lower()]["complex"] = [record_complex(name, arguments) for arguments in cases[:2]]
+    save("pytorch", torch.__version__, recording)
     save("keras", keras.__version__, record(keras.optimizers, KERAS, run_keras))
 
 

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import gradx
+from gradx.core.grouping import LARGE
 from tests.helpers import assert_close, random_tree, scan
 
 SHAPES = {
@@ -40,6 +41,28 @@ def test_a_nan_stays_in_its_own_leaf():
     assert [name for name, leaf in after.items() if np.isnan(leaf).any()] == ["w2"]
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda lib: lib.chain(lib.clip_by_block_rms(0.7), lib.scale_by_trust_ratio(0.5, 0.3, 20.0)),
+        lambda lib: lib.lars(0.1, 0.2),
+    ],
+)
+def test_large_leaves_are_scaled_one_after_another_each_by_its_own_factor(make):
+    shapes = {"a": (LARGE,), "b": (2, LARGE), "c": (LARGE - 1,), "d": (LARGE,), "e": (LARGE,), "f": (LARGE,)}
+    sizes = dict(zip(shapes, np.float32([0.1, 10, 1, 0, 3, 0.5]), strict=True))
+    params, grads = random_tree(0, shapes), gradx.tree.mul(random_tree(1, shapes, steps=2), sizes)
+    params["e"][:], grads["f"][:, ::2] = 0, 0
+    assert_close(*(scan(make(lib), params, grads)[2] for lib in (gradx, optax)), rtol=1e-4, atol=1e-9)
+
+
+def kernels_reading_every_leaf(tx):
+    """This reads XLA's text. If that changes, the test of a repeated sum fails."""
+    params = [jax.ShapeDtypeStruct((128, 128), jnp.float32)] * 24
+    program = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params).compile().as_text()
+    return sum(" fusion(" in line and line.count("%") > 24 for line in program.splitlines())
+
+
 def by_inner_product(updates, params):
     return gradx.tree.scale(gradx.tree.vdot(updates, params), updates)
 
@@ -55,9 +78,11 @@ def by_inner_product(updates, params):
     ],
 )
 def test_a_sum_over_the_leaves_is_not_repeated_for_each_leaf(tx):
-    params = [jax.ShapeDtypeStruct((128, 128), jnp.float32)] * 24
-    program = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params).compile().as_text()
-    reading_every_leaf = [
-        line for line in program.splitlines() if " fusion(" in line and line.count("%") > 24
-    ]
-    assert len(reading_every_leaf) < 6
+    assert kernels_reading_every_leaf(tx) < 6
+
+
+def test_a_repeated_sum_would_be_noticed():
+    def by_plain_sum(updates, params):
+        return gradx.tree.scale(sum(jnp.sum(update) for update in updates), updates)
+
+    assert kernels_reading_every_leaf(gradx.stateless(by_plain_sum)) >= 6

@@ -78,6 +78,27 @@ def test_a_python_schedule_is_not_cached_by_eager_calls():
     assert tx.update(1.0, state)[0] == -0.25
 
 
+@pytest.mark.parametrize("state", [None, gradx.EmptyState(), optax.EmptyState(), ((), None)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda lib: lib.clip_by_global_norm(1.0),
+        lambda lib: lib.add_decayed_weights(0.5),
+        lambda lib: lib.stateless(lambda updates, params: jax.tree.map(jnp.sin, updates)),
+    ],
+)
+def test_a_stateless_stage_needs_no_state(make, state):
+    updates, after = make(gradx).update(PARAMS, state, PARAMS)
+    assert after is state
+    assert_close(updates, make(optax).update(PARAMS, optax.EmptyState(), PARAMS)[0])
+
+
+@pytest.mark.parametrize("tx", [gradx.adam(1), gradx.sgd(gradx.linear_schedule(1, 0, 9)), gradx.sgd(jnp.exp)])
+def test_slots_and_schedules_do_need_the_state(tx):
+    with pytest.raises(TypeError, match="must come from this optimizer's init"):
+        tx.update(PARAMS, None, PARAMS)
+
+
 def test_a_users_pair_chains_and_gets_extras_only_if_it_asks():
     def update(updates, state, params=None, *, gain, **_):
         return gradx.tree.scale(gain, updates), state + 1

@@ -145,6 +145,25 @@ def test_prodigy_survives_a_first_gradient_of_zero():
     np.testing.assert_allclose(params, [0, -1e-6 * (0.1 / 0.19) / (1e-3 / 0.001999) ** 0.5], rtol=1e-5)
 
 
+@pytest.mark.parametrize(("rate", "safeguard"), [(1.0, False), (0.1, False), (0.1, True)])
+def test_prodigy_converges_from_where_its_first_steps_round_away(rate, safeguard):
+    def end(start, target):
+        def loss(w):
+            return jnp.sum(jnp.sqrt(1 + ((w - target) / start[0]) ** 2)) * start[0]
+
+        tx = gradx.prodigy(gradx.cosine_decay_schedule(rate, 1500), safeguard_warmup=safeguard)
+        return run(tx, start, np.zeros(1500), lambda w, _: jax.grad(loss)(w))[0][-1]
+
+    starts = np.float32([[100, 100], [100, 0], [1e4, -1e4], [1e7, 1]])
+    targets = np.float32([[0, 0], [90, 1e-3], [1.1e4, 0], [2e7, 1]])
+    assert (abs(jax.vmap(end)(starts, targets) - targets) < 1e-3 * starts[:, :1]).all()
+
+
+def test_prodigy_s_estimate_is_not_inflated_by_params_that_are_held_still():
+    tx = gradx.chain(gradx.prodigy(), gradx.set_to_zero())
+    assert run(tx, np.float32(100), np.ones(500, np.float32))[1].estim_lr[-1] < 1e-3
+
+
 def test_muon_takes_huge_gradients():
     grad = noise(4, 3)
     np.testing.assert_allclose(*(first_update(gradx.muon(1), grad * size) for size in (1e30, 1)), atol=1e-5)

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import gradx
+from gradx.conventions import pytorch
 from tests.modern.running import at, first_update, noise, noise_like, run
 
 # Momentum makes the second step disagree with the second gradient in the last entry alone.
@@ -29,6 +30,21 @@ def test_caution_finds_the_sign_of_the_step(tx, size):
     np.testing.assert_allclose((params[1] - params[0]) / size, [-2.25, -2.25, 0], rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        pytorch.sgd(1, 0.5, maximize=True),
+        gradx.apply_if_finite(pytorch.sgd(1, 0.5, maximize=True), 3),
+        gradx.chain(gradx.scale(-1), gradx.sgd(1, 0.5)),
+        gradx.chain(gradx.trace(0.5), gradx.scale(1)),
+    ],
+)
+def test_caution_lets_an_optimizer_that_maximizes_go_uphill(tx):
+    # As an argument, so that the signs are traced.
+    params = jax.jit(lambda tx: run(tx, np.zeros(3, np.float32), GRADS)[0])(gradx.cautious(tx))
+    np.testing.assert_allclose(params, [[1, 1, 1], [3.25, 3.25, 1]], rtol=1e-6)
+
+
 def test_caution_spares_the_decay_of_both_groups_of_a_matrix_method():
     params = {"kernel": noise(2, 2), "bias": noise(2)}
     tx = gradx.cautious(gradx.muon(1, ns_steps=1, weight_decay=0.5, adam_weight_decay=0.25))
@@ -37,9 +53,14 @@ def test_caution_spares_the_decay_of_both_groups_of_a_matrix_method():
 
 
 @pytest.mark.parametrize(
-    "tx", [gradx.MultiSteps(gradx.adamw(1), 2), gradx.inject_hyperparams(gradx.adamw)(1)]
+    "tx",
+    [
+        gradx.MultiSteps(gradx.adamw(1), 2),
+        gradx.MultiSteps(gradx.sgd(1), 2),
+        gradx.inject_hyperparams(gradx.adamw)(1),
+    ],
 )
-def test_caution_refuses_decay_that_it_cannot_reach(tx):
+def test_caution_refuses_what_it_cannot_reach(tx):
     with pytest.raises(ValueError, match="Put cautious inside it"):
         gradx.cautious(tx)
 
@@ -77,6 +98,46 @@ def test_sam_reports_where_its_climb_began_and_leaves_frozen_leaves_alone():
     params, states = run(tx, start, {"a": np.ones(3, np.float32), "b": np.full(3, 9, np.float32)})
     chex.assert_trees_all_close(params, {"a": np.array([1.5, 0.75, 1.25]), "b": np.ones(3)})
     assert [gradx.eval_params(tx, *at(i, (states, params)))["a"] for i in range(3)] == [1, 0.75, 0.75]
+
+
+@pytest.mark.parametrize("opaque_mode", [False, True])
+def test_sam_maximizes_as_it_would_minimize_the_negative(opaque_mode):
+    tx = sam(pytorch.sgd(0.5, maximize=True), opaque_mode=opaque_mode)
+    extra = {"value_fn": lambda p: -(p**2) / 2}
+    params, _ = run(tx, np.float32(2), np.zeros(2), lambda p, _: -p, lambda *_: extra)
+    assert params[0 if opaque_mode else 1] == pytest.approx(0.75)  # 2 - (2 + 0.5) / 2.
+
+
+def bowl(center):
+    return lambda w: jnp.mean((w - jnp.asarray(center)) ** 2) / 2
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        sam(gradx.sgd(0.1), opaque_mode=True),
+        gradx.polyak_sgd(),
+        optax.polyak_sgd(),
+        gradx.chain(gradx.sgd(0.1), gradx.reduce_on_plateau()),
+        gradx.chain(gradx.sgd(0.1), optax.contrib.reduce_on_plateau()),
+        gradx.lbfgs(),
+        gradx.inject_hyperparams(gradx.polyak_sgd)(),
+    ],
+)
+def test_accumulation_refuses_to_pass_on_the_last_microbatch_s_loss(inner):
+    tx, w = gradx.MultiSteps(inner, 2), np.float32(0)
+    with pytest.raises((ValueError, TypeError), match=r"last microbatch.*whole_batch_extras=True"):
+        tx.update(w, tx.init(w), w, value=1.0, grad=w, value_fn=bowl(4.0))
+
+
+def test_accumulation_gives_the_large_batch_s_step_from_its_loss():
+    def end(tx):
+        extra = {"value": 1.0, "value_fn": bowl([0.0, 4.0])}
+        return run(tx, np.float32(0), np.float32([0, 4]), lambda w, c: w - c, lambda *_: extra)[0][-1]
+
+    inner = gradx.sam(gradx.sgd(0.1), gradx.chain(gradx.normalize(), gradx.sgd(0.05)), opaque_mode=True)
+    assert end(gradx.MultiSteps(inner, 2, whole_batch_extras=True)) == pytest.approx(0.205)
+    assert end(gradx.MultiSteps(optax.sgd(0.1), 2)) == pytest.approx(0.2)  # It takes extras, but reads none.
 
 
 def test_the_wrappers_leave_the_rate_its_name():

@@ -37,6 +37,20 @@ def test_nested_accumulators_keep_the_weights():
     assert updates == pytest.approx(-3.0)
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: gradx.apply_if_finite(gradx.with_norms(tx), 3),
+        lambda tx: gradx.partition({"all": tx}, "all"),
+        lambda tx: gradx.inject_hyperparams(lambda: tx)(),
+    ],
+)
+def test_a_nested_accumulator_checks_its_weight(wrap):
+    tx = wrap(gradx.MultiSteps(gradx.sgd(1), 2))
+    with pytest.raises(ValueError, match="weight must be in"):
+        tx.update(ONE, tx.init(ONE), ONE, weight=-1.0)
+
+
 def test_lowering_k_in_mid_cycle_steps_at_the_next_call():
     tx = gradx.MultiSteps(gradx.sgd(1), 8)
     state = scan(tx, ONE, jnp.ones(5))[1]
@@ -134,10 +148,11 @@ class TestInjectHyperparams:
     @pytest.mark.parametrize(
         ("name", "value", "message"), [("lr", 0.1, "would ignore"), ("learning_rate", -1.0, "must be in")]
     )
-    def test_a_bad_assignment_is_refused(self, name, value, message):
-        tx = self.inject(0.5)
+    @pytest.mark.parametrize("nested", [False, True])
+    def test_a_bad_assignment_is_refused(self, name, value, message, nested):
+        tx = gradx.apply_if_finite(self.inject(0.5), 3) if nested else self.inject(0.5)
         state = tx.init(ONE)
-        state.hyperparams[name] = value
+        (state.inner_state if nested else state).hyperparams[name] = value
         with pytest.raises(ValueError, match=message):
             tx.update(ONE, state)
 

@@ -1,0 +1,60 @@
+"""Finding what a compiled program must not be cached on.
+
+`jit` keys its cache on the identity of a function, a class or an object. Any of them may read a variable that has
+changed since, so a module that holds one is traced afresh at every call. gradx's own code reads none.
+"""
+
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradx.core.module import Module
+
+_DATA = types.NoneType | int | float | complex | str | enum.Enum | np.generic | np.dtype | jax.sharding.Mesh
+
+
+def modules(module: Module) -> Iterator[Module]:
+    """`module`, and every module among its children, at any depth."""
+    yield module
+    for node in jax.tree.leaves(module, is_leaf=lambda node: node is not module and isinstance(node, Module)):
+        if isinstance(node, Module):
+            yield from modules(node)
+
+
+def _is_ours(module_name: str) -> bool:
+    return module_name.partition(".")[0] == __name__.partition(".")[0]
+
+
+def opaque_parts(value: Any) -> list[Any]:
+    """Everything in `value` that is neither immutable data nor gradx's own code."""
+    if isinstance(value, _DATA):
+        return []
+    if isinstance(value, type):
+        is_dtype = issubclass(value, np.generic) or isinstance(value, type(jnp.float32))
+        return [] if is_dtype or _is_ours(value.__module__) else [value]
+    if isinstance(value, types.FunctionType):
+        # By its globals, since `functools.wraps` copies `__module__`.
+        return [] if _is_ours(value.__globals__.get("__name__", "")) and not value.__closure__ else [value]
+    if isinstance(value, Module):
+        inside: Any = [(type(module), module._flatten()[1]) for module in modules(value)]
+    elif isinstance(value, functools.partial):
+        inside = value.func, *value.args, *value.keywords.values()
+    elif dataclasses.is_dataclass(value):
+        inside = type(value), *(getattr(value, field.name) for field in dataclasses.fields(value))
+    elif isinstance(value, tuple | frozenset | dict) and isinstance(value, Hashable):
+        inside = value.values() if isinstance(value, dict) else value
+    else:
+        return [value]
+    return [part for item in inside for part in opaque_parts(item)]
+
+
+def cached_if_safe(jitted: Any, module: Module) -> Callable[..., Any]:
+    """A jitted function that takes `module`, or the plain function if the cache could go stale."""
+    return jitted.__wrapped__ if opaque_parts(module) else jitted
