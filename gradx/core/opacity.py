@@ -1,7 +1,7 @@
 """Finding what a compiled program must not be cached on.
 
 `jit` keys its cache on the identity of a function, a class or an object. Any of them may read a variable that has
-changed since, so a module that holds one is traced afresh at every call. gradx's own code reads none.
+changed since, so a module that holds one must be run afresh at every call. gradx's own code reads none.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ import numpy as np
 
 from gradx.core.module import Module
 
-_DATA = types.NoneType | int | float | complex | str | enum.Enum | np.generic | np.dtype | jax.sharding.Mesh
+_DATA = int | float | complex | str | enum.Enum | np.generic | np.dtype | jax.sharding.Mesh
 
 
 def modules(module: Module) -> Iterator[Module]:
@@ -34,7 +34,7 @@ def _is_ours(module_name: str) -> bool:
 
 def opaque_parts(value: Any) -> list[Any]:
     """Everything in `value` that is neither immutable data nor gradx's own code."""
-    if isinstance(value, _DATA):
+    if value is None or isinstance(value, _DATA):
         return []
     if isinstance(value, type):
         is_dtype = issubclass(value, np.generic) or isinstance(value, type(jnp.float32))

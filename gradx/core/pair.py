@@ -28,6 +28,9 @@ class GradientTransformation:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.init, self.update))
 
+    def __getitem__(self, index: int) -> Any:
+        return (self.init, self.update)[index]
+
     def _replace(self, **functions: Any) -> "GradientTransformation":
         """A pair with `init` or `update` changed, as scripts make from Optax's NamedTuple."""
         takes_extra = isinstance(self, GradientTransformationExtraArgs)

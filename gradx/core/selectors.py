@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
@@ -107,14 +107,20 @@ class Labels:
     def _freeze(tree: Any) -> tuple[tuple[Path, Any], ...]:
         return _entries(tree)
 
+    def answered(self, params: Any) -> Self:
+        """These labels as a tree: what their function says of `params` now."""
+        layout, ask = Layout(params), cast(Callable[[Any], Any], self.source)
+        return dataclasses.replace(self, source=self._freeze(ask(layout.bare(layout.leaves))))
+
     def _spread(self, ctx: Context) -> list[tuple[Path, Any]]:
         wanted = [leaf is not None for leaf in ctx.like]
         if not any(wanted):
             return [((), None)] * len(wanted)
         if isinstance(self.source, PathLabels):
             return [((), label) for label in self.source.labels(ctx.layout, wanted)]
-        source = self.source
-        entries = self._freeze(source(ctx.layout.bare(ctx.layout.leaves))) if callable(source) else source
+        entries: Any = (
+            self.answered(ctx.layout.bare(ctx.layout.leaves)) if callable(self.source) else self
+        ).source
         return ctx.layout.spread(entries, "A mask or a tree of labels", wanted)
 
     def resolve(self, ctx: Context) -> list[Any]:

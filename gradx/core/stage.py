@@ -6,13 +6,13 @@ in `start` and `step`.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from gradx.core import entry
+from gradx.core import entry, gaps
 from gradx.core.context import Context
 from gradx.core.module import BaseSchedule, Module, value_at
 from gradx.core.numerics import Decay
@@ -20,6 +20,7 @@ from gradx.core.opacity import modules, opaque_parts
 from gradx.core.pair import GradientTransformationExtraArgs
 from gradx.core.pipeline import Part, Pipeline
 from gradx.core.roles import Marks, Role
+from gradx.core.selectors import Labels
 from gradx.core.state import State
 from gradx.core.types import Leaves, OptState, Params, Updates
 
@@ -66,15 +67,13 @@ class Stage(Module, GradientTransformationExtraArgs):
         if not isinstance(state, State) and not jax.tree.leaves(state) and self._runs_without_state:
             return self.update(updates, State(np.int32(0), {}), params, **extra)[0], state
         self.pipeline.check_inputs(state, extra, required=True)
-        if (
-            "axis_name" not in extra
-            and self._packed is not None
-            and (params is not None or not self._reads_params)
-        ):
+        if "axis_name" not in extra and (params is not None or not self._reads_params):
             read = {name: extra[name] for name in self.needs if name in extra}
             # A function may be a pytree of arrays, as an Equinox module is.
             if entry.is_concrete((updates, state, params, read)) and not any(map(callable, read.values())):
-                return _compiled_update(*self._packed, updates, state, params, read)
+                tree = gaps.outline(updates, state) if params is None and self._askers else params
+                if packed := self._packed(tuple(labels.answered(tree) for labels in self._askers)):
+                    return _compiled_update(*packed, updates, state, params, read)
         return entry.update(self, updates, state, params, extra)
 
     # What a subclass may define.
@@ -198,13 +197,39 @@ class Stage(Module, GradientTransformationExtraArgs):
         return copy
 
     @functools.cached_property
-    def _packed(self) -> tuple[Any, np.ndarray, list[Any]] | None:
-        """This stage as arguments of the compiled eager update, with all floats in one transfer."""
-        if opaque_parts(self):
-            return None
-        leaves, structure = jax.tree.flatten(self.as_argument())
-        floats = np.array([leaf for leaf in leaves if isinstance(leaf, float)])
-        return structure, floats, [None if isinstance(leaf, float) else leaf for leaf in leaves]
+    def _askers(self) -> list[Labels]:
+        return [getattr(module, field) for module, field in _label_functions(self)]
+
+    @functools.cached_property
+    def _packed(self) -> Callable[[tuple[Labels, ...]], Any]:
+        return functools.lru_cache(maxsize=1)(functools.partial(_pack, self.as_argument()))
+
+
+def _label_functions(stage: Stage) -> list[tuple[Module, str]]:
+    """Each field, at any depth, in which a user's function makes a mask or labels."""
+    fields = (
+        (module, field, value) for module in modules(stage) for field, value in sorted(vars(module).items())
+    )
+    return [
+        (module, field)
+        for module, field, value in fields
+        if isinstance(value, Labels) and callable(value.source) and opaque_parts(value.source)
+    ]
+
+
+def _pack(stage: Stage, answers: tuple[Labels, ...]) -> tuple[Any, np.ndarray, list[Any]] | None:
+    """`stage` as arguments of the compiled eager update, with all floats in one transfer, if that is safe.
+
+    Mask and label functions are asked at every call, and the program is cached on their `answers`.
+    """
+    stage = jax.tree.map(lambda leaf: leaf, stage)
+    for (module, field), answer in zip(_label_functions(stage), answers, strict=True):
+        module.assign(**{field: answer})
+    if opaque_parts(stage):
+        return None
+    leaves, structure = jax.tree.flatten(stage)
+    floats = np.array([leaf for leaf in leaves if isinstance(leaf, float)])
+    return structure, floats, [None if isinstance(leaf, float) else leaf for leaf in leaves]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from gradx.core.context import Context, each
 from gradx.core.foreign import as_stage
 from gradx.core.pipeline import Pipeline
+from gradx.core.ranges import is_traced
 from gradx.core.roles import Marks
 from gradx.core.stage import Nested, Stage
 from gradx.core.state import State
@@ -60,10 +61,15 @@ class Wrapper(Stage):
         # A `cond` that returned updates would write out a whole tree of zeros. So only the state goes through
         # it, and the updates are emitted afterwards, in the same pass that applies them.
         if not ctx.replay:
-            state = jax.lax.cond(go, lambda: inner.step(updates, state, ctx.but())[1], lambda: state)
+            state = _cond(go, lambda: inner.step(updates, state, ctx.but())[1], lambda: state)
         before = state._replace(count=jnp.maximum(state.count - 1, 0))
         emitted, _ = inner.step(updates, before, ctx.but(replay=True))
         return each(lambda update, other: jnp.where(go, update, other), emitted, fallback), state
+
+
+def _cond(go: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    # Called eagerly, `lax.cond` would compile both branches at every step.
+    return jax.lax.cond(go, if_true, if_false) if is_traced(go) else (if_true if go else if_false)()
 
 
 def _either(
@@ -78,5 +84,7 @@ def _either(
         pairs = zip(updates, fallback, strict=True)
         return [b if a is None or b is None else a.astype(b.dtype) for a, b in pairs], new_state
 
-    updates, state = jax.lax.cond(go, take, lambda: (fallback, state))
+    updates, state = _cond(go, take, lambda: (fallback, state))
+    if not still:  # Skipped eagerly.
+        jax.eval_shape(take)
     return [None if frozen else update for update, frozen in zip(updates, still, strict=True)], state

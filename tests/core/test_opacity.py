@@ -98,3 +98,24 @@ def test_a_factory_is_called_again_for_init():
 )
 def test_gradx_s_own_code_stays_compiled(tx):
     assert opaque_parts(tx) == []
+
+
+def test_a_mask_function_is_asked_at_each_step_which_compiles_once(caplog):
+    def step():
+        tx = gradx.apply_if_finite(gradx.adamw(1, mask=lambda params: {"a": True, "b": False}), 3)
+        return tx.update(PARAMS, state, PARAMS)
+
+    state = gradx.apply_if_finite(gradx.adam(1), 3).init(PARAMS)
+    with jax.log_compiles():
+        step()
+        assert "_compiled_update" in caplog.text
+        caplog.clear()
+        step()
+    assert not caplog.text
+
+
+def test_a_step_skipped_eagerly_still_spares_frozen_leaves():
+    inner = gradx.frozen(gradx.stateless(lambda updates, params: updates), "b")
+    tx = gradx.chain(gradx.MultiSteps(inner, 2), gradx.add_decayed_weights(0.5))
+    first, state = tx.update(PARAMS, tx.init(PARAMS), PARAMS)
+    assert [first, tx.update(PARAMS, state, PARAMS)[0]] == [{"a": 0.5, "b": 0}, {"a": 1.5, "b": 0}]

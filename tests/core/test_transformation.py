@@ -215,3 +215,4 @@ def test_one_of_the_two_functions_can_be_replaced():
     tx = gradx.sgd(0.5, momentum=0.9)
     doubled = tx._replace(update=lambda grads, state, params=None: tx.update(2 * grads, state, params))
     assert doubled.update(jnp.ones(()), doubled.init(1.0))[0] == -1
+    assert (doubled[0], tx[-1]) == (tx.init, tx.update)

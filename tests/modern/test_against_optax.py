@@ -145,7 +145,7 @@ def test_prodigy_survives_a_first_gradient_of_zero():
     np.testing.assert_allclose(params, [0, -1e-6 * (0.1 / 0.19) / (1e-3 / 0.001999) ** 0.5], rtol=1e-5)
 
 
-@pytest.mark.parametrize(("rate", "safeguard"), [(1.0, False), (0.1, False), (0.1, True)])
+@pytest.mark.parametrize(("rate", "safeguard"), [(1.0, False), (0.1, False), (1.0, True)])
 def test_prodigy_converges_from_where_its_first_steps_round_away(rate, safeguard):
     def end(start, target):
         def loss(w):
