@@ -23,7 +23,7 @@ PARAMS = {
 # What a refusal of each check must say. Any other error is a fault.
 REFUSALS = {
     "complex": r"^TypeError: .* compares entries, so it cannot take the complex leaf at 'dense/",
-    "differentiation": r"^NotImplementedError: .*no derivative|^ValueError: Reverse-mode .*lax\.while_loop",
+    "differentiation": r"^TypeError: .*have no derivative|^ValueError: Reverse-mode .*lax\.while_loop",
     "odd_leaves": r"^ValueError: .* at 'unused' (has no gradient, but shares|is None\. PyTorch would stop)",
 }
 
