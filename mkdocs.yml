@@ -22,6 +22,8 @@ nav:
   - Coming from Optax or PyTorch: migrating.md
   - Training: training.md
   - Sweeps: sweeps.md
+  - NNX, Equinox and Linen models: models.md
+  - Checkpoints: checkpoints.md
   - Minimising a function: minimize.md
   - The classic methods: classic-methods.md
   - Conventions: conventions.md

@@ -9,6 +9,7 @@ from gradx import tree
 from gradx.core import precision
 from gradx.core.entry import lenient_promotion
 from gradx.core.ranges import UNIT, check_range
+from gradx.core.settings import without_settings
 from gradx.core.sharding import AxisName
 from gradx.core.types import Array, ArrayTree, EmptyState, Scalar
 
@@ -44,12 +45,12 @@ def incremental_update(new_tensors: ArrayTree, old_tensors: ArrayTree, step_size
     """Move `old_tensors` the share `step_size` of the way to `new_tensors`, as for a target network.
 
     The result has the old leaves' types. Keep those in float32: in 16 bits, a small share rounds to nothing.
-    Leaves that are not floats take their new value.
+    Leaves that are not floats, and a model's settings, take their new value.
     """
     check_range(step_size, UNIT, "incremental_update: step_size")
 
-    def blend(new: Any, old: Any) -> Any:
-        if not precision.is_float(new):
+    def blend(new: Any, old: Any, trained: Any) -> Any:
+        if not precision.is_float(trained):
             return new
         start = precision.widen(old)
         return precision.cast(
@@ -57,7 +58,9 @@ def incremental_update(new_tensors: ArrayTree, old_tensors: ArrayTree, step_size
         )
 
     with lenient_promotion():
-        return jax.tree.map(blend, new_tensors, old_tensors, is_leaf=lambda node: node is None)
+        return jax.tree.map(
+            blend, new_tensors, old_tensors, without_settings(new_tensors), is_leaf=lambda node: node is None
+        )
 
 
 def periodic_update(

@@ -196,7 +196,7 @@ class _Counting(Elementwise):
 
     def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, Any]:
         for index, row in enumerate(self.rows(slots, ctx) if self.reads_count else ()):
-            in_play = ctx.like[index] is not None or not ctx.has_params
+            in_play = (ctx.like[index] is not None or not ctx.has_params) and index not in ctx.layout.settings
             if in_play and row is not None and (updates[index] is None or index in ctx.active):
                 raise ValueError(
                     f"{self.title}: the gradient at {ctx.layout.name(index)} is None. PyTorch would stop that "

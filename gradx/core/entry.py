@@ -12,7 +12,7 @@ from gradx.core import carry, gaps, precision
 from gradx.core.context import Context, each, overlay
 from gradx.core.layout import Layout
 from gradx.core.roles import Role, check_coverage, has_role
-from gradx.core.settings import has_settings, is_python_float
+from gradx.core.settings import has_settings
 from gradx.core.sharding import axis_names, on_mesh_of
 from gradx.core.state import State
 from gradx.core.types import Leaves, Params, Updates
@@ -122,15 +122,7 @@ def update(
             else _finish(step, leaf, grad, has_role(roles, Role.SETS_STEP, Role.MAY_SET_STEP))
             for pair, step, leaf, grad, roles in zip(settled, steps, layout.leaves, grads, marks, strict=True)
         ]
-        return layout.tree(_but_settings(updates, layout)), new_state
-
-
-def _but_settings(values: Leaves, layout: Layout) -> Leaves:
-    """`values`, with `None` for a model's settings. Adding even a zero would turn one into an array."""
-    if not any(map(is_python_float, layout.leaves)):
-        return values
-    rows = zip(values, layout.leaves, layout.movable, strict=True)
-    return [None if is_python_float(leaf) and movable is None else value for value, leaf, movable in rows]
+        return layout.tree(layout.but_settings(updates)), new_state
 
 
 def _check_carry(stage: "Stage", state: State, ctx: Context) -> None:
@@ -161,12 +153,12 @@ def _open_gradients(
         if any(leaf is None for leaf in layout.leaves):
             layout = Layout(gaps.outline(gradients, state))
         like, grads = each(precision.widen, floats(layout.leaves)), layout.align(gradients, stage.title)
-        return Context(layout, like, has_params=False, count=state.count), _but_settings(floats(grads), layout)
+        return Context(layout, like, has_params=False, count=state.count), layout.but_settings(floats(grads))
     ctx = open_params(params, state)
     grads = ctx.select(ctx.layout.align(gradients, f"{stage.title}: the tree of gradients"))
     grads = [None if getattr(grad, "dtype", None) == jax.dtypes.float0 else grad for grad in grads]
     ctx.layout.check_like(grads, stage.title, "gradient")
-    return ctx, _but_settings(grads, ctx.layout)
+    return ctx, ctx.layout.but_settings(grads)
 
 
 def _finish(step: Any, leaf: Any, grad: Any, stays_wide: bool) -> Any:

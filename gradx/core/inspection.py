@@ -126,9 +126,7 @@ def eval_params(tx: GradientTransformation, state: OptState, params: Params) -> 
         if all(new is old for new, old in zip(reported, ctx.like, strict=True)):
             return params
         leaves = [
-            None
-            if new is old or new is None or param is None
-            else precision.cast(new, precision.dtype_of(param))
-            for param, old, new in zip(ctx.layout.movable, ctx.like, reported, strict=True)
+            None if new is old or new is None else precision.cast(new, precision.dtype_of(param))
+            for param, old, new in zip(ctx.layout.leaves, ctx.like, reported, strict=True)
         ]
-        return ctx.layout.tree(overlay(leaves, ctx.layout.leaves))
+        return ctx.layout.tree(overlay(ctx.layout.but_settings(leaves), ctx.layout.leaves))

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradx.core.precision import is_float
 from gradx.core.settings import has_settings, without_settings
 from gradx.core.sharding import sharded_like
 from gradx.core.types import Leaves
@@ -80,11 +79,16 @@ class Layout:
         return [path for path, _ in with_paths(self._tree)]
 
     @functools.cached_property
-    def movable(self) -> Leaves:
-        """The leaves that an update may move, with `None` for the others."""
-        has_any = has_settings(self._tree, self.leaves)
-        leaves = Layout(without_settings(self._tree)).leaves if has_any else self.leaves
-        return [leaf if is_float(leaf) else None for leaf in leaves]
+    def settings(self) -> frozenset[int]:
+        """The positions of floats that never move. They have slots like params, which stored states rely on."""
+        if not has_settings(self._tree, self.leaves):
+            return frozenset()
+        pairs = enumerate(zip(self.leaves, Layout(without_settings(self._tree)).leaves, strict=True))
+        return frozenset(index for index, (leaf, kept) in pairs if kept is not leaf)
+
+    def but_settings(self, values: Leaves) -> Leaves:
+        """`values`, with `None` for the settings. Adding even a zero would turn one into an array."""
+        return [None if index in self.settings else value for index, value in enumerate(values)]
 
     def name(self, index: int) -> str:
         """One leaf's path, for an error."""

@@ -20,7 +20,11 @@ def apply_updates(params: Params, updates: Updates) -> Params:
 
 def _apply(params: Params, updates: Updates) -> Params:
     layout = Layout(params)
-    pairs = zip(layout.movable, layout.align(updates, "apply_updates: the tree of updates"), strict=True)
+    pairs = zip(
+        layout.but_settings(entry.floats(layout.leaves)),
+        layout.align(updates, "apply_updates: the tree of updates"),
+        strict=True,
+    )
     steps = [None if p is None or getattr(u, "dtype", None) == jax.dtypes.float0 else u for p, u in pairs]
     layout.check_like(steps, "apply_updates", "update")
     with entry.lenient_promotion():

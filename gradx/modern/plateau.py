@@ -65,15 +65,16 @@ class reduce_on_plateau(Stage):
 
     def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, ReduceLROnPlateauState]:
         dtype = slots.scale.dtype
-        rule, value = resolve(self, ctx.count, dtype), jnp.asarray(ctx.keyword("value", self.title), dtype)
-        if value.ndim:
-            raise ValueError(
-                f"{self.title}: value must be a scalar, but has shape {value.shape}. Pass its mean."
-            )
+        rule = resolve(self, ctx.count, dtype)
         # A driver says how many losses make one check, or passes 0 and calls `observe` itself.
-        period = ctx.extra.get("check_every", 1)
-        slots = jax.tree.map(lambda new, old: jnp.where(period > 0, new, old), observe(slots, value), slots)
-        size = jnp.where(rule.accumulation_size == 1, jnp.maximum(period, 1), rule.accumulation_size)
+        if period := ctx.extra.get("check_every", 1):
+            value = jnp.asarray(ctx.keyword("value", self.title), dtype)
+            if value.ndim:
+                raise ValueError(
+                    f"{self.title}: value must be a scalar, but has shape {value.shape}. Pass its mean."
+                )
+            slots = observe(slots, value)
+        size = jnp.where(rule.accumulation_size == 1, max(period, 1), rule.accumulation_size)
         due = slots.values_seen >= size
         slots = jax.tree.map(
             lambda new, old: jnp.where(due, new, old).astype(old.dtype), rule._check(slots), slots

@@ -42,8 +42,9 @@ class packed(Wrapper):
         return PackedState(self.wrapped.start(self._packing(ctx).context()))
 
     def step(self, updates: Leaves, slots: PackedState, ctx: Context) -> tuple[Leaves, PackedState]:
+        updates = [x if i in ctx.layout.settings else updates[i] for i, x in enumerate(ctx.filled(updates))]
         for index, (like, update) in enumerate(zip(ctx.like, updates, strict=True)):
-            gap = like is not None and (update is None or index in ctx.active)
+            gap = like is not None and (update is None or index in ctx.active.keys() - ctx.layout.settings)
             if gap and (ctx.active or any(pending_sums(slots.inner_state))):
                 raise ValueError(
                     f"packed: the leaf at {ctx.layout.name(index)} has no gradient, which packed cannot "

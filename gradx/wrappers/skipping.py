@@ -74,7 +74,6 @@ class conditionally_mask(Wrapper):
     should_transform_fn: Callable[..., Any]
     forward_extra_args: bool = False
 
-    calls_user_code: ClassVar[bool] = True
     ignores_layout: ClassVar[bool] = True
     passes_through: ClassVar[bool] = False
 

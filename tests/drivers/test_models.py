@@ -222,6 +222,30 @@ def test_a_loop_of_ones_own_trains_a_bare_float_but_no_setting(apply, wrap):
         assert repr(model["model"].rates) == "[0.5]"
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradx.conventions.pytorch.adamw(0.1),
+        gradx.packed(gradx.adamw(0.1)),
+        gradx.MultiSteps(gradx.packed(gradx.adamw(0.1)), 1),
+        gradx.prodigy(weight_decay=0.1),
+        gradx.schedule_free_adamw(0.1, weight_decay=0.1),
+    ],
+    ids=range(5),
+)
+def test_a_setting_changes_no_step(tx):
+    linear = eqx.nn.Linear(2, 2, key=jax.random.key(0))
+
+    @eqx.filter_jit
+    def step(model):
+        updates, _ = tx.update(eqx.filter(model, eqx.is_array), tx.init(model), model)
+        return gradx.incremental_update(gradx.apply_updates(model, updates), model, 0.5)
+
+    (moved, dropout), (alone,) = step((linear, eqx.nn.Dropout(0.5))), step((linear,))
+    assert_close(moved, alone)
+    assert repr(dropout.p) == "0.5"
+
+
 def test_a_state_made_for_the_whole_model_is_taken_up():
     model, tx = (
         eqx.nn.Sequential([eqx.nn.Linear(3, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.0)]),

@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
@@ -59,3 +60,15 @@ def test_a_checkpoint_restores_exactly_when_the_stateful_stages_match(tmp_path):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     save(folder / "whole", train(TX, *restore(folder / "half", TX)))
+
+
+def test_a_state_saved_without_a_carry_for_an_optax_stage_is_restored_and_given_one(tmp_path):
+    tx, params = gradx.chain(gradx.clip(9.0), optax.sgd(1e-3, momentum=0.0)), {"w": jnp.ones(2, jnp.bfloat16)}
+    fresh, grads = tx.init(params), {"w": jnp.ones((250, 2), jnp.bfloat16)}
+    _, saved, _ = scan(tx, params, grads, fresh._replace(carry=None))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", saved)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", fresh._replace(carry=None))
+    params, state, _ = scan(tx, params, grads, restored._replace(carry=fresh.carry))
+    assert (params["w"].tolist(), state.count) == ([0.75, 0.75], 500)
