@@ -12,7 +12,7 @@ import numpy as np
 from gradx.core import Stage, eval_params, hyperparams, precision
 from gradx.drivers.data import Dataset
 from gradx.drivers.fingerprints import displaced, of_arrays, of_function
-from gradx.drivers.leaves import Layout, as_arrays, is_trainable
+from gradx.drivers.leaves import Flat, as_arrays, is_trainable
 from gradx.drivers.models import Weights
 from gradx.drivers.objective import Objective, keep_dtype
 
@@ -30,7 +30,7 @@ def at_two_points(weights: Weights) -> list[Weights]:
 
 
 def of_dataset(dataset: Dataset) -> list[Any]:
-    return [Layout(dataset.arrays).names, *of_arrays(dataset.arrays)]
+    return [Flat(dataset.arrays).names, *of_arrays(dataset.arrays)]
 
 
 def of_loss(objective_at: Callable[[Any], Objective], inputs: Sequence[tuple[Any, Weights, Any, Any]]) -> Any:

@@ -7,7 +7,6 @@ of a library may be what changed those operations, it is compared by its results
 
 import enum
 import functools
-import hashlib
 import importlib.metadata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -19,7 +18,7 @@ from jax.extend.core import Literal
 
 from gradx.drivers import cache
 from gradx.drivers.jaxprs import coarsest_precision, dtypes, is_jaxpr, opened
-from gradx.drivers.leaves import host_array, is_trainable, size_in_bytes
+from gradx.drivers.leaves import digest, host_array, is_trainable, size_in_bytes
 from gradx.drivers.sketches import Sketch, rounding, sketch, sketches_agree
 from gradx.drivers.tracing import Traced, parameters, trace
 
@@ -69,10 +68,6 @@ def _functions_agree(saved: dict[str, Any], current: dict[str, Any]) -> bool:
     partners = [[other for other in now if other["type"] == array["type"]] for array in was]
     pairs = zip(was, partners, strict=True)
     return same("results") and all(any(_agree(x, y) for y in others) for x, others in pairs if others)
-
-
-def digest(data: bytes | str) -> str:
-    return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()[:16]
 
 
 def of_arrays(tree: Any) -> list[Sketch]:
@@ -189,7 +184,7 @@ def _written_out(traced: Traced) -> tuple[str, list[Any]]:
 @functools.cache
 def _own_source() -> str:
     """Not the version, which many commits share."""
-    return digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+    return digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Reading folders of format 1, and states of the same release, in which every number of a model was a param."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from gradx.core import Stage, precision
 from gradx.core.extras import require
 from gradx.core.foreign import Foreign
-from gradx.drivers.leaves import Layout, leaf_name
+from gradx.drivers.leaves import Flat, digest, leaf_name
 from gradx.drivers.models import Skeleton
 from gradx.drivers.objective import Carry, Objective
 
@@ -30,11 +29,8 @@ def read_arrays(snapshot: Path, entries: list[dict[str, Any]]) -> Iterator[np.nd
 
 
 def digest_of_arrays(tree: Any) -> str:
-    layout = Layout(tree)
-    digest = hashlib.sha256(str(layout.describe()).encode())
-    for leaf in layout.flatten(tree):
-        digest.update(np.ravel(leaf).view(np.uint8).data)
-    return digest.hexdigest()[:16]
+    layout = Flat(tree)
+    return digest(str(layout.describe()), *map(np.asarray, layout.flatten(tree)))
 
 
 def of_optimizer(tx: Stage, saved: dict[str, Any]) -> dict[str, Any]:
@@ -80,7 +76,7 @@ def transplant(saved: Mapping[str, Any], like: Any, skeleton: Skeleton) -> Any:
     Buffers are found among the params, and slots for what is no longer trained are dropped. A 16-bit param's carry
     may be missing: from zero, it catches up with the param at the next step.
     """
-    layout, leaves = Layout(like), []
+    layout, leaves = Flat(like), []
     dropped = tuple(f"/{name}" for name in skeleton.untrained)
     if strays := [name for name in saved.keys() - set(layout.names) if not name.endswith(dropped)]:
         raise KeyError(min(strays))

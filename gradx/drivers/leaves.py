@@ -1,5 +1,6 @@
 """Moving users' pytrees in and out of compiled programs and files."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -39,6 +40,15 @@ def all_finite(tree: Any) -> Array:
 def host_array(leaf: Any) -> np.ndarray:
     """A leaf in NumPy. A random key gives its words."""
     return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def digest(*parts: str | bytes | np.ndarray) -> str:
+    """A short hash of texts and of arrays' bytes."""
+    total = hashlib.sha256()
+    for part in parts:
+        raw = np.ravel(part).view(np.uint8).data if isinstance(part, np.ndarray) else part
+        total.update(raw.encode() if isinstance(raw, str) else raw)
+    return total.hexdigest()[:16]
 
 
 def numeric_array(where: str, leaf: Any) -> Any:
@@ -87,7 +97,7 @@ def as_arrays(tree: Any, what: str = "A value") -> Any:
     return jax.tree.map_with_path(convert, tree)
 
 
-class Layout:
+class Flat:
     """A pytree as a list of plain arrays, random keys included, or as one row of bytes."""
 
     def __init__(self, tree: Any) -> None:

@@ -1,14 +1,13 @@
 """A few numbers that stand for an array: equal up to rounding for equal arrays, and different if one entry is."""
 
 import functools
-import hashlib
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.drivers.leaves import is_trainable
+from gradx.drivers.leaves import digest, is_trainable
 
 Sketch: TypeAlias = dict[str, Any]
 _SUMS, _GROUPS, _BLOCK = 3, 48, 2**16
@@ -30,13 +29,13 @@ def sketch(array: np.ndarray, slack: float, shaken: np.ndarray | None = None, fl
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     kind = {"type": f"{dtype}{list(array.shape)}", "size": array.size}
     if not is_trainable(array) or not array.size:
-        return kind | {"exact": _hash(array.astype(dtype)), "sums": [], "slack": []}
+        return kind | {"exact": digest(array.astype(dtype)), "sums": [], "slack": []}
     sums, norms = _sums(array)
     margin = slack * norms + floor
     if shaken is not None:
         with np.errstate(all="ignore"):
             margin += 4 * _sums(array.astype(complex) - shaken.astype(complex))[1]
-    holes = _hash(np.flatnonzero(~np.isfinite(array)).astype(np.int64))
+    holes = digest(np.flatnonzero(~np.isfinite(array)).astype(np.int64))
     return kind | {"exact": holes, "sums": np.vstack([sums, norms]).tolist(), "slack": margin.tolist()}
 
 
@@ -46,10 +45,6 @@ def sketches_agree(first: Sketch, second: Sketch) -> bool:
     with np.errstate(invalid="ignore"):
         gaps = np.abs(np.subtract(first["sums"], second["sums"]))
     return not np.any(gaps > np.maximum(first["slack"], second["slack"]))
-
-
-def _hash(array: np.ndarray) -> str:
-    return hashlib.sha256(np.ravel(array).view(np.uint8).data).hexdigest()[:16]
 
 
 @functools.cache

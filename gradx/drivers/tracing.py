@@ -7,7 +7,6 @@ that it closes over become arguments, and the operations that remain are the key
 
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from gradx.drivers.jaxprs import equations, is_jaxpr, opened
-from gradx.drivers.leaves import host_array
+from gradx.drivers.leaves import digest, host_array
 
 # Python functions that JAX calls only if it transforms the program again. See `with_derivatives`.
 _RULES = {
@@ -187,5 +186,4 @@ def _contents(value: Any) -> Hashable:
     if isinstance(value, jax.core.Tracer):
         return object()
     array = host_array(value)
-    data = array.tobytes()
-    return array.dtype, array.shape, data if len(data) <= 32 else hashlib.sha256(data).digest()
+    return array.dtype, array.shape, digest(array) if array.ndim else array.tobytes()

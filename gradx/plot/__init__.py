@@ -1,11 +1,20 @@
 """Pictures of optimizers at work. Drawing needs the `plot` extra."""
 
-from gradx.plot import surfaces, sweeps
+from gradx.plot import surfaces
 from gradx.plot.curves import convergence, schedules
 from gradx.plot.landscapes import paths, race, surface
 from gradx.plot.surfaces import Surface, beale, ravine, rosenbrock, saddle, several_minima
-from gradx.plot.sweeps import *
 from gradx.plot.tracks import Trajectory, trajectories
+from gradx.sweeps.pictures import (
+    plot_curves,
+    plot_heatmap,
+    plot_parallel_coordinates,
+    plot_schedule,
+    plot_sensitivity,
+)
+from gradx.training import RangeTest, Run
+
+plot_run, plot_range_test = Run.plot, RangeTest.plot
 
 __all__ = [
     "Surface",
@@ -13,6 +22,13 @@ __all__ = [
     "beale",
     "convergence",
     "paths",
+    "plot_curves",
+    "plot_heatmap",
+    "plot_parallel_coordinates",
+    "plot_range_test",
+    "plot_run",
+    "plot_schedule",
+    "plot_sensitivity",
     "race",
     "ravine",
     "rosenbrock",
@@ -23,4 +39,3 @@ __all__ = [
     "surfaces",
     "trajectories",
 ]
-__all__ += sweeps.__all__

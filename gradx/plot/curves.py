@@ -8,7 +8,7 @@ import numpy as np
 
 from gradx.core.ranges import check_size
 from gradx.core.types import Params
-from gradx.plot.canvas import axes, literal
+from gradx.drivers.canvas import axes, literal
 from gradx.plot.tracks import trajectories
 
 

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from gradx.core.extras import require
 from gradx.core.ranges import check_size
 from gradx.core.types import Params
-from gradx.plot.canvas import axes, literal
+from gradx.drivers.canvas import axes, literal
 from gradx.plot.tracks import start_of, trajectories
 from gradx.solvers.traced import scalar
 

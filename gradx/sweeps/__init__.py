@@ -2,8 +2,9 @@
 
 from gradx.sweeps.dimensions import choice, integer, log_uniform, uniform
 from gradx.sweeps.mapping import map_trials
-from gradx.sweeps.results import NoWinnerError, SweepResult, Trial, Winner
+from gradx.sweeps.results import SweepResult
 from gradx.sweeps.spaces import Space, grid, sample
+from gradx.sweeps.standings import NoWinnerError, Trial, Winner
 from gradx.sweeps.strategies import halving, population
 from gradx.sweeps.sweeping import sweep
 

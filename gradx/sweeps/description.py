@@ -1,7 +1,6 @@
 """What tells one sweep from another, between processes and in a checkpoint."""
 
 import dataclasses
-import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from gradx.drivers import cache, descriptions
 from gradx.drivers.fingerprints import of_function, quickly
+from gradx.drivers.leaves import digest
 from gradx.drivers.models import Weights
 from gradx.drivers.objective import Objective
 from gradx.drivers.tracing import trace
@@ -90,4 +90,4 @@ def _digest(space: Space, name: str) -> str:
         # In single precision, because another machine's exp may differ in the last bit of a double.
         data = (column.astype(np.float32) if column.dtype.kind == "f" else column).tobytes()
     bounds = repr(dataclasses.astuple(dimension)) if isinstance(dimension, Interval) else ""
-    return hashlib.sha256(data + bounds.encode()).hexdigest()[:16]
+    return digest(data + bounds.encode())

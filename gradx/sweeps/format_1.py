@@ -9,7 +9,7 @@ import numpy as np
 
 from gradx.drivers import format_1
 from gradx.drivers.folder import Folder
-from gradx.drivers.leaves import Layout, as_arrays, from_rows, to_row
+from gradx.drivers.leaves import Flat, as_arrays, from_rows, to_row
 from gradx.drivers.objective import Carry
 from gradx.drivers.packing import Packing
 from gradx.sweeps.description import outline
@@ -85,22 +85,22 @@ def _converter(trial: TracedTrial, point: dict[str, Any], layouts: list[list[str
     state = jax.eval_shape(lambda params: as_arrays(tx.init(params)), params)
     # An Optax stage kept no carry for 16-bit params.
     carries = (Carry(params, slots, model_state, {}) for slots in (state, state._replace(carry=None)))
-    if (old := next((carry for carry in carries if Layout(carry).describe() in layouts), None)) is None:
+    if (old := next((carry for carry in carries if Flat(carry).describe() in layouts), None)) is None:
         return None
     like = jax.eval_shape(trial.packing.unpack_carry, trial.carry)
 
     def convert(row: np.ndarray, weights_only: bool) -> np.ndarray | None:
         was, now = (carry._replace(opt_state=None) if weights_only else carry for carry in (old, like))
-        if len(row) != (layout := Layout(was)).bytes:
+        if len(row) != (layout := Flat(was)).bytes:
             return None
         saved = packing.unpack_carry(layout.unflatten(from_rows(row, layout.shapes)))
-        carry = format_1.transplant(Layout(saved).by_name(saved), now, trial.skeleton)
+        carry = format_1.transplant(Flat(saved).by_name(saved), now, trial.skeleton)
         packed = (
             carry._replace(params=trial.packing.pack(carry.params))
             if weights_only
             else trial.packing.pack_carry(carry, tx)
         )
-        return to_row(Layout(packed).flatten(packed))
+        return to_row(Flat(packed).flatten(packed))
 
     return convert
 

@@ -88,9 +88,21 @@ class Machine:
         # JAX cannot divide work that closes over arrays on explicit axes. The mesh then acts as one device.
         return replace(self, devices=self.devices[:1], workers=1, spare_workers=0), trace()
 
-    def threads(self, footprint: Footprint) -> int:
-        """Between small chunks a core would wait for Python, so spare threads keep it fed."""
-        return self.workers + self.spare_workers * (footprint.peak <= 4 * _CACHE_BYTES)
+    def plan(
+        self, work: Sequence[tuple[Footprint, Sequence[tuple[int, int]]]], seeds: int, kept: int, remedy: str
+    ) -> tuple[int, list[Chunk]]:
+        """The number of threads, and a chunk for each structure's footprint and rounds of (points, steps).
+
+        A study that cannot fit beside `kept` bytes is refused, with `remedy`.
+        """
+        largest = Footprint._make(map(max, zip(*(footprint for footprint, _ in work), strict=True)))
+        machine, _ = self.within_memory(largest, kept, remedy)
+        chunks = [
+            machine.chunk(footprint, machine.within_memory(footprint, kept, remedy)[1], seeds, rounds)
+            for footprint, rounds in work
+        ]
+        # Between small chunks a core would wait for Python, so spare threads keep it fed.
+        return machine.workers + machine.spare_workers * (largest.peak <= 4 * _CACHE_BYTES), chunks
 
     def within_memory(self, footprint: Footprint, kept: int, remedy: str) -> tuple["Machine", int]:
         """This machine with as many workers as fit beside `kept` bytes, and the most trials for each."""

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gradx.drivers.arguments import as_key, optional_whole, require_function
-from gradx.drivers.leaves import Layout, as_arrays
+from gradx.drivers.leaves import Flat, as_arrays
 from gradx.drivers.progress import Bar, keeping_work
 from gradx.drivers.tracing import Traced
 from gradx.sweeps.chunks import Per
@@ -35,7 +35,7 @@ class Partial(NamedTuple):
 class _Traced(NamedTuple):
     fn: Traced
     values: dict[str, Any]
-    layout: Layout
+    layout: Flat
     footprint: Footprint
 
     @property
@@ -74,7 +74,7 @@ def map_trials(
 
         def trial(values: dict[str, Any], words: jax.Array) -> list[jax.Array]:
             result = as_arrays(fn(*[keys.wrap(words)] * takes_key, **fixed, **values))
-            layouts.append(Layout(result))
+            layouts.append(Flat(result))
             return layouts[0].flatten(result)
 
         traced = trace_trial(trial, values, keys.shape)
@@ -107,20 +107,14 @@ def _run(
                 f"{space[structure.points[0]]} gives '{odd[0]}'. Return summaries, such as a score."
             )
     kept, remedy = len(space) * len(keys) * layout.bytes, "Return less from fn, or use fewer points or seeds."
-    largest = Footprint(*map(max, zip(*(one.traced.footprint for one in structures), strict=True)))
-    machine, _ = machine.within_memory(largest, kept, remedy)
-
-    chunks, programs, jobs = [], {}, []
-    for number, structure in enumerate(structures):
-        traced, points = structure.traced, structure.points
-        most = machine.within_memory(traced.footprint, kept, remedy)[1]
-        chunk = machine.chunk(traced.footprint, most, len(keys), [(len(points), _ASSUMED_STEPS)])
-        chunks.append(chunk)
-        jobs += [
-            Job(number, some_points, some_seeds, 0)
-            for some_points in np.array_split(points, math.ceil(len(points) / chunk.points))
-            for some_seeds in np.array_split(np.arange(len(keys)), math.ceil(len(keys) / chunk.seeds))
-        ]
+    loads = [(one.traced.footprint, [(len(one.points), _ASSUMED_STEPS)]) for one in structures]
+    (threads, chunks), programs = machine.plan(loads, len(keys), kept, remedy), {}
+    jobs = [
+        Job(number, some_points, some_seeds, 0)
+        for number, (structure, chunk) in enumerate(zip(structures, chunks, strict=True))
+        for some_points in np.array_split(structure.points, math.ceil(len(structure.points) / chunk.points))
+        for some_seeds in np.array_split(np.arange(len(keys)), math.ceil(len(keys) / chunk.seeds))
+    ]
     done = np.zeros((len(space), len(keys)), bool)
     outputs = [np.zeros(done.shape + leaf.shape, leaf.dtype) for leaf in layout.shapes]
 
@@ -145,6 +139,6 @@ def _run(
         keeping_work("map_trials", lambda: None, result),
         Bar("map_trials", done.size, 0, progress, "trial") as bar,
     ):
-        run_jobs(build, range(len(structures)), machine.workers)
-        run_jobs(work, jobs, machine.threads(largest), tick=lambda: bar.show(int(done.sum())))
+        run_jobs(build, range(len(structures)), threads)
+        run_jobs(work, jobs, threads, tick=lambda: bar.show(int(done.sum())))
     return result().outputs

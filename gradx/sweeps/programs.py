@@ -14,6 +14,7 @@ from jax import Array
 
 from gradx.drivers.batches import Shuffle, rows_at, window_length
 from gradx.drivers.leaves import from_rows, is_trainable, size_in_bytes, to_row
+from gradx.drivers.loop import take_steps
 from gradx.drivers.objective import REFRESH_BATCHES
 from gradx.drivers.progress import Pace
 from gradx.drivers.tracing import Traced
@@ -50,7 +51,7 @@ class Program:
     """Start, advance and score, for chunks of one shape. Step bounds are traced, so rounds share them."""
 
     def __init__(
-        self, trial: TracedTrial, chunk: Chunk, chunks: int, structures: int, put: Callable[[Any], Any]
+        self, trial: TracedTrial, chunk: Chunk, columns: int, structures: int, put: Callable[[Any], Any]
     ) -> None:
         self.trial, self.chunk = trial, chunk
         study = trial.study
@@ -65,7 +66,7 @@ class Program:
         copies = structures * len(study.seeds)
         affordable = copies == 1 or copies * chunk.points * trial.layout.bytes < _KEPT_START_BYTES
         self._keeps_starts = trial.starts_alike and affordable
-        draws = len(study.seeds) if self._keeps_starts else chunks * chunk.seeds
+        draws = len(study.seeds) * (1 if self._keeps_starts else columns)
         work = draws * size_in_bytes(trial.carry.params)
         quick = chunk.devices[0].platform == "cpu" and work < _UNOPTIMISED_BYTES
         self._start_options = {"xla_backend_optimization_level": 0} if quick else None
@@ -191,30 +192,22 @@ def _advance(
     def join(own: dict[int, Any], shared: dict[int, Any]) -> list[Any]:
         return [leaf for _, leaf in sorted((own | shared).items())]
 
-    def step_one(
+    def one_trial(
         own: Any, shared: Any, values: Any, words: Array, arrays: Any, table: Any, index: Array
     ) -> tuple:
         leaves, loss = traced(values, words, join(own, shared), arrays, rows_at(table, index), index)
         return *split(leaves), loss
 
-    def body(index: Array, loop: tuple) -> tuple:
-        own, shared, curves = loop
-        own, shared, loss = step(own, shared, *constant, index)
-        place = jax.lax.div(index, np.int32(stride))
-        total = jax.lax.dynamic_index_in_dim(curves, place, keepdims=False, allow_negative_indices=False)
-        total += loss.astype(curves.dtype) / stride
-        return (
-            own,
-            shared,
-            jax.lax.dynamic_update_index_in_dim(curves, total, place, 0, allow_negative_indices=False),
-        )
+    def step(carry: Any, index: Array) -> tuple:
+        *carry, loss = all_trials(*carry, *constant, index)
+        return tuple(carry), loss
 
-    *constant, (first, stop) = inputs
+    *constant, bounds = inputs
     takes = (Per.TRIAL, Per.CHUNK, Per.POINT, Per.SEED, Per.CHUNK, Per.SEED, Per.CHUNK)
-    step = chunk.vectorize(step_one, takes, (Per.TRIAL, Per.CHUNK, Per.TRIAL))
+    all_trials = chunk.vectorize(one_trial, takes, (Per.TRIAL, Per.CHUNK, Per.TRIAL))
     own, shared = split(leaves)
-    loop = own, {i: leaf.ravel()[0] for i, leaf in shared.items()}, jnp.moveaxis(curves, -1, 0)
-    own, shared, curves = jax.lax.fori_loop(first, stop, body, loop)
+    carry = own, {i: leaf.ravel()[0] for i, leaf in shared.items()}
+    (own, shared), curves = take_steps(step, carry, jnp.moveaxis(curves, -1, 0), bounds, stride=stride)
     shared = {i: jnp.broadcast_to(leaf, curves.shape[1:]) for i, leaf in shared.items()}
     return join(own, shared), jnp.moveaxis(curves, 0, -1)
 

@@ -23,15 +23,15 @@ class _HasFunctions(Protocol):
     def functions(self) -> list[Any]: ...
 
 
-Traced = TypeVar("Traced", bound=_HasFunctions)
+Trial = TypeVar("Trial", bound=_HasFunctions)
 _MANY_PROGRAMS = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Structure(Generic[Traced]):
+class Structure(Generic[Trial]):
     points: np.ndarray
     traced_names: tuple[str, ...]
-    traced: Traced
+    traced: Trial
 
 
 def known_names(argument: str, names: str | Iterable[str], space: Space) -> tuple[str, ...]:
@@ -58,14 +58,14 @@ def values_at(space: Space, shapes: dict[str, Any], points: np.ndarray) -> dict[
 
 
 def find_structures(
-    space: Space, static: Iterable[str], trace: Callable[[dict[str, Any], dict[str, Any]], Traced]
-) -> list[Structure[Traced]]:
+    space: Space, static: Iterable[str], trace: Callable[[dict[str, Any], dict[str, Any]], Trial]
+) -> list[Structure[Trial]]:
     """`trace(static_values, traced_shapes)` must raise if the code needs the value of a traced name.
 
     The `functions` of its result take the traced values first.
     """
 
-    def attempt(point: int, names: tuple[str, ...]) -> Traced:
+    def attempt(point: int, names: tuple[str, ...]) -> Trial:
         values = {name: value for name, value in space[point].items() if name not in names}
         traced, sizes = (
             trace(values, value_shapes(space, names)),
@@ -75,13 +75,13 @@ def find_structures(
             raise OverflowError("Traced integers have 32 bits, so these must be Python's.")
         return traced
 
-    def works(point: int, names: tuple[str, ...]) -> Traced | None:
+    def works(point: int, names: tuple[str, ...]) -> Trial | None:
         try:
             return attempt(point, names)
         except Exception:  # Whatever is not a tracer's fault comes back when nothing is traced.
             return None
 
-    def find(points: np.ndarray, names: tuple[str, ...]) -> Iterator[Structure[Traced]]:
+    def find(points: np.ndarray, names: tuple[str, ...]) -> Iterator[Structure[Trial]]:
         for group in _split(space, points, [name for name in space.names if name not in names]):
             first = int(group[0])
             traced = works(first, names) if names else attempt(first, ())

@@ -15,7 +15,7 @@ from gradx.drivers.arguments import key_words
 from gradx.drivers.batches import take_rows
 from gradx.drivers.data import Dataset
 from gradx.drivers.guards import skipped_all, survives_bad_steps
-from gradx.drivers.leaves import Layout, as_arrays, from_rows, shapes_of
+from gradx.drivers.leaves import Flat, as_arrays, from_rows, shapes_of
 from gradx.drivers.models import Skeleton, Weights, fresh, split_model
 from gradx.drivers.objective import (
     REFRESH_BATCHES,
@@ -124,7 +124,7 @@ class TracedTrial:
 
         words, arrays = study.seeds.shape, study.dataset.batch_shapes(None)
         self.start = trace_trial(self._start, values, words)
-        self.layout, self.weights_layout = Layout(self.carry), Layout(self.carry.weights)
+        self.layout, self.weights_layout = Flat(self.carry), Flat(self.carry.weights)
         self.strict = not survives_bad_steps(self.carry.opt_state)
         self.starts_alike = not any(_affected_outputs(self.start, len(values)))
         varied = _affected_outputs(self.start, len(values) + 1)
@@ -203,7 +203,7 @@ class TracedTrial:
         params = self.packing.pack(weights.params)
         carry = Carry(params, as_arrays(tx.init(params)), weights.model_state, weights.buffers)
         self.carry, self.refreshes = shapes_of(carry), self.objective(values).has_stale_statistics(carry, tx)
-        return Layout(carry).flatten(carry)
+        return Flat(carry).flatten(carry)
 
     def _step(
         self, values: dict[str, Any], words: Array, leaves: list[Array], arrays: Any, rows: Any, index: Array

@@ -21,7 +21,6 @@ from gradx.sweeps.description import describe, outline
 from gradx.sweeps.dimensions import is_numeric
 from gradx.sweeps.ledger import Ledger
 from gradx.sweeps.machines import Machine
-from gradx.sweeps.memory import Footprint
 from gradx.sweeps.processes import gather
 from gradx.sweeps.programs import Program
 from gradx.sweeps.results import SweepResult
@@ -220,8 +219,14 @@ def _plan(
     remedy = "Use fewer points or seeds, or a smaller model or chunk_size."
     if states:
         remedy = f"Its strategy keeps the state of {rounds[0].keep * seeds:,} trials. {remedy}"
-    largest = Footprint(*map(max, zip(*(trial.footprint for trial in trials), strict=True)))
-    machine, _ = machine.within_memory(largest, kept, remedy)
+    lengths = np.diff([0, *(one.stop for one in rounds)]).tolist()
+
+    def load(structure: Structure[TracedTrial]) -> list[tuple[int, int]]:
+        share = len(structure.points) / points / jax.process_count()
+        return [(math.ceil(round(one.points * share, 6)), n) for one, n in zip(rounds, lengths, strict=True)]
+
+    loads = [(structure.traced.footprint, load(structure)) for structure in structures]
+    threads, chunks = machine.plan(loads, seeds, kept, remedy)
 
     @functools.cache
     def put(sharding: Any) -> Any:
@@ -229,17 +234,7 @@ def _plan(
         is_same = study.scoring_data is study.dataset
         return arrays, arrays if is_same else jax.device_put(study.scoring_data.arrays, sharding)
 
-    programs = []
-    lengths = np.diff([0, *(one.stop for one in rounds)]).tolist()
-    for structure, trial in zip(structures, trials, strict=True):
-        share = len(structure.points) / points / jax.process_count()
-        work = [
-            (math.ceil(round(one.points * share, 6)), length)
-            for one, length in zip(rounds, lengths, strict=True)
-        ]
-        chunk = machine.chunk(
-            trial.footprint, machine.within_memory(trial.footprint, kept, remedy)[1], seeds, work
-        )
-        chunks = math.ceil(work[0][0] / chunk.points) * math.ceil(seeds / chunk.seeds)
-        programs.append(Program(trial, chunk, chunks, len(structures), put))
-    return machine.threads(largest), programs
+    return threads, [
+        Program(trial, chunk, math.ceil(work[0][0] / chunk.points), len(structures), put)
+        for trial, chunk, (_, work) in zip(trials, chunks, loads, strict=True)
+    ]

@@ -1,12 +1,11 @@
 """A sweep's result as text."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from gradx.sweeps.results import SweepResult
+from gradx.sweeps.standings import Standings
 
 _ROWS = 10
 _WIDEST = 32
@@ -22,7 +21,7 @@ def label(value: Any) -> str:
     return " ".join(str(getattr(value, "__name__", value)).split())
 
 
-def summary(result: "SweepResult") -> str:
+def summary(result: Standings) -> str:
     points, seeds = result.scores.shape
     steps = int(result.evaluation_steps[-1])
     title = f"Sweep of {_count(points, 'point')} x {_count(seeds, 'seed')}, {_count(steps, 'step')}"
@@ -43,7 +42,7 @@ def summary(result: "SweepResult") -> str:
     return "\n".join(lines)
 
 
-def _table(result: "SweepResult") -> list[str]:
+def _table(result: Standings) -> list[str]:
     seeds, means = result.scores.shape[1], result.mean_scores
     shown = result.ranking[:_ROWS].tolist()
 

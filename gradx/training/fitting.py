@@ -15,7 +15,7 @@ from gradx.drivers import cache, format_1
 from gradx.drivers.arguments import as_key, optional_whole, require_concrete, require_function, whole
 from gradx.drivers.data import Dataset, as_tree, is_stream
 from gradx.drivers.folder import Folder
-from gradx.drivers.leaves import Layout, as_arrays
+from gradx.drivers.leaves import Flat, as_arrays
 from gradx.drivers.models import Skeleton, Weights, split_model
 from gradx.drivers.objective import Carry, Objective, as_optimizer
 from gradx.drivers.packing import Packing
@@ -225,8 +225,8 @@ def _init(tx: Stage, params: Any) -> Any:
 def _adopted(given: Any, wanted: Any, skeleton: Skeleton) -> Any:
     """Part of a state in the structure that is `wanted`. It may have been made for the whole model."""
     given = as_arrays(given)
-    layout = Layout(given)
-    if layout.describe() == (ours := Layout(wanted)).describe():
+    layout = Flat(given)
+    if layout.describe() == (ours := Flat(wanted)).describe():
         return ours.structure.unflatten(jax.tree.leaves(given))
     try:
         return format_1.transplant(layout.by_name(given), wanted, skeleton)

@@ -22,6 +22,7 @@ from gradx.drivers.arguments import key_words
 from gradx.drivers.batches import Shuffle, rows_at, take_rows, window_length
 from gradx.drivers.data import Dataset
 from gradx.drivers.leaves import all_finite, size_in_bytes
+from gradx.drivers.loop import take_steps
 from gradx.drivers.models import Weights
 from gradx.drivers.objective import REFRESH_BATCHES, Carry, Objective, refresh_passes
 from gradx.drivers.packing import Packing
@@ -143,17 +144,12 @@ def train(
 ) -> tuple[list[Array], list[Array], Array]:
     """The next carry, whose first `params` leaves are the params; each step's record; and whether those are finite."""
 
-    def body(index: Array, loop: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
-        results = step(constants, [*loop[0], *inputs, *jax.tree.leaves(rows_at(table, index)), index])
-        write = functools.partial(
-            jax.lax.dynamic_update_index_in_dim, index=index - start, axis=0, allow_negative_indices=False
-        )
-        return results[: len(carry)], list(map(write, loop[1], map(_whole, results[len(carry) :])))
+    def one_step(carry: list[Array], index: Array) -> tuple[list[Array], list[Array]]:
+        results = step(constants, [*carry, *inputs, *jax.tree.leaves(rows_at(table, index)), index])
+        return results[: len(carry)], list(map(_whole, results[len(carry) :]))
 
-    history = [
-        jnp.zeros((window, *var.aval.shape), var.aval.dtype) for var in step.jaxpr.outvars[len(carry) :]
-    ]
-    carry, history = jax.lax.fori_loop(start, stop, body, (carry, history))
+    log = [jnp.zeros((window, *var.aval.shape), var.aval.dtype) for var in step.jaxpr.outvars[len(carry) :]]
+    carry, history = take_steps(one_step, carry, log, (start, stop), origin=start)
     return carry, history, all_finite(carry[:params])
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradx.drivers.arguments import require_function, whole
+from gradx.drivers.canvas import GREY, axes
 from gradx.training.fitting import fit
 
 
@@ -39,9 +40,18 @@ class RangeTest:
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the loss against the rate, and returns the axes."""
-        from gradx.plot.sweeps import plot_range_test
-
-        return plot_range_test(self, ax)
+        ax = axes(ax)
+        ax.plot(self.learning_rates, self.losses, color=GREY, lw=0.8, label="each step")
+        ax.plot(self.learning_rates, self.smoothed, label="smoothed")
+        if self.suggestion is not None:
+            ax.axvline(
+                self.suggestion, color="tab:orange", ls="--", label=f"suggestion, {self.suggestion:.2g}"
+            )
+        ax.set(xscale="log", xlabel="learning rate", ylabel="loss")
+        if len(self.losses) and (fall := self.smoothed[0] - self.losses.min()) > 0:
+            ax.set_ylim(self.losses.min() - 0.08 * fall, self.smoothed[0] + 0.5 * fall)
+        ax.legend()
+        return ax
 
 
 def learning_rate_range_test(

@@ -11,9 +11,9 @@ from gradx.drivers.arguments import key_words
 from gradx.drivers.data import Dataset, as_tree, shape_of
 from gradx.drivers.folder import CheckpointError, Folder
 from gradx.drivers.jaxprs import coarsest_precision
-from gradx.drivers.leaves import Layout, is_key
+from gradx.drivers.leaves import Flat, digest, is_key
 from gradx.training.evaluation import weights_of
-from gradx.training.history import History
+from gradx.training.logbook import Logbook
 from gradx.training.trainer import Point, Scored, Trainer
 
 _REPLAYED_STEPS = 8
@@ -39,9 +39,7 @@ def resume(
     if (arrays := folder.load(study, old)) is not None:
         like = trainer.snapshot()
         saved = (
-            _from_format_1(trainer, folder, arrays, data)
-            if old
-            else Layout(like).unflatten([*arrays.values()])
+            _from_format_1(trainer, folder, arrays, data) if old else Flat(like).unflatten([*arrays.values()])
         )
         at, history = _restored(saved, like, first)
         if at.step > end:
@@ -79,7 +77,7 @@ def _describe(trainer: Trainer, data: Any, key: jax.Array, saved: dict[str, Any]
         "the optimizer": descriptions.of_optimizer(lambda _: plan.tx, [None], carry.params, plan.tx),
         "the first params": fingerprints.of_arrays(carry.weights),
         "the first state": fingerprints.of_arrays(carry.opt_state) if first else [],
-        "the shapes of the params and state": Layout(carry).describe(),
+        "the shapes of the params and state": Flat(carry).describe(),
         "data": _of_data(data),
     }
 
@@ -92,15 +90,15 @@ def _of_data(data: Any) -> Any:
     batches = [jax.tree.leaves(as_tree("A batch of data", batch)) for batch in data]
     columns = (np.concatenate(column, axis=None) for column in zip(*batches, strict=False))
     shapes = str([[leaf.shape for leaf in batch] for batch in batches])
-    return [fingerprints.digest(shapes), *map(fingerprints.of_arrays, columns)]
+    return [digest(shapes), *map(fingerprints.of_arrays, columns)]
 
 
-def _restored(saved: dict[str, Any], like: dict[str, Any], first: int) -> tuple[Point, History]:
+def _restored(saved: dict[str, Any], like: dict[str, Any], first: int) -> tuple[Point, Logbook]:
     names = "carry", "best", "scored"
     carry, best, scored = jax.tree.map(
         _place_like, *([tree[name] for name in names] for tree in (saved, like))
     )
-    history = History(first, saved["losses"], saved["metrics"])
+    history = Logbook(first, saved["losses"], saved["metrics"])
     for step, value in zip(saved["evaluation_steps"], saved["evaluations"], strict=True):
         history.add_evaluation(int(step), float(value))
     return Point(int(saved["step"]), carry, best, scored), history
@@ -150,7 +148,7 @@ def _from_format_1(
     saved: dict[str, Any] = like | {
         name: named.pop(name) for name in ("step", "losses", "evaluations", "evaluation_steps")
     }
-    metrics = Layout({"metrics": like["metrics"]})
+    metrics = Flat({"metrics": like["metrics"]})
     try:
         saved |= metrics.unflatten([named.pop(name) for name in metrics.names])
         saved |= format_1.transplant(named, {"carry": carry, "best": like["best"]}, plan.objective.skeleton)

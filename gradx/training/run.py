@@ -3,9 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
-Status = Literal["finished", "stopped early", "diverged", "all skipped", "out of data", "interrupted"]
+from gradx.core.extras import require
+from gradx.drivers.canvas import RED, axes, scale_for
+from gradx.drivers.leaves import leaf_name
+
+Ending = Literal["finished", "stopped early", "diverged", "all skipped", "out of data", "interrupted"]
 
 
 class Best(NamedTuple):
@@ -66,7 +71,7 @@ class Run:
     metrics: Any
     evaluations: np.ndarray
     evaluation_steps: np.ndarray
-    status: Status
+    status: Ending
     best_step: int | None
     best_evaluation: float | None
 
@@ -96,11 +101,6 @@ class Run:
 
     def to_dataframe(self) -> Any:
         """One row a step, with its loss, its scalar metrics and any evaluation made after it."""
-        import jax
-
-        from gradx.core.extras import require
-        from gradx.drivers.leaves import leaf_name
-
         steps = np.arange(self.step - len(self.losses), self.step) + 1
         evaluations = np.full(len(steps), np.nan)
         evaluations[np.searchsorted(steps, self.evaluation_steps)] = self.evaluations
@@ -112,6 +112,18 @@ class Run:
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the losses and evaluations, and returns the axes."""
-        from gradx.plot.sweeps import plot_run
-
-        return plot_run(self, ax)
+        ax = axes(ax)
+        ax.plot(
+            np.arange(self.step - len(self.losses), self.step), self.losses, lw=0.8, label="training loss"
+        )
+        if len(self.evaluations):
+            ax.plot(self.evaluation_steps, self.evaluations, "o-", ms=3, label="evaluation")
+        if self.best_step is not None:
+            ax.axvline(self.best_step, color="0.3", ls=":", label=f"best, at step {self.best_step}")
+        if self.diverged:
+            ax.axvline(self.step, color=RED, ls="--", label=f"diverged at step {self.step}")
+        ax.set(
+            xlabel="step", ylabel="loss", yscale=scale_for(np.concatenate([self.losses, self.evaluations]))
+        )
+        ax.legend()
+        return ax

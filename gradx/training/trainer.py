@@ -12,14 +12,14 @@ import numpy as np
 from gradx.core import Stage
 from gradx.drivers.folder import Folder
 from gradx.drivers.guards import skipped_all, survives_bad_steps
-from gradx.drivers.leaves import Layout
+from gradx.drivers.leaves import Flat
 from gradx.drivers.models import Weights, fresh
 from gradx.drivers.objective import Carry, Objective, real_scalar
 from gradx.drivers.progress import Bar, Pace, keeping_work
 from gradx.training.evaluation import EarlyStopping, weights_of, with_evaluation
-from gradx.training.history import History
+from gradx.training.logbook import Logbook
 from gradx.training.loops import Loop, last_finite
-from gradx.training.run import Best, FitState, Report, Run, Status
+from gradx.training.run import Best, Ending, FitState, Report, Run
 
 ENDLESS = 2**31 - 1
 
@@ -70,12 +70,12 @@ class Trainer:
         self._strict = not survives_bad_steps(at.carry.opt_state)
         self.refreshes = plan.objective.has_stale_statistics(at.carry, plan.tx)
         empty = jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), record)
-        self.history = History(at.step, *(empty or (np.zeros(0, np.float32), None)))
+        self.history = Logbook(at.step, *(empty or (np.zeros(0, np.float32), None)))
         self._saved = self._reported = at.step
         self._evaluated: tuple[int, Weights] | None = None
         self._last_evaluation: dict[int, float] = {}
 
-    def resume(self, at: Point, history: History) -> None:
+    def resume(self, at: Point, history: Logbook) -> None:
         self.at, self.history = at, history
         self._saved = self._reported = at.step
 
@@ -92,7 +92,7 @@ class Trainer:
             self._save()
         return run
 
-    def _train(self, end: int, bar: Bar) -> Status:
+    def _train(self, end: int, bar: Bar) -> Ending:
         pace, periods, stopping = Pace(), self.plan.periods, self.plan.stopping
         self._evaluate_if_due()  # A save may have come between a step and its evaluation.
         while self.at.step < end:
@@ -144,7 +144,7 @@ class Trainer:
         self.at = Point(step, carry, best, scored and Scored(np.float64(evaluation), weights))
         self.history.add_evaluation(step, evaluation)
 
-    def _evaluate_the_end(self, status: Status) -> Best | None:
+    def _evaluate_the_end(self, status: Ending) -> Best | None:
         """This evaluation is the result's alone. It is never saved, so that a longer run equals an unbroken one."""
         (step, _, best, _), plan = self.at, self.plan
         is_wanted = plan.evaluate and (not plan.periods.evaluate or (plan.stopping and status != "diverged"))
@@ -188,7 +188,7 @@ class Trainer:
         step, carry, best, _ = self.at
         return FitState(np.int32(step), carry.opt_state, fresh(carry.model_state), best)
 
-    def _result(self, status: Status, best: Best | None) -> Run:
+    def _result(self, status: Ending, best: Best | None) -> Run:
         best = best if best is not None and best.step >= 0 else None
         weights, model = weights_of(best) if best else self._weights(), self.plan.objective.model
         return Run(
@@ -208,7 +208,7 @@ class Trainer:
     def _save(self) -> None:
         if self.folder and self._saved != self.at.step:
             snapshot = self.snapshot()
-            layout = Layout(snapshot)
+            layout = Flat(snapshot)
             leaves = enumerate(zip(layout.names, layout.flatten(snapshot), strict=True))
             self.folder.save({f"{index} {name}": np.asarray(leaf) for index, (name, leaf) in leaves})
             self._saved = self.at.step

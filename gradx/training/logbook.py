@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 
-class History:
+class Logbook:
     """Losses, metrics and evaluations from step `first` on."""
 
     def __init__(self, first: int, losses: np.ndarray, metrics: Any) -> None:

@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from gradx.core.extras import require
+
+GREY, RED = "0.72", "tab:red"
 
 
 def axes(ax: Any = None, **subplot_kw: Any) -> Any:
@@ -20,3 +24,9 @@ def literal(text: object) -> str:
     """
     escaped = str(text).replace("$", r"\$")
     return "\N{ZERO WIDTH SPACE}" + escaped if escaped.startswith("_") else escaped
+
+
+def scale_for(values: np.ndarray) -> str:
+    """The axis scale that suits these values."""
+    finite = values[np.isfinite(values)]
+    return "log" if len(finite) and finite.min() > 0 and finite.max() > 8 * float(finite.min()) else "linear"

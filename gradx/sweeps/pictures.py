@@ -1,70 +1,28 @@
-"""Pictures of runs and sweeps. The methods of `Run`, `RangeTest` and `SweepResult` call these."""
+"""Pictures of a sweep, which are also methods of its result."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gradx.core.extras import require
-from gradx.plot.canvas import axes, literal
+from gradx.drivers.canvas import GREY, RED, axes, literal, scale_for
 from gradx.sweeps.dimensions import codes, is_numeric
+from gradx.sweeps.standings import Standings
 from gradx.sweeps.tables import label
 
-if TYPE_CHECKING:
-    from gradx.sweeps.results import SweepResult
-    from gradx.training import RangeTest, Run
-
-__all__ = [
-    "plot_curves",
-    "plot_heatmap",
-    "plot_parallel_coordinates",
-    "plot_range_test",
-    "plot_run",
-    "plot_schedule",
-    "plot_sensitivity",
-]
-
-_GREY, _RED, _COLOURS = "0.72", "tab:red", "viridis_r"
+_COLOURS = "viridis_r"
 _MOST_LINES = 400
 _MOST_LEVELS = 16
 
 
-def plot_run(run: "Run", ax: Any = None) -> Any:
-    """A run's losses and evaluations against the step."""
-    ax = axes(ax)
-    ax.plot(np.arange(run.step - len(run.losses), run.step), run.losses, lw=0.8, label="training loss")
-    if len(run.evaluations):
-        ax.plot(run.evaluation_steps, run.evaluations, "o-", ms=3, label="evaluation")
-    if run.best_step is not None:
-        ax.axvline(run.best_step, color="0.3", ls=":", label=f"best, at step {run.best_step}")
-    if run.diverged:
-        ax.axvline(run.step, color=_RED, ls="--", label=f"diverged at step {run.step}")
-    ax.set(xlabel="step", ylabel="loss", yscale=_scale(np.concatenate([run.losses, run.evaluations])))
-    ax.legend()
-    return ax
-
-
-def plot_range_test(test: "RangeTest", ax: Any = None) -> Any:
-    """The loss of a range test against its learning rate."""
-    ax = axes(ax)
-    ax.plot(test.learning_rates, test.losses, color=_GREY, lw=0.8, label="each step")
-    ax.plot(test.learning_rates, test.smoothed, label="smoothed")
-    if test.suggestion is not None:
-        ax.axvline(test.suggestion, color="tab:orange", ls="--", label=f"suggestion, {test.suggestion:.2g}")
-    ax.set(xscale="log", xlabel="learning rate", ylabel="loss")
-    if len(test.losses) and (fall := test.smoothed[0] - test.losses.min()) > 0:
-        ax.set_ylim(test.losses.min() - 0.08 * fall, test.smoothed[0] + 0.5 * fall)
-    ax.legend()
-    return ax
-
-
-def plot_curves(result: "SweepResult", top: int = 3, ax: Any = None) -> Any:
+def plot_curves(result: Standings, top: int = 3, ax: Any = None) -> Any:
     """Each point's training loss, averaged over seeds. The `top` best are in colour."""
     ax = axes(ax)
     curves, ranking, steps = result.curves.mean(axis=1, dtype=float), result.ranking, result.curve_steps
     best = [point for point in ranking[:top].tolist() if np.isfinite(result.mean_scores[point])]
     others = _thinned(ranking[len(best) :])
-    lines = ax.plot(steps, curves[others].T, color=_GREY, lw=0.6, alpha=0.6) if len(others) else []
+    lines = ax.plot(steps, curves[others].T, color=GREY, lw=0.6, alpha=0.6) if len(others) else []
     handles = [
         ax.plot(steps, curves[point], lw=1.8, marker="o" if len(steps) == 1 else None)[0] for point in best
     ]
@@ -75,7 +33,7 @@ def plot_curves(result: "SweepResult", top: int = 3, ax: Any = None) -> Any:
             f"{len(ranking) - len(best)} others" + f" ({len(others)} shown)" * (len(others) == _MOST_LINES)
         )
     shown = curves[np.isfinite(curves)]
-    ax.set(xlabel="step", ylabel="training loss", yscale=_scale(curves[best] if best else shown))
+    ax.set(xlabel="step", ylabel="training loss", yscale=scale_for(curves[best] if best else shown))
     if best and np.isfinite(curves[best]).any():
         # Diverging trials would flatten all the others.
         low, high = shown.min(), np.nanmax(curves[best])
@@ -88,7 +46,7 @@ def plot_curves(result: "SweepResult", top: int = 3, ax: Any = None) -> Any:
     return ax
 
 
-def plot_sensitivity(result: "SweepResult", names: Sequence[str] | None = None, axes: Any = None) -> Any:
+def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes: Any = None) -> Any:
     """One panel for each hyperparameter: every point's score, and the best score at each value."""
     names = _names(result, names)
     if axes is None:
@@ -114,7 +72,7 @@ def plot_sensitivity(result: "SweepResult", names: Sequence[str] | None = None, 
         axis = _Axis(result, name)
         x = axis.places
         for chosen, style in [
-            (early, {"color": _GREY, "label": "stopped early"}),
+            (early, {"color": GREY, "label": "stopped early"}),
             (full & (scores == clipped), {"color": "tab:blue", "label": "trained to the end"}),
             (full & (scores > clipped), {"color": "tab:blue", "marker": "^", "label": "off the scale"}),
         ]:
@@ -127,7 +85,7 @@ def plot_sensitivity(result: "SweepResult", names: Sequence[str] | None = None, 
                 np.ones(diverged.sum()),
                 "x",
                 ms=5,
-                color=_RED,
+                color=RED,
                 transform=top,
                 clip_on=False,
                 label="diverged",
@@ -143,7 +101,7 @@ def plot_sensitivity(result: "SweepResult", names: Sequence[str] | None = None, 
         ax.set(
             xlabel=literal(name),
             xscale="log" if axis.log else "linear",
-            yscale=_scale(clipped[np.isfinite(scores)]),
+            yscale=scale_for(clipped[np.isfinite(scores)]),
         )
         if not axis.is_ordered:
             ax.set_xticks(axis.levels, axis.labels, rotation=30 if len("".join(axis.labels)) > 32 else 0)
@@ -154,7 +112,7 @@ def plot_sensitivity(result: "SweepResult", names: Sequence[str] | None = None, 
     return axes
 
 
-def plot_heatmap(result: "SweepResult", x: str | None = None, y: str | None = None, ax: Any = None) -> Any:
+def plot_heatmap(result: Standings, x: str | None = None, y: str | None = None, ax: Any = None) -> Any:
     """The best score in each cell of two hyperparameters. Sampled values are put in bins."""
     given = _names(result, [name for name in (x, y) if name is not None]) if x or y else []
     spare = [name for name in _names(result, None) if name not in given]
@@ -185,7 +143,7 @@ def plot_heatmap(result: "SweepResult", x: str | None = None, y: str | None = No
         ),
         (
             np.isnan(cells) & np.isinf(lowest(result.diverged.any(axis=1))),
-            {"marker": "x", "color": _RED, "label": "diverged"},
+            {"marker": "x", "color": RED, "label": "diverged"},
         ),
     ]:
         if chosen.any():
@@ -202,9 +160,7 @@ def plot_heatmap(result: "SweepResult", x: str | None = None, y: str | None = No
     return ax
 
 
-def plot_parallel_coordinates(
-    result: "SweepResult", names: Sequence[str] | None = None, ax: Any = None
-) -> Any:
+def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = None, ax: Any = None) -> Any:
     """Each point as a line across its values, ending at its score and coloured by it."""
     names, ax = _names(result, names), axes(ax)
     scores, norm = result.mean_scores, _norm(result.mean_scores)
@@ -220,11 +176,11 @@ def plot_parallel_coordinates(
         if full[point]:
             ax.plot(table[point], color=colours(heights[point]), lw=1, alpha=0.75)
         elif diverged[point] or np.isfinite(scores[point]):
-            ax.plot(table[point], color=_RED if diverged[point] else _GREY, lw=0.6, alpha=0.4)
+            ax.plot(table[point], color=RED if diverged[point] else GREY, lw=0.6, alpha=0.4)
     if result.has_winner:
         ax.plot(table[result.best.index], color="black", lw=2.2, label="best")
     if (np.isfinite(scores) & ~full).any():
-        ax.plot([], color=_GREY, label="stopped early")
+        ax.plot([], color=GREY, label="stopped early")
     backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.8}
     for place, (_, ticks) in enumerate(rulers):
         ax.plot([place, place], [0, 1], color="0.2", lw=0.8)
@@ -241,7 +197,7 @@ def plot_parallel_coordinates(
     return ax
 
 
-def plot_schedule(result: "SweepResult", name: str | None = None, ax: Any = None) -> Any:
+def plot_schedule(result: Standings, name: str | None = None, ax: Any = None) -> Any:
     """One hyperparameter of each member of a population, and the schedule that trained the winner."""
     numeric = [
         one for one in _names(result, None if name is None else [name]) if is_numeric(result.space[one])
@@ -258,7 +214,7 @@ def plot_schedule(result: "SweepResult", name: str | None = None, ax: Any = None
     for copy in result.lineage:
         members.get(copy.member, []).append((copy.step, copy.hyperparams))
     for number, changes in enumerate(members.values()):
-        draw(changes, color=_GREY, lw=1, label=None if number else "members")
+        draw(changes, color=GREY, lw=1, label=None if number else "members")
     if result.has_winner:
         steps, values = zip(*((step, values[name]) for step, values in result.best.schedule), strict=True)
         ax.step(
@@ -277,7 +233,7 @@ def plot_schedule(result: "SweepResult", name: str | None = None, ax: Any = None
 class _Axis:
     """One hyperparameter's values as places along an axis."""
 
-    def __init__(self, result: "SweepResult", name: str) -> None:
+    def __init__(self, result: Standings, name: str) -> None:
         column = result.hyperparams[name]
         self.is_ordered, self.log = is_numeric(column), result.space.dimensions[name].is_logarithmic
         self.places = column.astype(float) if self.is_ordered else codes(column)
@@ -324,7 +280,7 @@ def _short(value: Any) -> str:
     return literal(text if len(text) <= 28 else text[:25] + "...")
 
 
-def _names(result: "SweepResult", names: Sequence[str] | None) -> list[str]:
+def _names(result: Standings, names: Sequence[str] | None) -> list[str]:
     if names is None:
         varying = [name for name in result.space.names if codes(result.space[name]).any()]
         return varying or list(result.space.names[:1])
@@ -334,14 +290,14 @@ def _names(result: "SweepResult", names: Sequence[str] | None) -> list[str]:
     return names
 
 
-def _point_label(result: "SweepResult", point: int) -> str:
+def _point_label(result: Standings, point: int) -> str:
     values = (
         f"{literal(name)}={_short(result.hyperparams[name][point])}" for name in _names(result, None)[:4]
     )
     return f"score {result.mean_scores[point]:.3g}: {', '.join(values)}"
 
 
-def _went_furthest(result: "SweepResult") -> np.ndarray:
+def _went_furthest(result: Standings) -> np.ndarray:
     finite, steps = np.isfinite(result.mean_scores), result.steps.min(axis=1)
     return finite & (steps == steps.max(where=finite, initial=0))
 
@@ -349,11 +305,6 @@ def _went_furthest(result: "SweepResult") -> np.ndarray:
 def _thinned(ranking: np.ndarray) -> np.ndarray:
     """Evenly spaced ranks, because more lines than this only take time."""
     return ranking[np.linspace(0, len(ranking) - 1, min(len(ranking), _MOST_LINES)).astype(int)]
-
-
-def _scale(values: np.ndarray) -> str:
-    finite = values[np.isfinite(values)]
-    return "log" if len(finite) and finite.min() > 0 and finite.max() > 8 * float(finite.min()) else "linear"
 
 
 def _norm(scores: np.ndarray) -> Any:
@@ -365,4 +316,4 @@ def _norm(scores: np.ndarray) -> Any:
     high = min(finite.max(), 30 * middle if low > 0 else middle + 30 * (middle - low))
     if high <= low:
         return colors.Normalize(low, max(finite.max(), low + (abs(low) or 1) / 10))
-    return (colors.LogNorm if _scale(np.array([low, high])) == "log" else colors.Normalize)(low, high)
+    return (colors.LogNorm if scale_for(np.array([low, high])) == "log" else colors.Normalize)(low, high)

@@ -1,0 +1,40 @@
+"""The compiled loop of `fit` and `sweep`. Its bounds are traced, so one program serves every stretch of a run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+
+def take_steps(
+    step: Callable[[Any, Array], tuple[Any, Any]],
+    carry: Any,
+    log: Any,
+    bounds: tuple[Array, Array],
+    origin: Any = 0,
+    stride: int = 1,
+) -> tuple[Any, Any]:
+    """Runs `carry, record = step(carry, index)` between two steps, and returns the carry and the log.
+
+    Each row of `log` gathers the mean of `stride` records, and its first row begins at step `origin`.
+    """
+
+    def body(index: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
+        carry, record = step(loop[0], index)
+        row: Any = {
+            "index": jax.lax.div(index - origin, np.int32(stride)),
+            "axis": 0,
+            "allow_negative_indices": False,
+        }
+
+        def write(column: Array, value: Array) -> Array:
+            value = value.astype(column.dtype)
+            if stride > 1:
+                value = jax.lax.dynamic_index_in_dim(column, keepdims=False, **row) + value / stride
+            return jax.lax.dynamic_update_index_in_dim(column, value, **row)
+
+        return carry, jax.tree.map(write, loop[1], record)
+
+    return jax.lax.fori_loop(bounds[0], bounds[1], body, (carry, log))
