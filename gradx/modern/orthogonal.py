@@ -45,6 +45,7 @@ _POLAR_EXPRESS = (
 _CONVERGED = (1.875, -1.25, 0.375)
 # Polar Express diverges just past the range that it was fitted to, so each row's input is shrunk by this.
 _SAFETY = 1.05
+_FULL_PRECISION = "highest", "float32", "F32_F32_F32", "F64_F64_F64", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"
 
 
 def coefficient_rows(ns_coeffs: Any, ns_steps: int) -> Rows:
@@ -98,8 +99,9 @@ def _even_terms(square: Array, b: float, c: float, precision: Any) -> Array:
 
 def _through_gram(x: Array, rows: Rows, side: int) -> Array:
     """The same map, iterating on the small Gram matrix and touching `x` only twice (Zhang et al., 2026)."""
-    # This form needs at least float16's digits, and a TPU's default is bfloat16.
-    precision = None if jax.config.jax_default_matmul_precision else jax.lax.Precision.HIGH  # type: ignore[attr-defined]
+    # This form needs at least float16's digits, so JAX's setting may raise the precision but not lower it.
+    setting = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    precision = None if setting in _FULL_PRECISION else jax.lax.Precision.HIGH
     times = functools.partial(jnp.matmul, precision=precision)
     square, total = gram(x, side, precision), jnp.eye(x.shape[side], dtype=x.dtype)
     for index, (a, b, c) in enumerate(rows):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradx
-from gradx.modern.orthogonal import coefficient_rows, restarting
+from gradx.modern.orthogonal import coefficient_rows, newton_schulz, restarting
 from tests.modern.running import first_update, noise
 
 
@@ -48,22 +48,44 @@ def test_polar_express_converges_to_the_polar_factor():
     )
 
 
-@pytest.mark.parametrize("coefficients", ["standard", "polar_express"])
-def test_the_gram_form_is_stable_when_products_round_to_tensorfloat_32(coefficients, monkeypatch):
+@pytest.mark.parametrize("setting", [None, "bfloat16", "BF16_BF16_F32"])
+@pytest.mark.parametrize(
+    ("iterate", "coefficients", "columns"),
+    [
+        (restarting, "standard", 256),
+        (newton_schulz, "polar_express", 256),
+        (newton_schulz, "polar_express", 64),
+    ],
+)
+def test_it_is_stable_when_products_round_as_on_an_accelerator(
+    iterate, coefficients, columns, setting, monkeypatch
+):
     def rounding(product):
-        def rounded(*arguments, **options):
-            narrow = [x if isinstance(x, str) else jax.lax.reduce_precision(x, 8, 10) for x in arguments]
-            return product(*narrow, **options)
+        def rounded(*arguments, precision):
+            digits = {None: 7, jax.lax.Precision.HIGH: 10}[precision]  # bfloat16, and TensorFloat-32.
+            return product(
+                *(x if isinstance(x, str) else jax.lax.reduce_precision(x, 8, digits) for x in arguments)
+            )
 
         return rounded
 
     monkeypatch.setattr(jnp, "einsum", rounding(jnp.einsum))
     monkeypatch.setattr(jnp, "matmul", rounding(jnp.matmul))
-    matrix = with_spectrum((64, 256), np.exp(-np.arange(64) / 2))
-    result = jax.jit(lambda x: restarting(x, coefficient_rows(coefficients, 5), 1))(
-        matrix[None] / np.linalg.norm(matrix)
-    )
+    matrix = with_spectrum((64, columns), np.exp(-np.arange(64) / 2))
+    with jax.default_matmul_precision(setting):
+        result = jax.jit(lambda x: iterate(x, coefficient_rows(coefficients, 5), 1))(
+            matrix[None] / np.linalg.norm(matrix)
+        )
     assert 1 < np.linalg.norm(result[0], 2) < 1.25
+
+
+@pytest.mark.parametrize(("setting", "used"), [("bfloat16", "HIGH,"), ("float32", "HIGHEST,")])
+def test_jax_s_setting_only_raises_the_gram_form_s_precision(setting, used):
+    tx, grad = gradx.orthogonalize("polar_express"), noise(4, 32)
+    with jax.default_matmul_precision(setting):
+        traced = jax.jit(lambda grad: tx.update(grad, tx.init(grad))[0]).trace(grad)
+        lines = traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()
+    assert {used in line for line in lines if "stablehlo.dot_general" in line} == {True}
 
 
 def test_a_long_matrix_is_multiplied_twice_on_a_cpu_and_four_times_elsewhere():
