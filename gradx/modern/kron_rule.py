@@ -58,6 +58,7 @@ class scale_by_kron(MatrixRule):
     matrices: MaskOrFn = "all"
 
     squares_gradient = True
+    either_way = True
     shared = ("steps_since_fit",)
 
     def validate(self) -> None:

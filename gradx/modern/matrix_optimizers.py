@@ -15,7 +15,7 @@ from gradx.modern.kron_rule import fading_fits, scale_by_kron
 from gradx.modern.orthogonal import STANDARD, muon_momentum, orthogonalize, scale_by_neuron_rms
 from gradx.modern.shampoo_rule import scale_by_shampoo
 from gradx.modern.soap_rule import scale_by_soap
-from gradx.modern.views import Matrices
+from gradx.modern.views import Matrices, WholeLeaves
 from gradx.optimizers.pieces import decayed, rate
 from gradx.wrappers.masking import masked
 
@@ -103,17 +103,21 @@ def normuon(
     consistent_rms: ScalarOrSchedule | None = 0.2,
     matrices: MaskOrFn = "hidden",
     adam_b1: ScalarOrSchedule = 0.9,
-    adam_b2: ScalarOrSchedule = 0.999,
+    adam_b2: ScalarOrSchedule = 0.95,
     adam_weight_decay: ScalarOrSchedule = 0.0,
     adam_learning_rate: ScalarOrSchedule | None = None,
 ) -> Stage:
-    """Muon with even steps for all neurons, at AdamW's rate: see `scale_by_neuron_rms`."""
+    """Muon with even steps for all neurons, at AdamW's rate: see `scale_by_neuron_rms`.
+
+    The decays and each `eps` are the authors' defaults. Their code scales steps as `consistent_rms=None` does, and
+    then needs two rates: 0.02, and 3e-4 for Adam.
+    """
     direction = chain(
         rules.trace(named("beta", beta, BELOW_ONE), nesterov),
         orthogonalize(ns_coeffs, ns_steps, consistent_rms=consistent_rms, matrices=matrices),
         scale_by_neuron_rms(b2, named("neuron_eps", 1e-10), matrices),
     )
-    decay, adam = decayed(weight_decay, weight_decay_mask), _adam(adam_b1, adam_b2)
+    decay, adam = decayed(weight_decay, weight_decay_mask), _adam(adam_b1, adam_b2, 1e-10)
     return _with_adamw(matrices, direction, decay, learning_rate, adam, adam_weight_decay, adam_learning_rate)
 
 
@@ -224,7 +228,12 @@ def mars(
     adam_weight_decay: ScalarOrSchedule = 0.0,
     adam_learning_rate: ScalarOrSchedule | None = None,
 ) -> Stage:
-    """AdamW with less variance on the matrices: see `scale_by_mars`. Start from a rate of 3e-3."""
+    """AdamW with less variance on the matrices: see `scale_by_mars`. Start from a rate of 3e-3.
+
+    The authors' code is `matrices="2d", adam_weight_decay=0.1`. Those are not the defaults, since a scanned model's
+    matrices have three axes and its biases two, and `weight_decay=0` should decay nothing.
+    """
     direction = scale_by_mars(b1, b2, gamma, eps)
     decay, adam = decayed(weight_decay, weight_decay_mask), _adam(adam_b1, adam_b2)
-    return _with_adamw(matrices, direction, decay, learning_rate, adam, adam_weight_decay, adam_learning_rate)
+    chosen = WholeLeaves.of(matrices)
+    return _with_adamw(chosen, direction, decay, learning_rate, adam, adam_weight_decay, adam_learning_rate)

@@ -34,6 +34,8 @@ class MatrixRule(Rule):
 
     like_param: ClassVar[tuple[str, ...]] = ()
     """Slots with one value for each entry, which are stored in the param's shape."""
+    either_way: ClassVar[bool] = False
+    """Whether the rule treats inputs and outputs alike."""
 
     def first_slots(self, zeros: Array) -> Any:
         """The first slots of a batch, as a NamedTuple. Each has the batch as its first axis, or is `None`."""
@@ -49,7 +51,7 @@ class MatrixRule(Rule):
 
     def views(self, ctx: Context) -> list[View | None]:
         """The view of each leaf in play."""
-        return self.matrices.views(ctx)
+        return self.matrices.views(ctx, self.either_way)
 
     def validate(self) -> None:
         self.assign(matrices=Matrices.of(self.matrices))

@@ -54,6 +54,7 @@ class scale_by_soap(MatrixRule):
     matrices: MaskOrFn = "all"
 
     squares_gradient = True
+    either_way = True
     like_param = ("mu", "nu")
 
     def validate(self) -> None:

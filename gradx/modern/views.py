@@ -1,10 +1,11 @@
 """Which leaves a matrix method takes, and how each is seen as a batch of matrices."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,9 @@ from gradx.core.layout import Path
 from gradx.core.ranges import check_size
 from gradx.core.selectors import Labels, Mask
 from gradx.core.types import Array, MaskOrFn, Params
+from gradx.modern.kernels import Kernels, names
 
 _RULES = ("hidden", "all", "2d", "adam")
-_VECTORS = r"^(bias|scale|offset|gamma|beta)$|(?<![a-z])norm|norm(?![a-z])"
 _ENDS = r"embed|^(emb|wte|wpe|tokens|positions|classifier|logits|readout)(?![a-z])|(^|_)(emb|head)$"
 
 
@@ -101,29 +102,16 @@ class View:
         return whole.reshape([self.leaf[axis] for axis in self.order]).transpose(back)
 
 
-def _usual_axes(path: Path, shape: tuple[int, ...], hidden_only: bool) -> MatrixAxes | None:
-    """The axes of a leaf that is named and laid out as Flax, Equinox or Haiku would have it."""
-    keys, rank = "/".join(path).lower().split("/"), len(shape)
-
-    def called(pattern: str, last: int = 0) -> bool:
-        return any(re.search(pattern, key) for key in keys[-last:])
-
-    if rank < 2 or called(_VECTORS, 2) or (hidden_only and called(_ENDS)):
-        return None
-    if keys[-1] == "weight":  # Outputs first.
-        convolution = (rank > 2 and called("conv")) or (rank == 4 and shape[2] == shape[3] < shape[0])
-        inputs, outputs = (range(1, rank), [0]) if convolution else ([-1], [-2])
-    elif rank > 2 and called("^(query|key|value)$", 2) and shape[-3] > shape[-2]:
-        inputs, outputs = [-3], [-2, -1]
-    elif rank > 2 and called("^out$", 2) and shape[-3] * shape[-2] == shape[-1]:
-        inputs, outputs = [-3, -2], [-1]
-    elif called("conv") or (rank == 4 and shape[0] == shape[1]):
-        inputs, outputs = range(rank - 1), [-1]
-    else:
-        inputs, outputs = [-2], [-1]
-    fan_in, fan_out = (math.prod(shape[axis] for axis in axes) for axes in (inputs, outputs))
-    fused = called("qkv|c_attn", 2) and fan_out == 3 * fan_in
-    return MatrixAxes(inputs, outputs, 3 if fused else 1) if min(fan_in, fan_out) > 1 else None
+def _usual_axes(kernels: Kernels, path: Path, shape: tuple[int, ...], hidden_only: bool) -> list[MatrixAxes]:
+    """Each way in which "all" or "hidden" could see a leaf. Names choose the leaves, and find fused ones."""
+    keys = names(path)
+    if hidden_only and (kernels.is_embedding(path) or any(re.search(_ENDS, key) for key in keys)):
+        return []
+    fused, found = any(re.search("qkv|c_attn", key) for key in keys[-2:]), []
+    for reading in kernels.readings(path, shape):
+        fan_in, fan_out = (math.prod(shape[axis] for axis in axes) for axes in reading)
+        found.append(MatrixAxes(*reading, 3 if fused and fan_out == 3 * fan_in else 1))
+    return [axes for axes in found if axes.parts == 3 and len(shape) == 3] or found
 
 
 def _is_axes(label: Any) -> bool:
@@ -136,40 +124,69 @@ def _as_label(label: Any) -> Any:
     return MatrixAxes(*label) if isinstance(label, tuple) and _is_axes(label) else label
 
 
-def _view(label: Any, path: Path, shape: tuple[int, ...], where: str) -> View | None:
-    axes = _as_label(label)
-    if not _is_axes(axes):
-        if label not in _RULES:
-            raise ValueError(
-                f"The leaf at {where} has the label {label!r}, but a matrix method takes a gradx.MatrixAxes "
-                f"or one of {_RULES}. For path globs, use gradx.by_path."
-            )
-        if label in ("hidden", "all"):
-            axes = _usual_axes(path, shape, label == "hidden")
-        else:
-            axes = MatrixAxes() if label == "2d" and len(shape) == 2 else None
-    return None if axes is None or 0 in shape else View.of(shape, axes, where)
+def _ambiguity(path: Path, shape: tuple[int, ...], where: str, found: list[MatrixAxes]) -> ValueError:
+    options = [f"gradx.MatrixAxes({axes.reduction_axis}, {axes.output_axis})" for axes in found]
+    return ValueError(
+        f"The leaf at {where} has shape {shape}, and neither a layer nor a bias shows which axes are its inputs and "
+        f"outputs. As one matrix, such as a convolution, it is {options[0]}, and as a stack of layers, {options[-1]}. "
+        f'Say which, or "adam", with matrices=gradx.by_path({{{"/".join(path)!r}: ...}}, default="hidden") or '
+        'default="all". A glob can label many leaves.'
+    )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Matrices(Mask):
     """A user's choice of matrices, in hashable form. As a mask, it chooses the leaves that have a view."""
 
+    needs_axes: ClassVar[bool] = True
+
     @staticmethod
     def _freeze(tree: Any) -> tuple[tuple[Path, Any], ...]:
         labels = jax.tree.map(_as_label, tree, is_leaf=lambda node: node is None or _is_axes(node))
         return Labels._freeze(labels)
 
-    def views(self, ctx: Context) -> list[View | None]:
-        """The view of each leaf in play, or `None` if it is left to Adam."""
-        layout = ctx.layout
-        return [
-            None if leaf is None else _view(label, layout.paths[index], leaf.shape, layout.name(index))
-            for index, (leaf, label) in enumerate(zip(ctx.like, Labels.resolve(self, ctx), strict=True))
-        ]
+    def views(self, ctx: Context, either_way: bool = False) -> list[View | None]:
+        """The view of each leaf in play, or `None` if it is left to Adam.
+
+        With `either_way`, for a rule that treats both sides alike, a plain matrix lies as its field's name has it,
+        whatever its layer says. That order is part of the format of the rule's state.
+        """
+        layout, kernels = ctx.layout, functools.cache(lambda: Kernels(ctx.layout))
+
+        def view(index: int, shape: tuple[int, ...], label: Any) -> View | None:
+            path, where = layout.paths[index], layout.name(index)
+            if _is_axes(axes := _as_label(label)):
+                return None if 0 in shape else View.of(shape, axes, where)
+            if label not in _RULES:
+                raise ValueError(
+                    f"The leaf at {where} has the label {label!r}, but a matrix method takes a gradx.MatrixAxes "
+                    f"or one of {_RULES}. For path globs, use gradx.by_path."
+                )
+            if label == "adam" or 0 in shape or len(shape) < 2:
+                return None
+            if label == "2d":
+                return View.of(shape, MatrixAxes(), where) if len(shape) == 2 else None
+            if not (found := _usual_axes(kernels(), path, shape, label == "hidden")):
+                return None
+            if len(found) > 1 and self.needs_axes:
+                raise _ambiguity(path, shape, where, found)
+            axes, down, across = found[0], len(shape) - 2, len(shape) - 1
+            if either_way and axes in (MatrixAxes(down, across), MatrixAxes(across, down)):
+                axes = MatrixAxes(across, down) if names(path)[-1] == "weight" else MatrixAxes(down, across)
+            seen = View.of(shape, axes, where)
+            return seen if min(seen.shape[1:]) > 1 else None
+
+        rows = enumerate(zip(ctx.like, Labels.resolve(self, ctx), strict=True))
+        return [None if leaf is None else view(index, leaf.shape, label) for index, (leaf, label) in rows]
 
     def resolve(self, ctx: Context) -> list[Any]:
         return [(view is not None) != self.inverted for view in self.views(ctx)]
+
+
+class WholeLeaves(Matrices):
+    """The choice of a method that takes each leaf whole, and so need not know its axes."""
+
+    needs_axes = False
 
 
 def matrix_shapes(params: Params, matrices: MaskOrFn = "hidden") -> dict[str, tuple[int, int, int] | None]:
@@ -180,9 +197,9 @@ def matrix_shapes(params: Params, matrices: MaskOrFn = "hidden") -> dict[str, tu
         matrices: What the optimizer is given: one label for all leaves, a tree of labels or a prefix of one,
             a function of the params, or `by_path(...)`. A label is a `MatrixAxes` or one of these:
 
-            - "all": every weight matrix. Names and shapes tell convolutions, attention heads, fused
-              projections and stacked layers apart, and find biases and norms' scales even when stacked.
-            - "hidden": as "all", without leaves named like an embedding or an output head.
+            - "all": every weight matrix. The layer that owns a leaf, or its bias, tells convolutions, attention
+              heads and stacked layers apart. A leaf that could be more than one of them is an error.
+            - "hidden": as "all", without embeddings and leaves named like an output head.
             - "2d": every leaf with exactly two axes, inputs first.
             - "adam", or `None` in a tree: none.
     """

@@ -37,14 +37,23 @@ def test_batch_mates_do_not_affect_each_other_and_degenerate_gradients_stay_fini
         "alone": full,
         "rank one": rank_one,
         "silence": silence,
-        "stack": np.stack([0 * full, full], 1),
+        "stack": {"kernel": np.stack([0 * full, full], 1), "bias": full[:, :2]},
         "bias": full[:, 0],
     }
     params, states = run(MATRIX[name], jax.tree.map(np.zeros_like, at(0, grads)), grads)
     chex.assert_tree_all_finite((params, states))
-    np.testing.assert_allclose(params["stack"][:20, 1], params["alone"][:20], atol=1e-5)
-    assert not params["stack"][:, 0].any() and params["silence"][-1].any()
+    np.testing.assert_allclose(params["stack"]["kernel"][:20, 1], params["alone"][:20], atol=1e-5)
+    assert not params["stack"]["kernel"][:, 0].any() and params["silence"][-1].any()
     assert np.vdot(params["rank one"][-1], rank_one[0]) < 0
+
+
+def test_normuon_s_other_leaves_follow_its_authors_adam():
+    grads = noise(30, 5) * np.float32([1, 1, 1e-3, 1e-8, 1e-10])
+    mu, nu, expected = np.zeros((3, 5))
+    for step, grad in enumerate(grads, 1):
+        mu, nu = 0.9 * mu + 0.1 * grad, 0.95 * nu + 0.05 * grad**2
+        expected = expected - mu / (1 - 0.9**step) / (np.sqrt(nu / (1 - 0.95**step)) + 1e-10)
+    np.testing.assert_allclose(run(gradx.normuon(1), 0 * grads[0], grads)[0][-1], expected, atol=1e-4)
 
 
 def test_other_leaves_follow_adamw():
