@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 
     divisors: tuple[str, ...] = ()
     """Slots that are never negative. The others are kept as quotients by the first, raised to `power`."""
-    lender: str | None = None
+    lender: str = ""
     """The mean that may give up bits to the first divisor."""
     power: float = 0.5
 
@@ -72,7 +72,7 @@ def _highest(columns: Any) -> Any:
         for piece in pieces
         if piece[0].size
     ]
-    return structure.unflatten(jnp.concatenate(ends, -1) for ends in zip(*found, strict=True))
+    return jax.tree.unflatten(structure, [jnp.concatenate(ends, -1) for ends in zip(*found, strict=True)])
 
 
 def _by_entry(by_block: Array, shape: tuple[int, ...]) -> Array:

@@ -17,8 +17,8 @@ from gradx.core.layout import Layout, Path
 
 Shape: TypeAlias = tuple[int, ...]
 
-# What Flax, Haiku and PyTorch call the fields of their layers.
-_WEIGHTS = "kernel", "w", "weight"
+# What libraries call the fields of their layers. A `weight` has its outputs first, as in PyTorch.
+_WEIGHTS = "kernel", "w", "weight", "weights"
 _SHIFTS = "bias", "offset", "beta"
 _NORMS = r"^(scale|gamma)$|(?<![a-z])norm|norm(?![a-z])"
 
@@ -45,9 +45,8 @@ def _equinox_layers(tree: Any, under: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield under, tree
     for keys, node in jax.tree.leaves_with_path(tree, lambda x: x is not tree and isinstance(x, module)):
         if isinstance(node, module):
-            yield from _equinox_layers(
-                node, (*under, *(jax.tree_util.keystr((k,), simple=True) for k in keys))
-            )
+            path = (jax.tree_util.keystr((key,), simple=True) for key in keys)
+            yield from _equinox_layers(node, (*under, *path))
 
 
 def _of_equinox(layer: Any, field: str, rank: int) -> list[Reading]:
@@ -63,9 +62,8 @@ def _of_equinox(layer: Any, field: str, rank: int) -> list[Reading]:
 
 def _is_gain(keys: Path) -> bool:
     """Whether a leaf is a norm's. Stacked, and with no layer or bias to go by, it has only its name to say so."""
-    return keys[-1] not in ("kernel", "embedding", *_SHIFTS) and any(
-        re.search(_NORMS, key) for key in keys[-2:]
-    )
+    named = any(re.search(_NORMS, key) for key in keys[-2:])
+    return named and keys[-1] not in ("kernel", "embedding", *_SHIFTS)
 
 
 def _fitting(shape: Shape, bias: Shape, outputs_first: bool) -> list[Reading]:
@@ -102,9 +100,8 @@ class Kernels:
 
     def is_embedding(self, path: Path) -> bool:
         """Whether the leaf is the table of an Equinox `Embedding`. Flax's is called "embedding"."""
-        return self._layer(path) is not None and isinstance(
-            self._layer(path), sys.modules["equinox"].nn.Embedding
-        )
+        layer = self._layer(path)
+        return layer is not None and isinstance(layer, sys.modules["equinox"].nn.Embedding)
 
     def readings(self, path: Path, shape: Shape) -> list[Reading]:
         """The ways to see a leaf that the tree leaves open, the least stacked first. Vectors have none."""
@@ -122,9 +119,8 @@ class Kernels:
         fitting = _fitting(shape, bias, outputs_first) if bias else []
         if not fitting and _is_gain(keys):
             return []
-        found = fitting or [
-            (_outputs_first if outputs_first else _inputs_first)(rank, n) for n in range(rank - 1)
-        ]
+        usual = _outputs_first if outputs_first else _inputs_first
+        found = fitting or [usual(rank, stacked) for stacked in range(rank - 1)]
         if len(found) == 1:
             return found
         if field == "kernel" and (heads := self._attention(scope)) and (bias is None or heads in fitting):
@@ -138,17 +134,14 @@ class Kernels:
         return stacks if stacks and self._in_a_stack(scope, shape[0]) else found
 
     def _bias(self, scope: Path) -> Shape | None:
-        return next(
-            (self._shapes[*scope, name] for name in ("bias", "b") if (*scope, name) in self._shapes), None
-        )
+        return self._shapes.get((*scope, "bias"), self._shapes.get((*scope, "b")))
 
     def _attention(self, scope: Path) -> Reading | None:
         """The reading of a projection in Flax's attention, whose `query` and `out` share an axis of heads."""
         query, out = (self._shapes.get((*scope[:-1], part, "kernel"), ()) for part in ("query", "out"))
         rank, bias = len(out), self._bias((*scope[:-1], "out"))
-        if not (len(query) == rank > 2 and query[:-3] + query[-2:-1] == out[:-2]) or (
-            bias and len(bias) != rank - 2
-        ):
+        paired = len(query) == rank > 2 and query[:-3] + query[-2:-1] == out[:-2]
+        if not paired or (bias and len(bias) != rank - 2):
             return None
         outputs = {"query": 2, "key": 2, "value": 2, "out": 1}.get(scope[-1]) if scope else None
         return _inputs_first(rank, rank - 3, outputs) if outputs else None
