@@ -35,14 +35,21 @@ __getattr__ = explain_missing(__name__)
 
 @compiled()
 def projection_non_negative(tree: Any) -> Any:
-    """Replace negative entries with 0."""
+    """Replace negative entries with 0.
+
+    Args:
+        tree: An array or a pytree of them, such as the params after a step. The entries must be real.
+    """
     return jax.tree.map(lambda leaf: jax.nn.relu(_ordered("projection_non_negative", leaf)), tree)
 
 
 def projection_box(tree: Any, lower: Any, upper: Any) -> Any:
     """Clip each entry to `[lower, upper]`.
 
-    Each bound is a number, or a tree (or a prefix of one) of numbers or arrays. None leaves that side open.
+    Args:
+        tree: An array or a pytree of them, such as the params after a step. The entries must be real.
+        lower: A number, or a tree (or a prefix of one) of numbers or arrays. `None` leaves that side open.
+        upper: Given in the same way, and nowhere below `lower`.
     """
     projected = _box(tree, lower, upper)
     (lows, low_layout), (highs, high_layout) = jax.tree.flatten(lower), jax.tree.flatten(upper)
@@ -60,19 +67,34 @@ def projection_box(tree: Any, lower: Any, upper: Any) -> Any:
 
 
 def projection_linf_ball(tree: Any, scale: ArrayLike = 1) -> Any:
-    """Clip each entry to `[-scale, scale]`."""
+    """Clip each entry to `[-scale, scale]`.
+
+    Args:
+        tree: An array or a pytree of them, such as the params after a step. The entries must be real.
+        scale: The largest size that an entry may have: one number for the whole tree.
+    """
     check_range(scale, LIMIT, "projection_linf_ball: `scale`")
     return _linf_ball(tree, scale)
 
 
 def projection_l2_ball(tree: Any, scale: ArrayLike = 1) -> Any:
-    """Shrink the tree to a Euclidean norm of `scale`, if its norm is greater."""
+    """Shrink the tree to a Euclidean norm of `scale`, if its norm is greater.
+
+    Args:
+        tree: An array or a pytree of them, such as the params after a step. All leaves count as one vector.
+        scale: The radius. To bound each leaf apart, map this function over the tree.
+    """
     check_range(scale, LIMIT, "projection_l2_ball: `scale`")
     return _l2_ball(tree, scale)
 
 
 def projection_l1_ball(tree: Any, scale: ArrayLike = 1) -> Any:
-    """The nearest tree whose absolute values sum to `scale` or less. Small entries become exactly 0."""
+    """The nearest tree whose absolute values sum to `scale` or less. Small entries become exactly 0.
+
+    Args:
+        tree: An array or a pytree of them, such as the params after a step. All leaves count as one vector.
+        scale: The radius. The smaller it is, the more entries become 0.
+    """
     check_range(scale, LIMIT, "projection_l1_ball: `scale`")
     return _l1_ball(tree, scale)
 
@@ -81,6 +103,10 @@ def projection_simplex(tree: Any, scale: ArrayLike = 1) -> Any:
     """The nearest tree whose entries are non-negative and sum to `scale`.
 
     Entries of -inf become 0, and entries of +inf share the sum.
+
+    Args:
+        tree: An array or a pytree of them, such as the params after a step. All leaves count as one vector.
+        scale: The total. With 1, the entries are probabilities.
     """
     check_range(scale, NONNEGATIVE, "projection_simplex: `scale`")
     return _simplex(tree, scale)

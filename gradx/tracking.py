@@ -32,12 +32,21 @@ update_moment_per_elem_norm = tree.update_moment_per_elem_norm
 
 
 def init_empty_state(params: ArrayTree) -> EmptyState:
-    """The `init` of a hand-written transformation that keeps nothing."""
+    """The `init` of a hand-written transformation that keeps nothing.
+
+    Args:
+        params: Taken so that this fits as an `init`. They are not read.
+    """
     return EmptyState()
 
 
 def global_norm(updates: ArrayTree, *, axis_name: AxisName = None) -> Array:
-    """The Euclidean norm of all entries: `tree.norm(updates)`."""
+    """The Euclidean norm of all entries: `tree.norm(updates)`.
+
+    Args:
+        updates: Any pytree of arrays, such as gradients. All leaves count as one vector.
+        axis_name: Inside `shard_map` or `pmap`, the axis or axes along which the leaves are split.
+    """
     return tree.norm(updates, axis_name=axis_name)
 
 
@@ -46,6 +55,12 @@ def incremental_update(new_tensors: ArrayTree, old_tensors: ArrayTree, step_size
 
     The result has the old leaves' types. Keep those in float32: in 16 bits, a small share rounds to nothing.
     Leaves that are not floats, and a model's settings, take their new value.
+
+    Args:
+        new_tensors: The latest values, such as the params being trained.
+        old_tensors: The copy that follows them, in the same structure.
+        step_size: From 0 to 1. The copy lags by about 1 / step_size calls; 0.005 is usual for a target
+            network.
     """
     check_range(step_size, UNIT, "incremental_update: step_size")
 
@@ -66,14 +81,26 @@ def incremental_update(new_tensors: ArrayTree, old_tensors: ArrayTree, step_size
 def periodic_update(
     new_tensors: ArrayTree, old_tensors: ArrayTree, steps: Scalar, update_period: Scalar
 ) -> ArrayTree:
-    """`new_tensors` when `steps` is a multiple of `update_period`, and `old_tensors` otherwise."""
+    """`new_tensors` when `steps` is a multiple of `update_period`, and `old_tensors` otherwise.
+
+    Args:
+        new_tensors: The latest values, such as the params being trained.
+        old_tensors: The copy that follows them, with the same structure, shapes and types.
+        steps: The step count, which may be traced. Step 0 makes a copy too.
+        update_period: The number of steps between copies. Longer gives a steadier but staler copy.
+    """
     check_range(update_period, "[1, inf)", "periodic_update: update_period", whole=True)
     return jax.lax.cond(steps % update_period == 0, lambda: new_tensors, lambda: old_tensors)
 
 
 @jax.custom_jvp
 def scale_gradient(inputs: ArrayTree, scale: Scalar) -> ArrayTree:
-    """`inputs` unchanged, with derivatives through them multiplied by `scale`."""
+    """`inputs` unchanged, with derivatives through them multiplied by `scale`.
+
+    Args:
+        inputs: Any pytree of arrays, inside the function that is differentiated.
+        scale: The factor: 0 stops the gradient, and -1 reverses it, as for an adversarial head.
+    """
     return inputs
 
 

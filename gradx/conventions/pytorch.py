@@ -44,9 +44,23 @@ def sgd(
     *,
     maximize: bool = False,
 ) -> Stage:
-    """`torch.optim.SGD`: b ← momentum b + (1 − dampening) g, with the first step undamped; θ ← θ − lr b.
+    """`torch.optim.SGD`: gradient descent with momentum (Polyak, 1964; Sutskever et al., 2013).
 
-    With `nesterov`, θ ← θ − lr (g + momentum b).
+        b ← momentum · b + (1 − dampening) · g, with the first step undamped
+        θ ← θ − lr · b
+
+    Start from a rate of 0.01 with a momentum of 0.9. It keeps 4 bytes a parameter, even with no momentum.
+
+    Args:
+        lr: The step for a gradient of 1. Too high a rate diverges, so search by factors of 3.
+        momentum: How much of the velocity survives a step. At the usual 0.9, steady gradients go 10 times as
+            far.
+        dampening: The share of each gradient left out of `b`, if there is momentum. Set it to `momentum` to
+            make `b` an average and not a sum.
+        weight_decay: The strength of an L2 penalty: this times the param joins the gradient. Try 1e-4.
+        nesterov: Whether to step by g + momentum · b, which damps overshoot. It needs momentum and no
+            dampening.
+        maximize: Whether to climb the objective, as for a reward. Weight decay still pulls toward zero.
     """
     buffer = damped_trace(named("momentum", momentum), nesterov, dampening=dampening)
     return _optimizer([buffer], lr, weight_decay, maximize)
@@ -61,7 +75,21 @@ def adagrad(
     *,
     maximize: bool = False,
 ) -> Stage:
-    """`torch.optim.Adagrad`: `eps` is outside the root, and step k's rate is lr / (1 + (k − 1) lr_decay)."""
+    """`torch.optim.Adagrad` (Duchi et al., 2011), with `eps` outside the root.
+
+        s ← s + g²
+        θ ← θ − lr / (1 + (k − 1) · lr_decay) · g / (√s + eps), at step k
+
+    Start from a rate of 1e-2. It keeps 4 bytes a parameter.
+
+    Args:
+        lr: The farthest that an entry can move in a step. Steady steps fall as 1 / √k from there.
+        lr_decay: Lowers the rate further: it has halved after 1 / lr_decay steps.
+        weight_decay: The strength of an L2 penalty: this times the param joins the gradient. Try 1e-4.
+        initial_accumulator_value: Where the sum of squares starts. A larger value softens the first steps.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        maximize: Whether to climb the objective, as for a reward. Weight decay still pulls toward zero.
+    """
     direction = pytorch_adagrad(initial_accumulator_value, eps, lr_decay=lr_decay)
     return _optimizer([direction], lr, weight_decay, maximize)
 
@@ -76,7 +104,24 @@ def rmsprop(
     *,
     maximize: bool = False,
 ) -> Stage:
-    """`torch.optim.RMSprop`: `eps` is outside the root, and the rate comes after the momentum."""
+    """`torch.optim.RMSprop` (Tieleman and Hinton, 2012): `eps` is outside the root, and the rate comes last.
+
+        v ← alpha · v + (1 − alpha) · g²
+        b ← momentum · b + g / (√v + eps)
+        θ ← θ − lr · b
+
+    Start from a rate of 1e-3, below the default. It keeps 8 bytes a parameter, or 12 if centred.
+
+    Args:
+        lr: About how far each entry moves in a step while its gradient is steady.
+        alpha: How much of `v` survives a step. The first step is 1 / √(1 − alpha) times the rate.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        weight_decay: The strength of an L2 penalty: this times the param joins the gradient. Try 1e-4.
+        momentum: How much of the velocity survives a step. At the usual 0.9, steady gradients go 10 times as
+            far.
+        centered: Whether to use the gradient's variance for `v`, which lengthens steps where it is steady.
+        maximize: Whether to climb the objective, as for a reward. Weight decay still pulls toward zero.
+    """
     rule = _centered_rmsprop if centered else _rmsprop
     stages = [rule(named("alpha", alpha), eps, eps_in_sqrt=False), rules.trace(named("momentum", momentum))]
     return _optimizer(stages, lr, weight_decay, maximize)
@@ -90,7 +135,22 @@ def adadelta(
     *,
     maximize: bool = False,
 ) -> Stage:
-    """`torch.optim.Adadelta`."""
+    """`torch.optim.Adadelta`, which sizes each step from the steps before it (Zeiler, 2012).
+
+        s ← rho · s + (1 − rho) · g²
+        d = g · √(r + eps) / √(s + eps)
+        r ← rho · r + (1 − rho) · d²
+        θ ← θ − lr · d
+
+    Start from a rate of 1. It keeps 8 bytes a parameter.
+
+    Args:
+        lr: A multiplier on the method's own step. 1 gives the method as published.
+        rho: How much of both averages survives a step. They remember about 1 / (1 − rho) steps.
+        eps: Sets the first steps, which are a few times √eps long. Raise it if the start is slow.
+        weight_decay: The strength of an L2 penalty: this times the param joins the gradient. Try 1e-4.
+        maximize: Whether to climb the objective, as for a reward. Weight decay still pulls toward zero.
+    """
     return _optimizer([_adadelta(rho, eps)], lr, weight_decay, maximize)
 
 
@@ -104,7 +164,28 @@ def adam(
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
 ) -> Stage:
-    """`torch.optim.Adam`. With `amsgrad`, the maximum is taken before the bias correction."""
+    """`torch.optim.Adam` (Kingma and Ba, 2015).
+
+        m ← β₁ · m + (1 − β₁) · g
+        v ← β₂ · v + (1 − β₂) · g²
+        θ ← θ − lr · m̂ / (√v̂ + eps)
+
+    At step k, m̂ = m / (1 − β₁ᵏ) and v̂ = v / (1 − β₂ᵏ).
+
+    Start from a rate of 1e-3. It keeps 8 bytes a parameter, or 12 with `amsgrad`.
+
+    Args:
+        lr: About how far each entry moves in a step while its gradient is steady.
+        betas: The decays (β₁, β₂) of `m` and `v`. A higher β₁ is smoother; lower β₂, say to 0.95, if the loss
+            spikes.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        weight_decay: The strength of an L2 penalty: this times the param joins the gradient. Try 1e-4.
+        amsgrad: Whether to use the largest `v` so far, taken before its correction, so that spikes are not
+            forgotten.
+        maximize: Whether to climb the objective, as for a reward. Weight decay still pulls toward zero.
+        decoupled_weight_decay: Whether each step takes `lr * weight_decay` of a param away, in place of the
+            penalty.
+    """
     direction = pytorch_adam(*_split(betas), eps, amsgrad)
     return _optimizer([direction], lr, weight_decay, maximize, decoupled_weight_decay)
 
@@ -118,7 +199,26 @@ def adamw(
     *,
     maximize: bool = False,
 ) -> Stage:
-    """`torch.optim.AdamW`: `adam` with decoupled weight decay."""
+    """`torch.optim.AdamW`: `adam` with weight decay that bypasses the averages (Loshchilov and Hutter, 2019).
+
+        m ← β₁ · m + (1 − β₁) · g
+        v ← β₂ · v + (1 − β₂) · g²
+        θ ← θ − lr · (m̂ / (√v̂ + eps) + weight_decay · θ)
+
+    At step k, m̂ = m / (1 − β₁ᵏ) and v̂ = v / (1 − β₂ᵏ).
+
+    Start from a rate of 1e-3. It keeps 8 bytes a parameter, or 12 with `amsgrad`.
+
+    Args:
+        lr: About how far each entry moves in a step while its gradient is steady.
+        betas: The decays (β₁, β₂) of `m` and `v`. A higher β₁ is smoother; lower β₂, say to 0.95, if the loss
+            spikes.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        weight_decay: Each step takes `lr * weight_decay` of every param away. Try 0.01 to 0.1.
+        amsgrad: Whether to use the largest `v` so far, taken before its correction, so that spikes are not
+            forgotten.
+        maximize: Whether to climb the objective, as for a reward. Weight decay still pulls toward zero.
+    """
     return adam(lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
 
 
@@ -132,7 +232,28 @@ def nadam(
     *,
     maximize: bool = False,
 ) -> Stage:
-    """`torch.optim.NAdam`, whose momentum rises from `betas[0] / 2` at a pace set by `momentum_decay`."""
+    """`torch.optim.NAdam`: Adam with a Nesterov momentum μ that rises from about β₁ / 2 to β₁ (Dozat, 2016).
+
+        m ← β₁ · m + (1 − β₁) · g
+        v ← β₂ · v + (1 − β₂) · g²
+        m̂ = μ(k + 1) · m / (1 − μ(1) ⋯ μ(k + 1)) + (1 − μ(k)) · g / (1 − μ(1) ⋯ μ(k))
+        θ ← θ − lr · m̂ / (√v̂ + eps)
+
+    At step k, μ(k) = β₁ · (1 − 0.5 · 0.96^(k · momentum_decay)) and v̂ = v / (1 − β₂ᵏ).
+
+    Start from a rate of 2e-3. It keeps 8 bytes a parameter.
+
+    Args:
+        lr: About how far each entry moves in a step while its gradient is steady.
+        betas: The decays (β₁, β₂) of `m` and `v`. A higher β₁ is smoother; lower β₂, say to 0.95, if the loss
+            spikes.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        weight_decay: The strength of an L2 penalty: this times the param joins the gradient. Try 1e-4.
+        momentum_decay: How fast μ rises. Its gap to β₁ halves every 17 / momentum_decay steps.
+        decoupled_weight_decay: Whether each step takes `lr * weight_decay` of a param away, in place of the
+            penalty.
+        maximize: Whether to climb the objective, as for a reward. Weight decay still pulls toward zero.
+    """
     direction = pytorch_nadam(*_split(betas), eps, momentum_decay)
     return _optimizer([direction], lr, weight_decay, maximize, decoupled_weight_decay)
 

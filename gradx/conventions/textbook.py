@@ -1,6 +1,6 @@
 """The classic methods as course notes write them.
 
-Below, g is the gradient, t the step size and k = 1, 2, ... the step. All state starts at zero, and every
+Below, θ is a param, g its gradient and k = 1, 2, ... the step. All state starts at zero, and every
 argument may be a schedule, whose step 0 is k = 1.
 """
 
@@ -22,37 +22,100 @@ __all__ = ["adadelta", "adagrad", "adam", "gradient_descent", "momentum", "nadam
 
 
 def gradient_descent(learning_rate: ScalarOrSchedule) -> Stage:
-    """θ ← θ − t g."""
+    """Step straight downhill (Cauchy, 1847).
+
+        θ ← θ − learning_rate · g
+
+    Start from a rate of 0.1. It keeps 0 bytes a parameter.
+
+    Args:
+        learning_rate: On a quadratic, it converges if this is below 2 over the largest curvature.
+    """
     return chain(rate(learning_rate))
 
 
 def momentum(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9) -> Stage:
-    """v ← γ v + t g; θ ← θ − v. The rate is inside the velocity, so a new rate acts gradually."""
+    """The heavy ball, which gathers speed along a valley (Polyak, 1964).
+
+        v ← momentum · v + learning_rate · g
+        θ ← θ − v
+
+    Start from a rate of 0.01. It keeps 4 bytes a parameter.
+
+    Args:
+        learning_rate: The push from a gradient of 1. It is inside the velocity, so a new rate acts gradually.
+        momentum: How much of the velocity survives a step. At the usual 0.9, steady gradients go 10 times as
+            far.
+    """
     return chain(rate(learning_rate), rules.trace(named("momentum", momentum)))
 
 
 def nesterov(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9) -> Stage:
-    """v ← γ v + t ∇f(θ − γ v); θ ← θ − v, exactly, even as t and γ change.
+    """Momentum with the gradient taken where the velocity is about to lead (Nesterov, 1983).
 
-    Your `params` are the look-ahead point θ − γ v, where the gradient is taken. `gradx.eval_params` gives θ.
+        v ← momentum · v + learning_rate · ∇f(θ − momentum · v)
+        θ ← θ − v
+
+    This holds exactly, even as the arguments change. Your `params` are the look-ahead point θ − momentum · v,
+    where the gradient is taken. `gradx.eval_params` gives θ.
+
+    Start from a rate of 0.01. It keeps 4 bytes a parameter.
+
+    Args:
+        learning_rate: The push from a gradient of 1. It is inside the velocity, so a new rate acts gradually.
+        momentum: How much of the velocity survives a step. At the usual 0.9, steady gradients go 10 times as
+            far.
     """
     return chain(rate(learning_rate), look_ahead(momentum))
 
 
 def adagrad(learning_rate: ScalarOrSchedule, eps: ScalarOrSchedule = 1e-6) -> Stage:
-    """s ← s + g²; θ ← θ − t g / √(s + ε)."""
+    """Adagrad: each entry's steps shrink as its gradients add up (Duchi et al., 2011).
+
+        s ← s + g²
+        θ ← θ − learning_rate · g / √(s + eps)
+
+    Start from a rate of 0.1. It keeps 4 bytes a parameter.
+
+    Args:
+        learning_rate: About the length of each entry's first step. Steady steps fall as 1 / √k from there.
+        eps: It is inside the root, so gradients well below √eps get shorter steps.
+    """
     return chain(rss_from_zero(eps), rate(learning_rate))
 
 
 def rmsprop(
     learning_rate: ScalarOrSchedule, decay: ScalarOrSchedule = 0.999, eps: ScalarOrSchedule = 1e-6
 ) -> Stage:
-    """s ← ρ s + (1 − ρ) g²; θ ← θ − t g / √(s + ε)."""
+    """RMSProp, which is Adagrad that forgets (Tieleman and Hinton, 2012).
+
+        s ← decay · s + (1 − decay) · g²
+        θ ← θ − learning_rate · g / √(s + eps)
+
+    Start from a rate of 1e-3. It keeps 4 bytes a parameter.
+
+    Args:
+        learning_rate: About how far each entry moves in a step while its gradient is steady.
+        decay: How much of `s` survives a step. The first step is 1 / √(1 − decay) times the rate.
+        eps: It is inside the root, so gradients well below √eps get shorter steps.
+    """
     return chain(rms_from_zero(decay, eps), rate(learning_rate))
 
 
 def adadelta(decay: ScalarOrSchedule = 0.95, eps: ScalarOrSchedule = 1e-6) -> Stage:
-    """s as in `rmsprop`; d = g √(r + ε) / √(s + ε); r ← ρ r + (1 − ρ) d²; θ ← θ − d (Zeiler, 2012)."""
+    """Adadelta, which sizes each step from the steps before it (Zeiler, 2012).
+
+        s ← decay · s + (1 − decay) · g²
+        d = g · √(r + eps) / √(s + eps)
+        r ← decay · r + (1 − decay) · d²
+        θ ← θ − d
+
+    It has no rate to choose. It keeps 8 bytes a parameter.
+
+    Args:
+        decay: How much of both averages survives a step. They remember about 1 / (1 − decay) steps.
+        eps: Sets the first steps, which are a few times √eps long. Raise it if the start is slow.
+    """
     return chain(rules.scale_by_adadelta(named("decay", decay), eps), negate())
 
 
@@ -62,7 +125,22 @@ def adam(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-6,
 ) -> Stage:
-    """θ ← θ − t v̂ / √(ŝ + ε), where v and s average g and g², v̂ = v / (1 − b1ᵏ) and ŝ = s / (1 − b2ᵏ)."""
+    """Adam (Kingma and Ba, 2015), with `eps` inside the root.
+
+        v ← b1 · v + (1 − b1) · g
+        s ← b2 · s + (1 − b2) · g²
+        θ ← θ − learning_rate · v̂ / √(ŝ + eps)
+
+    At step k, v̂ = v / (1 − b1ᵏ) and ŝ = s / (1 − b2ᵏ).
+
+    Start from a rate of 1e-3. It keeps 8 bytes a parameter.
+
+    Args:
+        learning_rate: About how far each entry moves in a step while its gradient is steady.
+        b1: How much of `v` survives a step. Higher is smoother but slower to turn; 0 means no momentum.
+        b2: How much of `s` survives a step. It remembers about 1 / (1 − b2) steps.
+        eps: It is inside the root, so gradients well below √eps get shorter steps.
+    """
     return chain(textbook_adam(b1, b2, named("eps", eps), nesterov=False), rate(learning_rate))
 
 
@@ -72,7 +150,22 @@ def nadam(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-6,
 ) -> Stage:
-    """`adam` with v̂ = b1 v / (1 − b1ᵏ⁺¹) + (1 − b1) g / (1 − b1ᵏ) (Dozat, 2016)."""
+    """Adam with Nesterov momentum (Dozat, 2016), and with `eps` inside the root.
+
+        v ← b1 · v + (1 − b1) · g
+        s ← b2 · s + (1 − b2) · g²
+        θ ← θ − learning_rate · v̂ / √(ŝ + eps)
+
+    At step k, v̂ = b1 · v / (1 − b1ᵏ⁺¹) + (1 − b1) · g / (1 − b1ᵏ) and ŝ = s / (1 − b2ᵏ).
+
+    Start from a rate of 1e-3. It keeps 8 bytes a parameter.
+
+    Args:
+        learning_rate: About how far each entry moves in a step while its gradient is steady.
+        b1: How much of `v` survives a step. Higher is smoother but slower to turn; 0 means no momentum.
+        b2: How much of `s` survives a step. It remembers about 1 / (1 − b2) steps.
+        eps: It is inside the root, so gradients well below √eps get shorter steps.
+    """
     return chain(textbook_adam(b1, b2, named("eps", eps), nesterov=True), rate(learning_rate))
 
 

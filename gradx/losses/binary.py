@@ -12,16 +12,26 @@ from gradx.losses.logspace import weighted
 
 @compiled()
 def hinge_loss(predictor_outputs: ArrayLike, targets: ArrayLike) -> Array:
-    """`max(0, 1 - predictor_outputs * targets)`, for targets of -1 and 1."""
+    """`max(0, 1 - predictor_outputs * targets)`, for targets of -1 and 1.
+
+    Args:
+        predictor_outputs: Raw scores, whose sign is the predicted class. Beyond a margin of 1 they cost
+            nothing.
+        targets: -1 or 1 for each score. Convert labels of 0 and 1 with `2 * labels - 1`.
+    """
     outputs, signs = paired("hinge_loss", predictor_outputs=predictor_outputs, targets=targets)
     return jnp.maximum(0, 1 - outputs * signs)
 
 
 @compiled()
 def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
-    """The cross-entropy of `sigmoid(logits)` against `labels`, which are probabilities or booleans.
+    """The cross-entropy of `sigmoid(logits)` against `labels`, entry by entry.
 
     An infinite logit costs 0 if its label agrees with it, and infinity otherwise.
+
+    Args:
+        logits: Log-odds of the positive class: the model's output before any sigmoid.
+        labels: Probabilities of the positive class, or booleans. A row may have several positives.
     """
     require_floats("sigmoid_binary_cross_entropy", logits=logits)
     return _cross_entropy(*paired("sigmoid_binary_cross_entropy", logits=logits, labels=labels))[0]

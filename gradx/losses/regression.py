@@ -11,13 +11,23 @@ from gradx.losses.inputs import compiled, paired, require_floats, spread, widene
 
 @compiled()
 def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
-    """`(predictions - targets)²`. The shapes must be equal; without `targets`, they are zero."""
+    """`(predictions - targets)²`, whose mean is the mean squared error.
+
+    Args:
+        predictions: The model's outputs, as floats. The result has a loss for each entry.
+        targets: The right values, in exactly the same shape. Without them, `predictions` are the errors.
+    """
     return jnp.square(_errors("squared_error", predictions, targets, same_shape=True))
 
 
 @compiled()
 def l2_loss(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
-    """Half of `squared_error`, so that its gradient is the error itself."""
+    """Half of `squared_error`, so that its gradient is the error itself.
+
+    Args:
+        predictions: The model's outputs, as floats. The result has a loss for each entry.
+        targets: The right values, in exactly the same shape. Without them, `predictions` are the errors.
+    """
     return 0.5 * jnp.square(_errors("l2_loss", predictions, targets, same_shape=True))
 
 
@@ -25,6 +35,11 @@ def huber_loss(predictions: ArrayLike, targets: ArrayLike | None = None, *, delt
     """`l2_loss` for errors up to `delta`, and a straight line beyond (Huber, 1964).
 
     Its gradient is the error clipped to `[-delta, delta]`, which limits the pull of outliers.
+
+    Args:
+        predictions: The model's outputs, as floats. The result has a loss for each entry.
+        targets: The right values, which may broadcast. Without them, `predictions` are the errors.
+        delta: The size of error beyond which an example counts as an outlier, in the targets' units.
     """
     check_range(delta, LIMIT, "huber_loss: `delta`")
     return _huber_loss(predictions, targets, delta)
@@ -40,7 +55,12 @@ def _huber_loss(predictions: ArrayLike, targets: ArrayLike | None, delta: ArrayL
 
 @compiled()
 def log_cosh(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
-    """`log(cosh(predictions - targets))`: a smooth `huber_loss`, accurate for errors of any size."""
+    """`log(cosh(predictions - targets))`: a smooth `huber_loss`, accurate for errors of any size.
+
+    Args:
+        predictions: The model's outputs, as floats. The result has a loss for each entry.
+        targets: The right values, which may broadcast. Without them, `predictions` are the errors.
+    """
     return _log_cosh(_errors("log_cosh", predictions, targets))
 
 

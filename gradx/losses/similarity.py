@@ -42,7 +42,15 @@ def cosine_distance(
     axis: Axis = -1,
     where: ArrayLike | None = None,
 ) -> Array:
-    """One minus `cosine_similarity`, with the same arguments."""
+    """One minus `cosine_similarity`: 0 for vectors that point the same way, and 2 for opposite ones.
+
+    Args:
+        predictions: Vectors along `axis`. Their lengths do not matter.
+        targets: The vectors to compare them with.
+        epsilon: A floor on each squared norm, which bounds the gradient for short vectors.
+        axis: The axis or axes of the features.
+        where: Which features count; it broadcasts against the inputs.
+    """
     check_range(epsilon, NONNEGATIVE, "cosine_distance: `epsilon`")
     return 1 - _cosine("cosine_distance", predictions, targets, epsilon, axis, where)
 

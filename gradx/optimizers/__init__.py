@@ -1,4 +1,8 @@
-"""Named optimizers, each a short chain of rules."""
+"""Named optimizers, each a short chain of rules.
+
+In their equations θ is a param, g its gradient and k = 1, 2, ... the step, and state starts at zero unless they
+say otherwise. Sizes of state are for float32 params. A rate to start from is a first guess: tune it with `sweep`.
+"""
 
 from gradx.optimizers.adam_family import (
     adabelief,

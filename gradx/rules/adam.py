@@ -59,7 +59,16 @@ class Moments(Elementwise):
 
 
 class scale_by_adam(Moments):
-    """Adam's direction, `mu / (√(nu + eps_root) + eps)` with both moments corrected (Kingma and Ba, 2015)."""
+    """Adam's direction, `mu / (√(nu + eps_root) + eps)` with both moments corrected (Kingma and Ba, 2015).
+
+    Args:
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn; 0 means no momentum.
+        b2: How much of `nu` survives a step. Lower it, say to 0.95, if the loss spikes.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        eps_root: Like `eps`, but inside the root, so it is compared with squared gradients.
+        mu_dtype: The type that stores `mu`. `jnp.bfloat16` saves 2 bytes a parameter, but rounds each step.
+        nesterov: Whether to step by a forecast of the next `mu`, as `nadam` does, which reacts sooner.
+    """
 
     b1: Hyper = decay(0.9)
     b2: Hyper = decay(0.999)
@@ -77,7 +86,17 @@ class ScaleByAmsgradState(NamedTuple):
 
 
 class scale_by_amsgrad(Moments):
-    """Adam, dividing by the largest second moment seen so far (Reddi et al., 2018)."""
+    """Adam, dividing by the largest second moment seen so far (Reddi et al., 2018).
+
+    Args:
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn; 0 means no momentum.
+        b2: How much of `nu` survives a step. The lower it is, the more one spike raises the maximum for good.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        eps_root: Like `eps`, but inside the root, so it is compared with squared gradients.
+        mu_dtype: The type that stores `mu`. `jnp.bfloat16` saves 2 bytes a parameter, but rounds each step.
+        bias_correction_mu: Whether to correct `mu` for its start at 0. Without that, early steps are shorter.
+        bias_correction_nu: Whether to correct `nu` before the maximum. Without that, early steps are longer.
+    """
 
     b1: Hyper = decay(0.9)
     b2: Hyper = decay(0.999)
@@ -103,7 +122,13 @@ class scale_by_amsgrad(Moments):
 
 
 class scale_by_adamax(Moments):
-    """Adam, dividing by a decaying maximum of |grad| (Kingma and Ba, 2015)."""
+    """Adam, dividing by a decaying maximum of |grad| (Kingma and Ba, 2015).
+
+    Args:
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn; 0 means no momentum.
+        b2: How much of the maximum survives a step. Lower it to recover sooner from one huge gradient.
+        eps: The floor on `nu`. Gradients well below this size get shorter steps.
+    """
 
     b1: Hyper = decay(0.9)
     b2: Hyper = decay(0.999)
@@ -117,7 +142,15 @@ class scale_by_adamax(Moments):
 
 
 class scale_by_belief(Moments):
-    """AdaBelief: Adam, dividing by how far gradients stray from their average (Zhuang et al., 2020)."""
+    """AdaBelief: Adam, dividing by how far gradients stray from their average (Zhuang et al., 2020).
+
+    Args:
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn; 0 means no momentum.
+        b2: How much of `nu` survives a step. Lower it, say to 0.95, if the loss spikes.
+        eps: Added to the root. Raise it to shorten the steps where gradients hardly vary.
+        eps_root: Added to `nu` at each step, so it builds up to a floor of eps_root / (1 − b2).
+        nesterov: Whether to step by a forecast of the next `mu`, as `nadam` does, which reacts sooner.
+    """
 
     b1: Hyper = decay(0.9)
     b2: Hyper = decay(0.999)
@@ -134,7 +167,15 @@ class scale_by_belief(Moments):
 
 
 class scale_by_yogi(Moments):
-    """Adam, with a second moment that changes by a fixed share of grad² at each step (Zaheer et al., 2018)."""
+    """Adam, with a second moment that changes by a fixed share of grad² at each step (Zaheer et al., 2018).
+
+    Args:
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn; 0 means no momentum.
+        b2: `nu` moves by 1 − b2 of g² in a step. Lower it to adapt faster.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        eps_root: Like `eps`, but inside the root, so it is compared with squared gradients.
+        initial_accumulator_value: Where `nu` starts. A larger value softens the first steps.
+    """
 
     b1: Hyper = decay(0.9)
     b2: Hyper = decay(0.999)
@@ -170,7 +211,17 @@ def _effective_length(b2: Decay, step: Array) -> Array:
 
 
 class scale_by_radam(Moments):
-    """Rectified Adam: momentum until the second moment has `threshold` samples' worth (Liu et al., 2020)."""
+    """Rectified Adam: momentum until the second moment has `threshold` samples' worth (Liu et al., 2020).
+
+    Args:
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn; 0 means no momentum.
+        b2: How much of `nu` survives a step. The warm-up lasts a few times 1 / (1 − b2) steps.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        eps_root: Like `eps`, but inside the root, so it is compared with squared gradients.
+        threshold: How many samples' worth `nu` needs before it is used; at least 4. Until then, for about
+            this many steps, the update is plain momentum and grows with the gradient.
+        nesterov: Whether to step by a forecast of the next `mu`, as `nadam` does, which reacts sooner.
+    """
 
     b1: Hyper = decay(0.9)
     b2: Hyper = decay(0.999)
@@ -199,7 +250,17 @@ class ScaleByAdanState(NamedTuple):
 
 
 class scale_by_adan(Elementwise):
-    """Adan: Adam with a third average, of the change in the gradient (Xie et al., 2022)."""
+    """Adan: Adam with a third average, of the change in the gradient (Xie et al., 2022).
+
+    `adan` gives the equations.
+
+    Args:
+        b1: How much of `m`, the average gradient, survives a step. Higher is smoother but slower to turn.
+        b2: The decay of `v`, the average change in the gradient, and also the weight given to that change.
+        b3: How much of `n` survives a step. It remembers about 1 / (1 − b3) steps.
+        eps: Gradients well below this size get shorter steps. Raise it if tiny gradients cause jumps.
+        eps_root: Like `eps`, but inside the root, so it is compared with squared gradients.
+    """
 
     b1: Hyper = decay(0.98)
     b2: Hyper = decay(0.92)

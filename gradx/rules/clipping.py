@@ -24,7 +24,11 @@ def shrinkage(size: Array, limit: Any) -> Array:
 
 
 class clip(Elementwise):
-    """Limit each entry to [-max_delta, max_delta]."""
+    """Limit each entry to [-max_delta, max_delta].
+
+    Args:
+        max_delta: The largest size of an entry. Unlike a limit on the norm, this changes the direction.
+    """
 
     max_delta: Hyper = hyper(within=LIMIT)
 
@@ -37,7 +41,9 @@ class clip(Elementwise):
 class clip_by_global_norm(TreeScale):
     """Scale all updates together so that their norm is at most `max_norm` (Pascanu et al., 2013).
 
-    Inside `shard_map` or `pmap`, give the `axis_name` along which the gradients are split.
+    Args:
+        max_norm: Ahead of the optimizer, 1 is usual. `with_norms` shows the norms that your run has.
+        axis_name: Inside `shard_map` or `pmap`, the axis or axes along which the gradients are split.
     """
 
     max_norm: Hyper = hyper(within=LIMIT)
@@ -55,7 +61,11 @@ class clip_by_global_norm(TreeScale):
 
 
 class clip_by_block_rms(LeafScale):
-    """Scale each leaf so that its root mean square is at most `threshold`."""
+    """Scale each leaf so that its root mean square is at most `threshold`.
+
+    Args:
+        threshold: The limit, which suits leaves of any size. After an adaptive rule, 1 is usual.
+    """
 
     threshold: Hyper = hyper(within=LIMIT)
 
@@ -64,10 +74,13 @@ class clip_by_block_rms(LeafScale):
 
 
 class adaptive_grad_clip(PerLeaf):
-    """Limit each unit's gradient norm to `clipping` times its weights' norm, or `eps` (Brock et al., 2021).
+    """Limit each unit's gradient norm to `clipping` times its weights' norm (Brock et al., 2021).
 
-    A unit's norm runs over `axis`. By default that is all of a vector, the first of two or three axes, and
-    all but the last of more.
+    Args:
+        clipping: The largest ratio of the two norms. Try 0.01 for large batches, and more for small ones.
+        eps: A floor on the weights' norm, so that units which start at zero can move.
+        axis: The axes that a unit's norm runs over. By default that is all of a vector, the first of two or
+            three axes, and all but the last of more.
     """
 
     clipping: Hyper = hyper(within=LIMIT)

@@ -42,8 +42,15 @@ def _mean_square(grad: Array, axis: int, negated: bool) -> Array:
 class scale_by_factored_rms(PerLeaf):
     """Adafactor's RMSProp, with a row and a column of averages for each matrix (Shazeer and Stern, 2018).
 
-    A leaf is factored over its two longest axes if both reach `min_dim_size_to_factor`. At step k, counted
-    from `step_offset`, the averages decay by `1 - k**-decay_rate`, or by `decay_rate_fn(k - 1, decay_rate)`.
+    Args:
+        factored: Whether to factor at all. If false, every entry keeps its own average, in 4 bytes.
+        decay_rate: The averages decay by 1 − k^−decay_rate at step k. Lower forgets sooner; 1 gives a plain
+            mean.
+        step_offset: The step from which k is counted. Until then, the averages hold only the latest square.
+        min_dim_size_to_factor: A leaf is factored if its two longest axes both reach this length. Lower it to
+            save memory on small matrices too.
+        epsilon: A floor on squared gradients, which keeps rows of zeros from dividing by zero.
+        decay_rate_fn: Your own decay for step k, called as `decay_rate_fn(k - 1, decay_rate)`.
     """
 
     factored: bool = True
@@ -116,9 +123,12 @@ class ScaleBySM3State(NamedTuple):
 
 
 class scale_by_sm3(PerLeaf):
-    """SM3: Adagrad with one vector of bounds for each axis, then momentum `b1` (Anil et al., 2019).
+    """SM3: Adagrad with one vector of bounds for each axis, then momentum (Anil et al., 2019).
 
-    With `b2` below 1, the bounds are of a moving average and not of a sum.
+    Args:
+        b1: The decay of the moving average of the results. Higher is smoother; 0 means no momentum.
+        b2: At 1 the bounds are of a sum, so steps shrink for good. Below 1 they are of a moving average.
+        eps: Keeps the step short where gradients have been near zero.
     """
 
     b1: Hyper = decay(0.9, UNIT)

@@ -13,7 +13,11 @@ from gradx.core.types import Array, Leaves, Params, Updates
 
 
 class stateless(Stage):
-    """A transformation that returns `f(updates, params)` and keeps no state."""
+    """A transformation that returns `f(updates, params)` and keeps no state.
+
+    Args:
+        f: From the whole tree of updates, and the params or `None`, to a tree of the same structure.
+    """
 
     f: Callable[[Updates, Params | None], Updates]
 
@@ -30,7 +34,11 @@ class stateless(Stage):
 
 
 class stateless_with_tree_map(stateless):
-    """A transformation that applies `f(update, param)` to each leaf. Without params, `param` is `None`."""
+    """A transformation that applies `f(update, param)` to each leaf. Without params, `param` is `None`.
+
+    Args:
+        f: From one leaf's update and its param to the new update, of the same shape.
+    """
 
     f: Callable[[Array, Array | None], Array]
 
@@ -45,7 +53,13 @@ class SnapshotState(NamedTuple):
 
 
 class snapshot(Stage):
-    """Keep `measure(updates)` in the state, where `gradx.tree.get(state, measure_name)` finds it."""
+    """Keep `measure(updates)` in the state, where `gradx.tree.get(state, measure_name)` finds it.
+
+    Args:
+        measure_name: The name to look it up by. Pick one that no slot has.
+        measure: From the updates at this point of the chain to arrays of fixed shape, such as
+            `gradx.tree.norm`. `init` calls it too, on a tree like the params.
+    """
 
     measure_name: str
     measure: Callable[[Updates], Any]

@@ -20,7 +20,12 @@ from gradx.core.types import Array, Hyper
 class scale_by_trust_ratio(LeafScale):
     """Give each leaf's update the norm of its param, times `trust_coefficient` (You et al., 2017).
 
-    Both norms are raised to `min_norm`. If either is zero, the update passes unchanged.
+    If either norm is zero, the update passes unchanged.
+
+    Args:
+        min_norm: A floor on both norms, which keeps a leaf near zero from stalling.
+        trust_coefficient: The update's norm as a share of the param's: 1 in `lamb`, and 0.001 in `lars`.
+        eps: Added to the update's norm, so that updates much smaller than this stay small.
     """
 
     min_norm: Hyper = hyper(0.0)
@@ -36,7 +41,11 @@ class scale_by_trust_ratio(LeafScale):
 
 
 class scale_by_param_block_norm(LeafScale):
-    """Multiply each leaf's update by its param's norm, or by `min_scale` if that is larger."""
+    """Multiply each leaf's update by its param's norm, or by `min_scale` if that is larger.
+
+    Args:
+        min_scale: The least factor, which lets a leaf that starts at zero move.
+    """
 
     min_scale: Hyper = hyper(1e-3)
 
@@ -48,7 +57,11 @@ class scale_by_param_block_norm(LeafScale):
 
 
 class scale_by_param_block_rms(scale_by_param_block_norm):
-    """Multiply each leaf's update by its param's root mean square, or by `min_scale` if that is larger."""
+    """Multiply each leaf's update by its param's root mean square, or by `min_scale` if that is larger.
+
+    Args:
+        min_scale: The least factor, which lets a leaf that starts at zero move.
+    """
 
     def factor(self, grad: Array, param: Array, across: Axes) -> Array:
         return jnp.maximum(norms.rms(param, across), self.min_scale)
@@ -60,7 +73,16 @@ class ScaleByNovogradState(NamedTuple):
 
 
 class scale_by_novograd(PerLeaf):
-    """NovoGrad: momentum over gradients divided by a moving average of their leaf's norm (Ginsburg et al., 2019)."""
+    """NovoGrad: momentum over gradients divided by a moving average of their leaf's norm (Ginsburg et al., 2019).
+
+    Args:
+        b1: How much of the velocity survives a step. At the usual 0.9, steady gradients go 10 times as far.
+        b2: How much of `nu` survives a step. A leaf's norm is steady, so this can be far below Adam's.
+        eps: Leaves whose gradient's norm is well below this get shorter steps.
+        eps_root: Like `eps`, but inside the root, so it is compared with squared gradients.
+        weight_decay: This times the param joins the normalised gradient, ahead of the momentum. Try 1e-3.
+        mu_dtype: The type that stores `mu`. `jnp.bfloat16` saves 2 bytes a parameter, but rounds each step.
+    """
 
     b1: Hyper = hyper(0.9, UNIT)
     b2: Hyper = decay(0.25, UNIT)
@@ -95,7 +117,12 @@ class scale_by_novograd(PerLeaf):
 
 
 class normalize_by_update_norm(TreeScale):
-    """Scale all updates together to the global norm `scale_factor`, with `eps` added to their own."""
+    """Scale all updates together to the global norm `scale_factor`, with `eps` added to their own.
+
+    Args:
+        scale_factor: The norm of the result. A negative one turns gradients into descent steps.
+        eps: Updates whose norm is well below this stay short, and are not blown up.
+    """
 
     scale_factor: Hyper = hyper(1.0, ANY)
     eps: Hyper = hyper(1e-6)
@@ -107,7 +134,14 @@ class normalize_by_update_norm(TreeScale):
 class scale_by_polyak(TreeScale):
     """Scale by Polyak's step, `(value - f_min) / (‖grad‖² + eps)`, up to a limit (Loizou et al., 2021).
 
-    Pass the loss as `update(..., value=loss)`. With `variant="sps+"`, a loss below `f_min` gives no step.
+    Pass the loss as `update(..., value=loss)`. The sign is kept: `polyak_sgd` is the whole optimizer.
+
+    Args:
+        f_min: The lowest loss that can be reached: 0 for a model that can fit its data exactly.
+        max_learning_rate: The cap on Polyak's ratio, which matters where the gradient is small and the loss
+            is not.
+        eps: Shortens the step where the squared norm of the gradient is below it.
+        variant: With "sps", a loss below `f_min` gives a step uphill. With "sps+" it gives no step.
     """
 
     f_min: Hyper = hyper(0.0, ANY)

@@ -20,7 +20,12 @@ class TraceState(NamedTuple):
 class trace(Elementwise):
     """Heavy-ball momentum: `trace = grad + decay * trace` (Polyak, 1964).
 
-    With `nesterov`, the update is `grad + decay * trace`, using the new trace (Sutskever et al., 2013).
+    Args:
+        decay: How much of the velocity survives a step. At the usual 0.9, steady gradients go 10 times as
+            far.
+        nesterov: Whether to give `grad + decay * trace`, using the new trace, which damps overshoot
+            (Sutskever et al., 2013).
+        accumulator_dtype: The type that stores the momentum. `jnp.bfloat16` halves it, but rounds each step.
     """
 
     decay: Hyper = hyper(within=UNIT)
@@ -45,7 +50,13 @@ class EmaState(NamedTuple):
 
 
 class ema(Elementwise):
-    """Replace updates by their moving average, corrected for its start at zero if `debias`."""
+    """Replace updates by their moving average. To average the params, use `averaged`.
+
+    Args:
+        decay: How much of the average survives a step. It remembers about 1 / (1 − decay) steps.
+        debias: Whether to divide by 1 − decayᵏ at step k. Without that, the first updates are short.
+        accumulator_dtype: The type that stores the momentum. `jnp.bfloat16` halves it, but rounds each step.
+    """
 
     decay: Hyper = decay(within=UNIT)
     debias: bool = True
@@ -71,9 +82,15 @@ class ScaleByLionState(NamedTuple):
 
 
 class scale_by_lion(Elementwise):
-    """The sign of a blend, by `b1`, of the gradient and its moving average, by `b2` (Chen et al., 2023).
+    """The sign of a blend of the gradient and its moving average `mu` (Chen et al., 2023).
 
-    `mode="smooth"` takes `tanh(smooth_beta * x)` in place of the sign, and `"refined"` limits x to size 1.
+    Args:
+        b1: The share of `mu` in the blend whose sign is taken. Lower follows the latest gradient more.
+        b2: How much of `mu` survives a step. If training is unstable, try 0.98 with `b1=0.95`.
+        mu_dtype: The type that stores `mu`. `jnp.bfloat16` saves 2 bytes a parameter, but rounds each step.
+        mode: "hard" takes the sign of the blend x. "smooth" takes `tanh(smooth_beta * x)` and "refined"
+            limits x to size 1, so in both a small x gives a short step.
+        smooth_beta: In "smooth" mode, blends well above 1 / smooth_beta get a full step.
     """
 
     b1: Hyper = decay(0.9, UNIT)
@@ -113,7 +130,12 @@ class ScaleByOptimisticGradientState(NamedTuple):
 
 
 class scale_by_optimistic_gradient(Elementwise):
-    """`alpha * grad + beta * (grad - previous grad)`, which damps cycling in games (Daskalakis et al., 2018)."""
+    """`alpha * grad + beta * (grad - previous grad)`, which damps cycling in games (Daskalakis et al., 2018).
+
+    Args:
+        alpha: The weight of the present direction, which scales the ordinary step.
+        beta: The weight of the change since the last step. Raise it if the players circle; 0 removes it.
+    """
 
     alpha: Hyper = hyper(1.0, ANY)
     beta: Hyper = hyper(1.0, ANY)
@@ -138,7 +160,16 @@ class ScaleByRpropState(NamedTuple):
 class scale_by_rprop(Elementwise):
     """A step size for each entry, which grows while the gradient keeps its sign (Riedmiller and Braun, 1993).
 
-    When the sign flips, the size shrinks and that step is skipped. `learning_rate` is the first size.
+    When the sign flips, the size shrinks and that step is skipped. The result points uphill: `rprop` is the
+    whole optimizer.
+
+    Args:
+        learning_rate: Every entry's first step size. Sizes soon adapt, so it matters little. Not a schedule.
+        eta_minus: Shrinks an entry's step size when its gradient changes sign. 0.5 rarely needs tuning.
+        eta_plus: Grows the size while the sign holds. Keep `eta_plus * eta_minus` below 1, so that it
+            settles.
+        min_step_size: The floor on step sizes, and so about the finest accuracy that can be reached.
+        max_step_size: The ceiling on step sizes. Lower it if long slopes end in overshoot.
     """
 
     learning_rate: Hyper = hyper(schedule=False)

@@ -40,7 +40,11 @@ class AddNoiseState(NamedTuple):
 class add_noise(Stage):
     """Add Gaussian noise of variance `eta / k**gamma` at step k (Neelakantan et al., 2015).
 
-    `key` is a JAX key or an integer seed, by default 0. `seed` is another name for it.
+    Args:
+        eta: The variance at the first step. Ahead of the rate, try 0.01.
+        gamma: How fast the variance fades. The paper uses 0.55, and with 0 it stays at `eta`.
+        key: A JAX key or an integer seed, by default 0. Give each independent run its own.
+        seed: Another name for an integer `key`. Pass only one of the two.
     """
 
     eta: Hyper = hyper()

@@ -17,7 +17,12 @@ class ScaleByRssState(NamedTuple):
 
 
 class scale_by_rss(Elementwise):
-    """Adagrad: divide by the root of the sum of all squared gradients so far (Duchi et al., 2011)."""
+    """Adagrad: divide by the root of the sum of all squared gradients so far (Duchi et al., 2011).
+
+    Args:
+        initial_accumulator_value: Where the sum of squares starts. A larger value softens the first steps.
+        eps: Guards the root where the sum is near zero, so it matters only if the sum starts there.
+    """
 
     initial_accumulator_value: Hyper = hyper(0.1, schedule=False)
     eps: Hyper = hyper(1e-7)
@@ -39,9 +44,14 @@ class ScaleByRmsState(NamedTuple):
 
 
 class scale_by_rms(Elementwise):
-    """RMSProp: divide by the root of a moving average of squared gradients (Tieleman and Hinton, 2012).
+    """RMSProp: divide by the root of `nu`, a moving average of squared gradients (Tieleman and Hinton, 2012).
 
-    The average starts at `initial_scale`. `eps` goes inside the root unless `eps_in_sqrt` is false.
+    Args:
+        decay: How much of `nu` survives a step. It remembers about 1 / (1 − decay) steps.
+        eps: Keeps the step short where gradients have been near zero.
+        initial_scale: Where `nu` starts. From 0 the first steps are longer than later ones; 1 damps them.
+        eps_in_sqrt: Whether `eps` goes inside the root. If false it is added to the root, as in PyTorch.
+        bias_correction: Whether to divide the averages by 1 − decayᵏ at step k, to undo their start at 0.
     """
 
     decay: Hyper = decay(0.9, UNIT)
@@ -85,7 +95,15 @@ class ScaleByRStdDevState(NamedTuple):
 
 
 class scale_by_stddev(scale_by_rms):
-    """Centred RMSProp: as `scale_by_rms`, with the variance for the mean square (Graves, 2013)."""
+    """Centred RMSProp: as `scale_by_rms`, with the variance for the mean square (Graves, 2013).
+
+    Args:
+        decay: How much of both averages survives a step. They remember about 1 / (1 − decay) steps.
+        eps: Bounds the step where the gradient is steady, and so has almost no variance.
+        initial_scale: Where the mean square starts. From 0 the first steps are long; 1 damps them.
+        eps_in_sqrt: Whether `eps` goes inside the root. If false it is added to the root, as in PyTorch.
+        bias_correction: Whether to divide the averages by 1 − decayᵏ at step k, to undo their start at 0.
+    """
 
     def init_slots(self, param: Array) -> ScaleByRStdDevState:
         return ScaleByRStdDevState(jnp.zeros_like(param), real_like(param, self.initial_scale))
@@ -105,7 +123,12 @@ class ScaleByAdaDeltaState(NamedTuple):
 
 
 class scale_by_adadelta(Elementwise):
-    """Adadelta: RMSProp, multiplied by the root mean square of past updates (Zeiler, 2012)."""
+    """Adadelta: RMSProp, multiplied by the root mean square of past updates (Zeiler, 2012).
+
+    Args:
+        rho: How much of both averages survives a step. They remember about 1 / (1 − rho) steps.
+        eps: Sets the first steps, which are a few times √eps long. Raise it if the start is slow.
+    """
 
     rho: Hyper = decay(0.9, UNIT)
     eps: Hyper = hyper(1e-6)

@@ -51,7 +51,11 @@ class set_to_zero(Elementwise):
 
 
 class scale(Elementwise):
-    """Multiply updates by `step_size`. A negative one turns gradients into descent steps."""
+    """Multiply updates by `step_size`.
+
+    Args:
+        step_size: A number or a schedule. A negative one turns gradients into descent steps.
+    """
 
     step_size: Hyper = hyper(within=ANY)
 
@@ -63,7 +67,12 @@ class scale(Elementwise):
 
 
 class scale_by_schedule(Elementwise):
-    """Multiply updates by `step_size_fn(count)`, keeping its sign."""
+    """Multiply updates by `step_size_fn(count)`, keeping its sign.
+
+    Args:
+        step_size_fn: From the step count, which starts at 0, to the factor. To descend at a positive rate,
+            use `scale_by_learning_rate`.
+    """
 
     step_size_fn: Hyper = hyper(within=ANY)
 
@@ -77,7 +86,9 @@ class scale_by_schedule(Elementwise):
 class scale_by_learning_rate(Elementwise):
     """Multiply updates by minus the rate, so that adding them descends.
 
-    With `flip_sign=False` the sign is kept. With no rate, updates pass unchanged.
+    Args:
+        learning_rate: A number or a schedule. With `None`, updates pass unchanged.
+        flip_sign: Set it to false to keep the sign, as when another stage negates the updates.
     """
 
     learning_rate: Hyper = hyper(None, ANY)

@@ -18,7 +18,11 @@ class add_decayed_weights(Elementwise):
     """Add `weight_decay * param` to each update.
 
     Before an adaptive rule this is L2 regularisation; after it and before the rate, it is decoupled decay.
-    `mask` chooses the leaves to decay, by default all.
+
+    Args:
+        weight_decay: The strength. As decoupled decay, try 0.01 to 0.1; as an L2 penalty, about 1e-4.
+        mask: The leaves to decay, by default all: path globs, a tree of bools, or a function from the params
+            to one. Biases and the scales of norms are usually left out.
     """
 
     weight_decay: Hyper = hyper(0.0, ANY)

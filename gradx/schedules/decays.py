@@ -11,9 +11,14 @@ from gradx.schedules.phases import Formula, blend, half_cosine, length, number, 
 
 
 class polynomial_schedule(Formula):
-    """From `init_value` to `end_value` as `(1 - progress)**power`, over `transition_steps` from `transition_begin`.
+    """From `init_value` to `end_value`, with `(1 - progress)**power` of the way left.
 
-    With no `transition_steps`, annealing is off and the value stays at `init_value`.
+    Args:
+        init_value: The value at step 0, which holds until the change begins.
+        end_value: The value once the change is over, which then holds.
+        power: 1 gives a straight line. Above 1 most of the change comes early, and below 1 it comes late.
+        transition_steps: How many steps the change takes. With 0, the value stays at `init_value`.
+        transition_begin: How many steps to wait before the change begins.
     """
 
     init_value: Hyper = number()
@@ -35,14 +40,28 @@ class polynomial_schedule(Formula):
 def linear_schedule(
     init_value: Scalar, end_value: Scalar, transition_steps: Scalar, transition_begin: Scalar = 0
 ) -> BaseSchedule:
-    """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1."""
+    """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
+
+    Args:
+        init_value: The value at step 0, which holds until the change begins.
+        end_value: The value once the change is over, which then holds.
+        transition_steps: How many steps the change takes. With 0, the value stays at `init_value`.
+        transition_begin: How many steps to wait before the change begins.
+    """
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
 
 
 class exponential_decay(Formula):
-    """`init_value`, multiplied by `decay_rate` over each `transition_steps` from `transition_begin`.
+    """`init_value * decay_rate ** ((count - transition_begin) / transition_steps)`, from `transition_begin` on.
 
-    With `staircase`, it changes in jumps. It stops at `end_value`. A length or rate of 0 turns decay off.
+    Args:
+        init_value: The value at step 0, which holds until the change begins.
+        transition_steps: The period, in steps, over which `decay_rate` acts once. 0 turns decay off.
+        decay_rate: The factor over each period: 0.5 halves the value, and above 1 it grows. 0 turns decay
+            off.
+        transition_begin: How many steps to wait before the change begins.
+        staircase: Whether the value changes in one jump at the end of each period, and not smoothly.
+        end_value: A floor for a falling value, or a ceiling for a growing one. `None` sets no bound.
     """
 
     init_value: Hyper = number()
@@ -73,7 +92,14 @@ class exponential_decay(Formula):
 
 
 class cosine_decay_schedule(Formula):
-    """Half a cosine, raised to `exponent`, from `init_value` to `alpha * init_value` (Loshchilov and Hutter, 2017)."""
+    """Half a cosine, raised to `exponent`, from `init_value` to `alpha * init_value` (Loshchilov and Hutter, 2017).
+
+    Args:
+        init_value: The value at step 0, which is the peak. For a warm-up, use `warmup_cosine_decay_schedule`.
+        decay_steps: How many steps the fall takes, usually the whole run.
+        alpha: The last value as a share of the first. 0 and 0.1 are usual.
+        exponent: The power of the cosine's curve. Above 1, the value falls sooner and lingers near its end.
+    """
 
     init_value: Hyper = number()
     decay_steps: Hyper = number(within=POSITIVE)

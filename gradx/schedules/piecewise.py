@@ -20,7 +20,13 @@ def _steps(boundaries: Iterable[Any], where: str) -> tuple[Any, ...]:
 
 
 class join_schedules(BaseSchedule):
-    """One schedule after another. Each boundary starts the next, with its count from 0."""
+    """One schedule after another. Each boundary starts the next, with its count from 0.
+
+    Args:
+        schedules: The phases in order: gradx schedules, or functions of the count.
+        boundaries: The steps at which the second and later phases start. They count from the start of the
+            run, and are not lengths.
+    """
 
     schedules: Sequence[Schedule] = child()
     boundaries: Sequence[Scalar] = child()
@@ -53,7 +59,11 @@ class join_schedules(BaseSchedule):
 
 
 def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Scalar]]) -> BaseSchedule:
-    """Warm restarts: one `warmup_cosine_decay_schedule` after another (Loshchilov and Hutter, 2017)."""
+    """Warm restarts: one `warmup_cosine_decay_schedule` after another (Loshchilov and Hutter, 2017).
+
+    Args:
+        cosine_kwargs: A dict of that schedule's arguments for each cycle. A cycle lasts its `decay_steps`.
+    """
     cycles = [warmup_cosine_decay_schedule(**arguments) for arguments in cosine_kwargs]
     return join_schedules(cycles, list(itertools.accumulate(cycle.decay_steps for cycle in cycles[:-1])))
 
@@ -98,14 +108,25 @@ def _from_table(shape: str, init_value: Scalar, table: Mapping[int, Scalar] | No
 def piecewise_constant_schedule(
     init_value: Scalar, boundaries_and_scales: Mapping[int, Scalar] | None = None
 ) -> BaseSchedule:
-    """`init_value`, multiplied by each scale from the step that is its key onward."""
+    """`init_value`, multiplied by each scale from the step that is its key onward.
+
+    Args:
+        init_value: The value until the first boundary.
+        boundaries_and_scales: Factors by step, which compound: `{100: 0.1, 200: 0.1}` ends 100 times lower.
+    """
     return _from_table("constant", init_value, boundaries_and_scales)
 
 
 def piecewise_interpolate_schedule(
     interpolate_type: str, init_value: Scalar, boundaries_and_scales: Mapping[int, Scalar] | None = None
 ) -> BaseSchedule:
-    """The values of `piecewise_constant_schedule` at its boundaries, joined by "linear" or "cosine" pieces."""
+    """The values of `piecewise_constant_schedule` at its boundaries, joined by "linear" or "cosine" pieces.
+
+    Args:
+        interpolate_type: "linear" for straight pieces, or "cosine" for ones that level off at each boundary.
+        init_value: The value at step 0, from which the first piece sets out.
+        boundaries_and_scales: For each step, the value there as a multiple of that at the boundary before.
+    """
     check_choice(interpolate_type, ("linear", "cosine"), "piecewise_interpolate_schedule: interpolate_type")
     return _from_table(interpolate_type, init_value, boundaries_and_scales)
 
@@ -134,6 +155,14 @@ def linear_onecycle_schedule(
 
     It rises from `peak_value / div_factor` to the peak at `pct_start` of the run, is back at `pct_final`, and
     ends a further `final_div_factor` times lower.
+
+    Args:
+        transition_steps: The length of the whole cycle, usually that of the run.
+        peak_value: The highest value. As a rate, `learning_rate_range_test` helps to find it.
+        pct_start: The share of the cycle spent rising, from 0 to 1.
+        pct_final: The share of the cycle after which the value is back at its start; at least `pct_start`.
+        div_factor: How many times lower than the peak the cycle starts.
+        final_div_factor: How many times lower than its start the cycle ends.
     """
     divisors = {"div_factor": div_factor, "final_div_factor": final_div_factor}
     _check_cycle(
@@ -164,6 +193,13 @@ def cosine_onecycle_schedule(
 
     It rises from `peak_value / div_factor` to the peak at `pct_start` of the run, and ends `final_div_factor`
     times below its start.
+
+    Args:
+        transition_steps: The length of the whole cycle, usually that of the run.
+        peak_value: The highest value. As a rate, `learning_rate_range_test` helps to find it.
+        pct_start: The share of the cycle spent rising, from 0 to 1.
+        div_factor: How many times lower than the peak the cycle starts.
+        final_div_factor: How many times lower than its start the cycle ends.
     """
     divisors = {"div_factor": div_factor, "final_div_factor": final_div_factor}
     _check_cycle("cosine_onecycle_schedule", transition_steps, {"pct_start": pct_start}, divisors)

@@ -19,7 +19,13 @@ def _warmed_up(schedule: Any, count: Any, afterwards: Any) -> Array:
 
 
 class warmup_constant_schedule(Formula):
-    """A straight line from `init_value` to `peak_value` over `warmup_steps`, which then holds."""
+    """A straight line from `init_value` to `peak_value` over `warmup_steps`, which then holds.
+
+    Args:
+        init_value: The value at step 0, usually 0 or a small share of the peak.
+        peak_value: The value at the end of the warm-up. As a rate, it is the number to tune first.
+        warmup_steps: How many steps the rise takes, often 1% to 10% of the run. With 0 it starts at the peak.
+    """
 
     init_value: Hyper = number()
     peak_value: Hyper = number()
@@ -39,7 +45,16 @@ class warmup_constant_schedule(Formula):
 
 
 class warmup_cosine_decay_schedule(warmup_constant_schedule):
-    """A linear warm-up, then half a cosine down to `end_value`. `decay_steps` includes the warm-up."""
+    """A linear warm-up, then half a cosine down to `end_value`.
+
+    Args:
+        init_value: The value at step 0, usually 0 or a small share of the peak.
+        peak_value: The value at the end of the warm-up. As a rate, it is the number to tune first.
+        warmup_steps: How many steps the rise takes, often 1% to 10% of the run. With 0 it starts at the peak.
+        decay_steps: The step at which the decay ends. It includes the warm-up, so pass the run's length.
+        end_value: The value once the decay is over, which then holds. 0 and a tenth of the peak are usual.
+        exponent: The power of the cosine's curve. Above 1, the value falls sooner and lingers near its end.
+    """
 
     decay_steps: Hyper = length()
     end_value: Hyper = number(0.0)
@@ -60,7 +75,19 @@ class warmup_cosine_decay_schedule(warmup_constant_schedule):
 
 
 class warmup_exponential_decay_schedule(warmup_constant_schedule):
-    """A linear warm-up, then `exponential_decay` from `peak_value`, whose steps count from the warm-up's end."""
+    """A linear warm-up, then `exponential_decay` from `peak_value`, whose steps count from the warm-up's end.
+
+    Args:
+        init_value: The value at step 0, usually 0 or a small share of the peak.
+        peak_value: The value at the end of the warm-up. As a rate, it is the number to tune first.
+        warmup_steps: How many steps the rise takes, often 1% to 10% of the run. With 0 it starts at the peak.
+        transition_steps: The period, in steps, over which `decay_rate` acts once. 0 turns decay off.
+        decay_rate: The factor over each period: 0.5 halves the value, and above 1 it grows. 0 turns decay
+            off.
+        transition_begin: How many steps to stay at the peak after the warm-up.
+        staircase: Whether the value changes in one jump at the end of each period, and not smoothly.
+        end_value: A floor for a falling value, or a ceiling for a growing one. `None` sets no bound.
+    """
 
     transition_steps: Hyper = length()
     decay_rate: Hyper = number(within=NONNEGATIVE)
@@ -77,7 +104,17 @@ class warmup_exponential_decay_schedule(warmup_constant_schedule):
 class warmup_stable_decay_schedule(warmup_constant_schedule):
     """A linear warm-up, `stable_steps` at the peak, then `decay_steps` down to `end_value` (Hu et al., 2024).
 
-    The three lengths add up. `decay_shape` is "linear", "cosine" or "sqrt", which is 1 - √progress.
+    The three lengths add up to the run's.
+
+    Args:
+        init_value: The value at step 0, usually 0 or a small share of the peak.
+        peak_value: The value at the end of the warm-up. As a rate, it is the number to tune first.
+        warmup_steps: How many steps the rise takes, often 1% to 10% of the run. With 0 it starts at the peak.
+        stable_steps: How many steps to stay at the peak. A run can be extended from any checkpoint among
+            them.
+        decay_steps: How many steps the final fall takes, often 10% to 20% of the run.
+        end_value: The value once the decay is over, which then holds. 0 and a tenth of the peak are usual.
+        decay_shape: "linear", "cosine", or "sqrt", which is 1 − √progress and falls fastest at first.
     """
 
     stable_steps: Hyper = length()

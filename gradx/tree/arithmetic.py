@@ -41,77 +41,150 @@ def map_present(function: Callable[..., Any], tree: ArrayTree, *others: ArrayTre
 
 
 def add(tree_x: ArrayTree, tree_y: ArrayTree, *other_trees: ArrayTree) -> ArrayTree:
-    """The sum of trees."""
+    """The sum of trees.
+
+    Args:
+        tree_x: An array, or any pytree of arrays.
+        tree_y: A tree of the same structure, whose leaves broadcast against those of `tree_x`.
+        *other_trees: Any further terms, of that structure too.
+    """
     return jax.tree.map(lambda *leaves: functools.reduce(operator.add, leaves), tree_x, tree_y, *other_trees)
 
 
 def sub(tree_x: ArrayTree, tree_y: ArrayTree) -> ArrayTree:
-    """`tree_x - tree_y`."""
+    """`tree_x - tree_y`.
+
+    Args:
+        tree_x: An array, or any pytree of arrays.
+        tree_y: A tree of the same structure, whose leaves broadcast against those of `tree_x`.
+    """
     return jax.tree.map(operator.sub, tree_x, tree_y)
 
 
 def mul(tree_x: ArrayTree, tree_y: ArrayTree) -> ArrayTree:
-    """`tree_x * tree_y`, entry by entry."""
+    """`tree_x * tree_y`, entry by entry.
+
+    Args:
+        tree_x: An array, or any pytree of arrays.
+        tree_y: A tree of the same structure, whose leaves broadcast against those of `tree_x`.
+    """
     return jax.tree.map(operator.mul, tree_x, tree_y)
 
 
 def div(tree_x: ArrayTree, tree_y: ArrayTree) -> ArrayTree:
-    """`tree_x / tree_y`, entry by entry."""
+    """`tree_x / tree_y`, entry by entry.
+
+    Args:
+        tree_x: An array, or any pytree of arrays.
+        tree_y: The divisors, in the same structure. Zeros are not guarded against.
+    """
     return jax.tree.map(operator.truediv, tree_x, tree_y)
 
 
 def scale(scalar: Scalar, tree: ArrayTree) -> ArrayTree:
-    """`scalar * tree`."""
+    """`scalar * tree`.
+
+    Args:
+        scalar: One factor for every leaf. It may be traced.
+        tree: An array, or any pytree of arrays.
+    """
     return jax.tree.map(functools.partial(operator.mul, scalar), tree)
 
 
 def add_scale(tree_x: ArrayTree, scalar: Scalar, tree_y: ArrayTree) -> ArrayTree:
-    """`tree_x + scalar * tree_y`, and `None` wherever `tree_x` has it."""
+    """`tree_x + scalar * tree_y`, and `None` wherever `tree_x` has it.
+
+    Args:
+        tree_x: An array, or any pytree of arrays.
+        scalar: One factor for every leaf. It may be traced.
+        tree_y: A tree of the same structure, whose leaves broadcast against those of `tree_x`.
+    """
     return map_present(lambda x, y: x + scalar * y, tree_x, tree_y)
 
 
 def where(condition: Any, tree_x: ArrayTree, tree_y: ArrayTree) -> ArrayTree:
-    """`tree_x` if `condition`, and otherwise `tree_y`."""
+    """`tree_x` if `condition`, and otherwise `tree_y`.
+
+    Args:
+        condition: Usually one bool, which may be traced. An array must broadcast against every leaf.
+        tree_x: An array, or any pytree of arrays.
+        tree_y: A tree of the same structure, whose leaves broadcast against those of `tree_x`.
+    """
     return jax.tree.map(functools.partial(jnp.where, condition), tree_x, tree_y)
 
 
 def clip(tree: ArrayTree, min_value: Scalar | None = None, max_value: Scalar | None = None) -> ArrayTree:
-    """Each entry, limited to the bounds that are given."""
+    """Each entry, limited to the bounds that are given.
+
+    Args:
+        tree: An array, or any pytree of arrays.
+        min_value: The floor for every entry, or `None` for no floor.
+        max_value: The ceiling for every entry, or `None` for no ceiling.
+    """
     return jax.tree.map(functools.partial(jnp.clip, min=min_value, max=max_value), tree)
 
 
 def conj(tree: ArrayTree) -> ArrayTree:
-    """The complex conjugate, which turns what `jax.grad` returns into the direction of ascent."""
+    """The complex conjugate, which turns what `jax.grad` returns into the direction of ascent.
+
+    Args:
+        tree: Any pytree of arrays. Real leaves keep their values.
+    """
     return jax.tree.map(jnp.conj, tree)
 
 
 def real(tree: ArrayTree) -> ArrayTree:
-    """The real part."""
+    """The real part.
+
+    Args:
+        tree: Any pytree of arrays. Real leaves keep their values.
+    """
     return jax.tree.map(jnp.real, tree)
 
 
 def size(tree: ArrayTree) -> int:
-    """The number of entries."""
+    """The number of entries.
+
+    Args:
+        tree: Any pytree of arrays. Only shapes are read, so the result is a Python int under `jit` too.
+    """
     return builtins.sum(map(jnp.size, jax.tree.leaves(tree)))
 
 
 def sum(tree: ArrayTree) -> Array:
-    """The sum of all entries."""
+    """The sum of all entries.
+
+    Args:
+        tree: Any pytree of arrays. 16-bit floats are summed in float32, and an empty tree gives 0.
+    """
     return _reduce(jnp.sum, jnp.sum, 0, tree)
 
 
 def max(tree: ArrayTree) -> Array:
-    """The largest entry."""
+    """The largest entry.
+
+    Args:
+        tree: Any pytree of real arrays. An empty one gives -inf.
+    """
     return _reduce(jnp.max, jnp.max, -jnp.inf, tree)
 
 
 def min(tree: ArrayTree) -> Array:
-    """The smallest entry."""
+    """The smallest entry.
+
+    Args:
+        tree: Any pytree of real arrays. An empty one gives inf.
+    """
     return _reduce(jnp.min, jnp.min, jnp.inf, tree)
 
 
 def vdot(tree_x: ArrayTree, tree_y: ArrayTree) -> Array:
-    """The inner product, which conjugates `tree_x`."""
+    """The inner product, which conjugates `tree_x`.
+
+    Args:
+        tree_x: An array, or any pytree of arrays.
+        tree_y: A tree of the same structure, with as many entries in each leaf.
+    """
     return _reduce(lambda x, y: jnp.sum(x.conj() * y.reshape(x.shape)), jnp.sum, 0, tree_x, tree_y)
 
 
@@ -122,9 +195,13 @@ def norm(
     *,
     axis_name: AxisName = None,
 ) -> Array:
-    """The norm of all entries, of order 2 (the default), 1 or infinity, accurate over the whole float range.
+    """The norm of all entries as one vector, accurate over the whole float range.
 
-    Inside `shard_map` or `pmap`, give the `axis_name` along which the leaves are split.
+    Args:
+        tree: An array, or any pytree of arrays.
+        ord: 2 or `None` for the Euclidean norm, 1 for the sum of sizes, or `jnp.inf` for the largest size.
+        squared: Whether to return the norm's square, as for an L2 penalty.
+        axis_name: Inside `shard_map` or `pmap`, the axis or axes along which the leaves are split.
     """
     check_choice(ord, (None, 1, 2, jnp.inf, "inf", "infinity"), "tree.norm: ord")
     across = axis_names(axis_name)
@@ -142,5 +219,13 @@ def norm(
 def allclose(
     a: ArrayTree, b: ArrayTree, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
-    """Whether all entries of two trees are close, as `jnp.allclose` judges."""
+    """Whether all entries of two trees are close, as `jnp.allclose` judges.
+
+    Args:
+        a: The tree to check.
+        b: The reference, of the same structure. An entry may be off by `atol + rtol * abs(b)`.
+        rtol: The error allowed, as a share of the reference. 16-bit floats need about 1e-2.
+        atol: The error allowed on top, which decides for entries near zero.
+        equal_nan: Whether two NaNs in the same place count as close.
+    """
     return _reduce(lambda x, y: jnp.allclose(x, y, rtol, atol, equal_nan), jnp.all, True, a, b)

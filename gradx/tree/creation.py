@@ -11,22 +11,43 @@ from gradx.core.types import Array, ArrayTree, Scalar
 
 
 def full_like(tree: ArrayTree, fill_value: Scalar, dtype: Any = None) -> ArrayTree:
-    """A tree in which every entry is `fill_value`."""
+    """A tree in which every entry is `fill_value`.
+
+    Args:
+        tree: Gives the structure and the shapes. Its values are not read.
+        fill_value: A number, which is cast to each leaf's type.
+        dtype: One type for all leaves. By default each keeps its own.
+    """
     return jax.tree.map(lambda leaf: jnp.full_like(leaf, fill_value, dtype), tree)
 
 
 def zeros_like(tree: ArrayTree, dtype: Any = None) -> ArrayTree:
-    """A tree of zeros."""
+    """A tree of zeros.
+
+    Args:
+        tree: Gives the structure and the shapes. Its values are not read.
+        dtype: One type for all leaves. By default each keeps its own.
+    """
     return full_like(tree, 0, dtype)
 
 
 def ones_like(tree: ArrayTree, dtype: Any = None) -> ArrayTree:
-    """A tree of ones."""
+    """A tree of ones.
+
+    Args:
+        tree: Gives the structure and the shapes. Its values are not read.
+        dtype: One type for all leaves. By default each keeps its own.
+    """
     return full_like(tree, 1, dtype)
 
 
 def split_key_like(rng_key: Array, target_tree: ArrayTree) -> ArrayTree:
-    """An independent key for each leaf."""
+    """An independent key for each leaf.
+
+    Args:
+        rng_key: A JAX key, which is split among the leaves. Do not use it again.
+        target_tree: Gives the structure of the result. Its leaves are not read.
+    """
     structure: Any = jax.tree.structure(target_tree)
     return structure.unflatten(list(jax.random.split(rng_key, structure.num_leaves)))
 
@@ -37,7 +58,14 @@ def random_like(
     sampler: Callable[..., Array] = jax.random.normal,
     dtype: Any = None,
 ) -> ArrayTree:
-    """A tree of draws from `sampler(key, shape, dtype)`."""
+    """A tree of draws from `sampler(key, shape, dtype)`.
+
+    Args:
+        rng_key: A JAX key, which is split among the leaves. Do not use it again.
+        target_tree: Gives the structure, the shapes and the types. Its values are not read.
+        sampler: The distribution, such as `jax.random.uniform`. By default it is the standard normal.
+        dtype: One type for all leaves. By default each keeps its own.
+    """
 
     def draw(key: Array, leaf: Any) -> Array:
         return sampler(key, jnp.shape(leaf), dtype or dtype_of(leaf))
@@ -46,10 +74,20 @@ def random_like(
 
 
 def cast(tree: ArrayTree, dtype: Any) -> ArrayTree:
-    """Every leaf as `dtype`, or the tree itself if that is `None`."""
+    """Every leaf as `dtype`, or the tree itself if that is `None`.
+
+    Args:
+        tree: Any pytree of arrays. Integer and bool leaves are cast too.
+        dtype: The new type, such as `jnp.bfloat16`, or `None` to change nothing.
+    """
     return tree if dtype is None else jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
 
 
 def cast_like(tree: ArrayTree, other_tree: ArrayTree) -> ArrayTree:
-    """Every leaf in the type of its partner in `other_tree`."""
+    """Every leaf in the type of its partner in `other_tree`.
+
+    Args:
+        tree: The values to convert, such as updates worked out in float32.
+        other_tree: A tree of the same structure, such as the params. Only its types are read.
+    """
     return jax.tree.map(lambda leaf, other: jnp.asarray(leaf, dtype_of(other)), tree, other_tree)

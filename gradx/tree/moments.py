@@ -9,7 +9,15 @@ from gradx.tree.arithmetic import map_present
 
 
 def update_moment(updates: ArrayTree, moments: ArrayTree, decay: Scalar, order: float) -> ArrayTree:
-    """One step of the moving average of `updates**order`, and `None` wherever `updates` has it."""
+    """One step of the moving average of `updates**order`, and `None` wherever `updates` has it.
+
+    Args:
+        updates: The new sample, usually the gradients.
+        moments: The average so far, in the same structure. Start it at `zeros_like(params)`.
+        decay: How much of the average survives a step. It remembers about 1 / (1 − decay) steps.
+        order: 1 for the mean, or 2 for the mean square. For complex values, see
+            `update_moment_per_elem_norm`.
+    """
     weights = numerics.Decay(decay, 1 - decay)
     return map_present(lambda update, moment: numerics.ema(moment, update**order, weights), updates, moments)
 
@@ -17,11 +25,24 @@ def update_moment(updates: ArrayTree, moments: ArrayTree, decay: Scalar, order: 
 def update_moment_per_elem_norm(
     updates: ArrayTree, moments: ArrayTree, decay: Scalar, order: float
 ) -> ArrayTree:
-    """One step of the moving average of `|updates|**order`."""
+    """One step of the moving average of `|updates|**order`.
+
+    Args:
+        updates: The new sample, usually the gradients.
+        moments: The average so far, in the same structure. Start it at `zeros_like(params)`.
+        decay: How much of the average survives a step. It remembers about 1 / (1 − decay) steps.
+        order: Usually 2, for a mean square that is real even if the updates are complex.
+    """
     return update_moment(jax.tree.map(jnp.abs, updates), moments, decay, order)
 
 
 def bias_correction(moment: ArrayTree, decay: Scalar, count: Scalar) -> ArrayTree:
-    """A moving average of `count` values, corrected for having started at zero."""
+    """A moving average divided by `1 - decay**count`, which corrects it for having started at zero.
+
+    Args:
+        moment: The average, as `update_moment` returns it.
+        decay: The decay with which it was gathered.
+        count: How many values it has taken in, the latest included: 1 at the first step.
+    """
     mass = numerics.gathered_mass(decay, 1 - decay, jnp.asarray(count, float))
     return jax.tree.map(lambda leaf: leaf / precision.cast(mass, jnp.result_type(leaf, 1.0)), moment)

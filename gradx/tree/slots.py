@@ -50,14 +50,26 @@ def _matches(tree: ArrayTree, key: Any, filtering: Filter | None, deep: bool) ->
 
 
 def get_all_with_path(tree: ArrayTree, key: Any, filtering: Filter | None = None) -> list[tuple[Any, Any]]:
-    """Every slot called `key`, with its path. `filtering(path, value)` may rule some out."""
+    """A list of `(path, value)` for every slot called `key`.
+
+    Args:
+        tree: An optimizer's state, or any nest of NamedTuples, dicts, lists and tuples.
+        key: The name of a field or a dict key, such as "mu". If both exist, fields win.
+        filtering: Called as `filtering(path, value)` on each match, with a JAX key path. False rules it out.
+    """
     return [(match.path, match.value) for match in _matches(tree, key, filtering, deep=key == "count")]
 
 
 def get(tree: ArrayTree, key: Any, default: Any = None, filtering: Filter | None = None) -> Any:
-    """The slot called `key`, such as "mu", or `default` if there is none. "count" is the outermost clock.
+    """The slot called `key`, such as "mu". "count" is the outermost clock.
 
-    If several stages have one, choose with `filtering(path, value)`.
+    If several stages have one, it raises a `KeyError` that lists them: choose with `filtering`.
+
+    Args:
+        tree: An optimizer's state, or any nest of NamedTuples, dicts, lists and tuples.
+        key: The name of a field or a dict key, such as "mu". If both exist, fields win.
+        default: What to return if there is no such slot.
+        filtering: Called as `filtering(path, value)` on each match, with a JAX key path. False rules it out.
     """
     found = _matches(tree, key, filtering, deep=key == "count" and filtering is not None)
     if len(found) > 1:
@@ -69,7 +81,14 @@ def get(tree: ArrayTree, key: Any, default: Any = None, filtering: Filter | None
 
 
 def set(tree: ArrayTree, filtering: Filter | None = None, /, **kwargs: Any) -> ArrayTree:
-    """A copy in which every slot that a keyword names, and that `filtering(path, value)` allows, is replaced."""
+    """A copy in which every slot that a keyword names is replaced.
+
+    Args:
+        tree: An optimizer's state, or any nest of NamedTuples, dicts, lists and tuples.
+        filtering: Called as `filtering(path, value)` on each match, with a JAX key path. False rules it out.
+        **kwargs: The new value for each name, in the old one's shapes and types. An unknown name is a
+            `KeyError`.
+    """
     for key, value in kwargs.items():
         if not (found := get_all_with_path(tree, key, filtering)):
             raise KeyError(

@@ -177,7 +177,15 @@ def _accumulate(stored: Array, grad: Array, first: Array, share: Array, mean: An
 def skip_not_finite(
     updates: Updates, gradient_step: Any, params: Params | None
 ) -> tuple[Array, dict[str, Array]]:
-    """For `MultiSteps`: skip a gradient that holds a NaN or an infinity."""
+    """For `MultiSteps`: skip a gradient that holds a NaN or an infinity.
+
+    It returns whether to skip, and a dict of figures that the state keeps as `skip_state`.
+
+    Args:
+        updates: One microbatch's gradients, which `MultiSteps` passes in.
+        gradient_step: The number of real steps so far. It is not read.
+        params: The params, or `None`. They are not read.
+    """
     counts = [jnp.sum(~jnp.isfinite(leaf), dtype=jnp.int32) for leaf in jax.tree.leaves(updates)]
     total = add_up(counts).astype(jnp.int32)
     return total > 0, {"should_skip": total > 0, "num_not_finite": total}
@@ -186,7 +194,16 @@ def skip_not_finite(
 def skip_large_updates(
     updates: Updates, gradient_step: Any, params: Params | None, max_squared_norm: Scalar
 ) -> tuple[Array, dict[str, Array]]:
-    """For `MultiSteps`, through `functools.partial`: skip a gradient unless its squared norm is below a limit."""
+    """For `MultiSteps`, through `functools.partial`: skip a gradient unless its squared norm is below a limit.
+
+    It returns whether to skip, and a dict of figures that the state keeps as `skip_state`.
+
+    Args:
+        updates: One microbatch's gradients, which `MultiSteps` passes in.
+        gradient_step: The number of real steps so far. It is not read.
+        params: The params, or `None`. They are not read.
+        max_squared_norm: The limit, on the square of the global norm: 100 skips norms of 10 or more.
+    """
     with lenient_promotion():
         squared = norms.global_norm(each(precision.widen, floats(jax.tree.leaves(updates)))) ** 2
         skip = ~(squared < max_squared_norm)
@@ -205,6 +222,9 @@ class apply_every(Elementwise):
     """Sum updates, and release the sum on every `k`-th call.
 
     Later stages still see the zeros in between. To accumulate gradients for an optimizer, use `MultiSteps`.
+
+    Args:
+        k: How many calls go into each sum. Divide by it yourself if you want their mean.
     """
 
     k: Hyper = hyper(1, COUNT, whole=True)

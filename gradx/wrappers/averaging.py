@@ -49,8 +49,14 @@ class LookaheadState(NamedTuple):
 class lookahead(Averaging):
     """Lookahead: every `sync_period` steps, go back to `slow_step_size` of the way travelled (Zhang et al., 2019).
 
-    The params are the fast weights, and `eval_params` returns the slow ones. With `reset_state`, the fast
-    optimizer starts afresh at each synchronisation.
+    The params are the fast weights, and `eval_params` returns the slow ones, which take 4 bytes a parameter.
+
+    Args:
+        fast_optimizer: The whole optimizer that explores between synchronisations, at its usual rate.
+        sync_period: The number of steps between synchronisations. Try 5 to 10.
+        slow_step_size: The share of the way that is kept. Try 0.5; with 1, the params follow
+            `fast_optimizer`.
+        reset_state: Whether `fast_optimizer` starts afresh at each synchronisation, its schedules included.
     """
 
     fast_optimizer: Stage = child()

@@ -23,6 +23,11 @@ class shard_state(Stage):
     Each slot is split along its longest axis that divides evenly, or is replicated if none does. Matrix
     methods give each device some of the matrices. The state's structure is `tx`'s own, so checkpoints pass
     between the two. It must be the outermost transformation.
+
+    Args:
+        tx: The whole optimizer, with any clipping and wrappers inside it.
+        mesh: The devices that the training step runs on.
+        axis_name: The mesh axis to divide along, usually the one that splits the batch.
     """
 
     tx: Stage = child()
@@ -110,7 +115,9 @@ def _set_aside_non_arrays(tree: ArrayTree) -> tuple[list[Any], Any]:
 def abstract_state(tx: GradientTransformation, params: Params) -> OptState:
     """The shapes, types and shardings of `tx.init(params)`, without allocating it: a target for restoring.
 
-    The leaves of `params` may be arrays or `jax.ShapeDtypeStruct`s with shardings.
+    Args:
+        tx: The optimizer, with the same stateful stages as the one that was saved.
+        params: A tree of arrays, or of `jax.ShapeDtypeStruct`s with shardings.
     """
     arrays, merge = _set_aside_non_arrays(params)
     lowered = jax.jit(lambda arrays: tx.init(merge(arrays)), keep_unused=True).lower(arrays)

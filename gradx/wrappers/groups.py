@@ -161,7 +161,11 @@ class _named_stage(Wrapper):
 
 
 class named_chain(chain):
-    """A `chain` of `(name, transformation)` pairs, in which `state[name]` is a stateful member's state."""
+    """A `chain` of `(name, transformation)` pairs, in which `state[name]` is a stateful member's state.
+
+    Args:
+        *args: The pairs, in the order in which they act. Names must differ, and are keys in checkpoints.
+    """
 
     def __init__(self, *args: tuple[str, GradientTransformation]) -> None:
         names = [name for name, _ in args]

@@ -24,8 +24,13 @@ def confined(stage: Stage, mask: Mask) -> Iterator[Part]:
 class masked(Stage):
     """Apply `inner` to the leaves that `mask` chooses, and pass the other updates on unchanged.
 
-    This does not freeze the others: see `frozen`. With `mask_compatible_extra_args`, extra keywords that are
-    shaped like the params are masked too.
+    This does not freeze the others: see `frozen`.
+
+    Args:
+        inner: The transformation. It sees, and keeps state for, only the chosen leaves.
+        mask: Path globs, a tree of bools or a prefix of one, or a function from the params to such a tree.
+        mask_compatible_extra_args: Whether to mask extra keywords of `update` that are shaped like the
+            params.
     """
 
     inner: Stage = child()
@@ -56,6 +61,10 @@ class frozen(Stage):
     """Run `tx` on all leaves but those that `selector` chooses.
 
     Those keep every bit, get no state and count toward no norm.
+
+    Args:
+        tx: The whole optimizer, so that its weight decay and clipping leave those leaves out too.
+        selector: The leaves to hold still: path globs, a tree of bools, or a function from the params to one.
     """
 
     tx: Stage = child()
@@ -70,10 +79,21 @@ class frozen(Stage):
 
 
 def selective_transform(optimizer: GradientTransformation, *, freeze_mask: MaskOrFn) -> Stage:
-    """`frozen(optimizer, freeze_mask)`."""
+    """`frozen(optimizer, freeze_mask)`: train some leaves, while the rest keep every bit and get no state.
+
+    Args:
+        optimizer: The whole optimizer, so that its weight decay and clipping leave the rest out too.
+        freeze_mask: The leaves to hold still: path globs, a tree of bools, or a function from the params to
+            one.
+    """
     return frozen(as_stage(optimizer), freeze_mask)
 
 
 def freeze(mask: MaskOrFn) -> Stage:
-    """Zero the updates that `mask` chooses. A later stage, such as weight decay, can still move those leaves."""
+    """Zero the updates that `mask` chooses. A later stage, such as weight decay, can still move those leaves.
+
+    Args:
+        mask: Path globs, a tree of bools, or a function from the params to one. To hold those leaves still
+            for certain, and keep no state for them, use `frozen`.
+    """
     return masked(set_to_zero(), mask)

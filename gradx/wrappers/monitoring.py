@@ -21,6 +21,10 @@ class with_norms(Wrapper):
     """Run `inner`, and keep the global norms of its input and output as `state.grad_norm` and `state.update_norm`.
 
     If `inner` begins by clipping, the gradient's norm is computed once for both.
+
+    Args:
+        inner: Usually the whole optimizer, so that the norms are those of the raw gradient and the final
+            step.
     """
 
     inner: Stage = child()

@@ -24,6 +24,9 @@ class packed(Wrapper):
     Results are the same: leaves share a buffer only if the masks treat them alike, and rules that reduce over
     a leaf still see each one. But the slots are no longer shaped like the params, so a checkpoint fits only the
     same tree with its leaves in the same order, and sharding annotations are lost. Use it on one device.
+
+    Args:
+        tx: The whole optimizer. One that keeps no state gains nothing.
     """
 
     tx: Stage = child()

@@ -26,6 +26,9 @@ def scale_by_path(multipliers: Mapping[str, ScalarOrSchedule]) -> Stage:
 
     After an optimizer, this gives groups their own rates: `chain(adamw(1e-3), scale_by_path({"encoder/*": 0.1}))`.
     Each factor is a hyperparameter, named by its glob.
+
+    Args:
+        multipliers: A number or a schedule for each path glob. Put narrow globs first; `*` crosses `/`.
     """
     groups: dict[int, Stage] = {
         index: _multiply(named(*pair)) for index, pair in enumerate(multipliers.items())
@@ -37,8 +40,13 @@ def scale_by_path(multipliers: Mapping[str, ScalarOrSchedule]) -> Stage:
 class layerwise_decay(Stage):
     """Lower the rate by the factor `layer_decay` for each layer below the top (Clark et al., 2020).
 
-    It goes after the optimizer. `layers` are path globs from the input up; the last layer's updates are
-    multiplied by `layer_decay`, the one before by its square, and leaves in no layer, such as the head, by 1.
+    It goes after the optimizer. The last layer's updates are multiplied by `layer_decay`, the one before by
+    its square, and leaves in no layer, such as the head, by 1.
+
+    Args:
+        layer_decay: The ratio of each layer's rate to the next one's. To fine-tune, try 0.65 to 0.9.
+        layers: A path glob for each layer, from the input up, such as `["embed/*", "block_0/*",
+            "block_1/*"]`.
     """
 
     layer_decay: Hyper = hyper(within=UNIT)

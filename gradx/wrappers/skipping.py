@@ -25,8 +25,10 @@ class ApplyIfFiniteState(NamedTuple):
 class apply_if_finite(Wrapper):
     """Skip any step whose gradients hold a NaN or an infinity.
 
-    After more than `max_consecutive_errors` such steps in a row they are let through, so that a run which
-    cannot recover fails where you can see it.
+    Args:
+        inner: The whole optimizer. A skipped step leaves its state and its clock as they were.
+        max_consecutive_errors: How many steps in a row may be skipped. Further ones are let through, so that
+            a run which cannot recover fails where you can see it.
     """
 
     inner: Stage = child()
@@ -67,7 +69,11 @@ class ConditionalState(NamedTuple):
 class conditionally_mask(Wrapper):
     """Apply `inner` when `should_transform_fn(count)` is true, and give zero updates otherwise.
 
-    With `forward_extra_args`, that function also gets the extra keywords of `update`.
+    Args:
+        inner: The transformation. Its state and its schedules advance only on the steps that it takes.
+        should_transform_fn: From the number of calls so far to a bool. The count may be traced, so combine
+            tests with `&` and `|`.
+        forward_extra_args: Whether that function also gets the extra keywords of `update`, such as a loss.
     """
 
     inner: Stage = child()
@@ -91,6 +97,13 @@ class conditionally_mask(Wrapper):
 
 
 class conditionally_transform(conditionally_mask):
-    """Apply `inner` when `should_transform_fn(count)` is true, and pass updates on unchanged otherwise."""
+    """Apply `inner` when `should_transform_fn(count)` is true, and pass updates on unchanged otherwise.
+
+    Args:
+        inner: The transformation. Its state and its schedules advance only on the steps that it takes.
+        should_transform_fn: From the number of calls so far to a bool. The count may be traced, so combine
+            tests with `&` and `|`.
+        forward_extra_args: Whether that function also gets the extra keywords of `update`, such as a loss.
+    """
 
     passes_through = True
