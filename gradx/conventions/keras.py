@@ -5,6 +5,8 @@ Numeric arguments also take schedules. Every optimizer takes a decoupled `weight
 the whole tree).
 """
 
+from __future__ import annotations  # So that `help` shows the aliases by name.
+
 from typing import Any
 
 from gradx import rules

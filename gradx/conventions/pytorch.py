@@ -4,6 +4,8 @@ Numeric arguments also take schedules. `weight_decay` is an L2 penalty, added to
 `adamw` and under `decoupled_weight_decay`. A complex entry is treated as two real ones.
 """
 
+from __future__ import annotations  # So that `help` shows the aliases by name.
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Self

@@ -4,6 +4,8 @@ Below, θ is a param, g its gradient and k = 1, 2, ... the step. All state start
 argument may be a schedule, whose step 0 is k = 1.
 """
 
+from __future__ import annotations  # So that `help` shows the aliases by name.
+
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """Relatives of Adam."""
 
+from __future__ import annotations  # So that `help` shows the aliases by name.
+
 from typing import Any
 
 from gradx import rules

@@ -1,5 +1,7 @@
 """Variations on gradient descent: by sign, with noise, with optimism, and with a step from the loss."""
 
+from __future__ import annotations  # So that `help` shows the aliases by name.
+
 from typing import Any
 
 from gradx import rules

@@ -1,5 +1,7 @@
 """Optimizers that size the step of each leaf from norms, and those that keep little state."""
 
+from __future__ import annotations  # So that `help` shows the aliases by name.
+
 from typing import Any
 
 import jax.numpy as jnp
