@@ -1,22 +1,19 @@
 """The names that Optax keeps in `optax.contrib`. All of them are at the top level of gradx too."""
 
-from gradx.modern import (
-    MuonDimensionNumbers,
+from gradx.core import MuonDimensionNumbers
+from gradx.optimizers import (
     ademamix,
     adopt,
     muon,
-    normalize,
     prodigy,
-    reduce_on_plateau,
-    sam,
     scale_by_ademamix,
     scale_by_adopt,
-    schedule_free,
     schedule_free_adamw,
-    schedule_free_eval_params,
     schedule_free_sgd,
 )
+from gradx.rules import reduce_on_plateau
 from gradx.vocabulary import explain_missing
+from gradx.wrappers import normalize, sam, schedule_free, schedule_free_eval_params
 
 __all__ = [
     "MuonDimensionNumbers",

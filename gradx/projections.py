@@ -14,10 +14,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from gradx.core.entry import lenient_promotion
+from gradx.core.boundary import lenient_promotion
 from gradx.core.norms import global_norm
-from gradx.core.numerics import add_up, divide, sign
+from gradx.core.numerics import divide, sign
 from gradx.core.ranges import LIMIT, NONNEGATIVE, check_range
+from gradx.core.xla import add_up
 from gradx.losses.inputs import compiled, known, spread
 from gradx.vocabulary import explain_missing
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gradx import tree
 from gradx.core import precision
-from gradx.core.entry import lenient_promotion
+from gradx.core.boundary import lenient_promotion
 from gradx.core.ranges import UNIT, check_range
 from gradx.core.settings import without_settings
 from gradx.core.sharding import AxisName

@@ -15,7 +15,7 @@ from gradx.core import At, Hyper, PerLeaf, Stage, chain, hyper, named, norms
 from gradx.core.numerics import sqrt
 from gradx.core.roles import Role
 from gradx.core.types import Array, ScalarOrSchedule
-from gradx.optimizers.pieces import decayed, rate
+from gradx.optimizers.common_stages import decayed, rate
 from gradx.rules.clipping import shrinkage
 from gradx.rules.momentum import TraceState
 
@@ -306,8 +306,8 @@ class velocity(rules.trace):
     The rate acts on both sides of the momentum. It is one stage so that the rate is one hyperparameter.
     """
 
-    learning_rate: Hyper = hyper(1.0)
-    weight_decay: Hyper = hyper(None)
+    learning_rate: Hyper = hyper(default=1.0)
+    weight_decay: Hyper = hyper(default=None)
 
     @property
     def reads_params(self) -> bool:  # type: ignore[override]

@@ -27,7 +27,7 @@ from gradx.core.module import Named
 from gradx.core.numerics import Decay, divide, sqrt
 from gradx.core.ranges import UNIT
 from gradx.core.types import Array, Leaves, ScalarOrSchedule
-from gradx.optimizers.pieces import decayed, rate
+from gradx.optimizers.common_stages import decayed, rate
 from gradx.rules.momentum import TraceState
 from gradx.rules.rms import ScaleByRssState
 from gradx.rules.scaling import ascend
@@ -349,7 +349,7 @@ class _adadelta(_ByParts, rules.scale_by_adadelta):
 class damped_trace(_Counting, rules.trace):
     """`trace`, with each gradient but the first scaled by `1 - dampening` as long as there is momentum."""
 
-    dampening: Hyper = hyper(0.0, UNIT)
+    dampening: Hyper = hyper(default=0.0, within=UNIT)
 
     def validate(self) -> None:
         momentum, dampening = (x if isinstance(x, float) else None for x in (self.decay, self.dampening))
@@ -365,7 +365,7 @@ class damped_trace(_Counting, rules.trace):
 
 
 class _DecayingRss(rules.scale_by_rss):
-    lr_decay: Hyper = hyper(0.0)
+    lr_decay: Hyper = hyper(default=0.0)
 
     def emit(self, grad: Array, slots: ScaleByRssState, at: At) -> Array:
         return divide(grad, sqrt(slots.sum_of_squares) + self.eps) * (1 / (1 + (at.step - 1) * self.lr_decay))

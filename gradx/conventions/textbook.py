@@ -16,7 +16,7 @@ from gradx.core import At, Context, Elementwise, Hyper, Stage, chain, decay, hyp
 from gradx.core.context import each
 from gradx.core.ranges import UNIT
 from gradx.core.types import Array, Leaves, ScalarOrSchedule
-from gradx.optimizers.pieces import rate
+from gradx.optimizers.common_stages import rate
 from gradx.rules.adam import Moments
 from gradx.rules.scaling import negate
 

@@ -25,8 +25,8 @@ class chain(Stage):
     def parts(self) -> Iterator[Part]:
         for index, member in enumerate(self.stages):
             for part in member.parts():
-                if part.stage.found_by_position:
-                    part = part._replace(name=positional_name(part.stage.name, index, len(self.stages)))
+                if part.stage.traits.found_by_position:
+                    part = part._replace(key=positional_name(part.stage.name, index, len(self.stages)))
                 yield part
 
     def __repr__(self) -> str:

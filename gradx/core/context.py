@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from gradx.core import norms
 from gradx.core.layout import Layout
-from gradx.core.packing import Packing
 from gradx.core.types import Array, Leaves
 
 SAME_PARAMS = "Pass gradients taken with respect to the params that init saw, under the same masks."
@@ -46,7 +45,7 @@ class Context:
         extra: The extra keywords of `update`.
         replay: Whether the state has been advanced already, so that a stage must only emit.
         axes: The axes of a `shard_map` or `pmap` along which leaves are split.
-        packing: Under `packed`, how the real leaves were gathered into the buffers that stand for them here.
+        split: Under `shard_state`, the sharding by which devices divide a batch of matrices.
         active: By position, for leaves whose zeros may stand for `None`, whether they count: see `gaps`.
     """
 
@@ -57,7 +56,7 @@ class Context:
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
     replay: bool = False
     axes: tuple[Hashable, ...] = ()
-    packing: Packing | None = None
+    split: Any = None
     active: dict[int, Array] = dataclasses.field(default_factory=dict)
     _norms: list[tuple[Leaves, Array]] = dataclasses.field(default_factory=list)
 
@@ -74,25 +73,24 @@ class Context:
         """A copy that acts on the chosen leaves alone, and perhaps hides the rest in extra keywords too."""
         like = [leaf if keep else None for leaf, keep in zip(self.like, chosen, strict=True)]
         inner = dataclasses.replace(self, like=like)
-        if not covers_extra:
-            return inner
-        if self.packing:
-            loose = self.packing.loosen(inner)
-            return inner.but(extra=loose.only([True] * len(loose.like), covers_extra).extra)
+        return inner.but(extra=inner.selected_extra()) if covers_extra else inner
+
+    def selected_extra(self) -> dict[str, Any]:
+        """The extra keywords, with `None` for leaves out of play in those that are shaped like the params."""
         trees = {
             name: layout
             for name, value in self.extra.items()
             if (layout := Layout(value)).paths == self.layout.paths
         }
-        return inner.but(
-            extra=self.extra | {name: tree.tree(inner.select(tree.leaves)) for name, tree in trees.items()}
-        )
+        return self.extra | {name: tree.tree(self.select(tree.leaves)) for name, tree in trees.items()}
 
     def choose(self, selector: Any) -> list[Any]:
         """What a mask or labels say of each leaf."""
-        if self.packing is None:
-            return selector.resolve(self)
-        return self.packing.of_groups(selector.resolve(self.packing.loosen(self)))
+        return selector.resolve(self)
+
+    def stand_in(self, stage: Any) -> Any:
+        """What runs in a stage's place on these leaves."""
+        return stage
 
     def params(self, asker: str) -> Leaves:
         """The params, in 32 bits or more. `asker` is named if they were not passed."""
@@ -154,12 +152,27 @@ class Context:
         return self._norms[-1][1]
 
 
-def each(function: Any, *columns: Leaves) -> Leaves:
-    """Map `function` over the leaves at which no column is `None`."""
-    rows = zip(*columns, strict=True)
+def each(function: Callable[..., Any], *inputs: Leaves) -> Leaves:
+    """Map `function` over the leaves at which none of `inputs` is `None`."""
+    rows = zip(*inputs, strict=True)
     return [None if any(value is None for value in row) else function(*row) for row in rows]
 
 
 def overlay(top: Leaves, bottom: Leaves) -> Leaves:
     """`top`, with its `None`s filled from `bottom`."""
     return [b if a is None else a for a, b in zip(top, bottom, strict=True)]
+
+
+def columns(rows: Leaves, width: int) -> list[Leaves]:
+    """A list for each item of the tuples that `each` made."""
+    return [[None if row is None else row[index] for row in rows] for index in range(width)]
+
+
+def lift(run: Callable[..., Iterable[Any]], batches: Iterable[list[int]], *inputs: Sequence[Any]) -> Leaves:
+    """`each`, for a function that takes some leaves at once, as `run(real type, *their inputs)`."""
+    results: Leaves = [None] * len(inputs[0])
+    for members in batches:
+        given = [[column[index] for index in members] for column in inputs]
+        for index, result in zip(members, run(jnp.finfo(given[0][0].dtype).dtype, *given), strict=True):
+            results[index] = result
+    return results

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 
@@ -11,6 +11,7 @@ from gradx.core.module import call_repr, show
 from gradx.core.pair import GradientTransformation, GradientTransformationExtraArgs
 from gradx.core.roles import Role
 from gradx.core.stage import Stage
+from gradx.core.traits import Traits
 from gradx.core.types import Leaves, TransformInitFn, TransformUpdateFn
 
 
@@ -20,11 +21,10 @@ class Foreign(Stage):
     init_fn: TransformInitFn
     update_fn: TransformUpdateFn
 
-    may_keep_nothing: ClassVar[bool] = True
-    name: ClassVar[str] = "custom"
+    traits = Traits(key="custom", may_keep_nothing=True)
 
     def role(self) -> Role:
-        return Role.UNKNOWN
+        return Role.FOREIGN
 
     def start(self, ctx: Context) -> Any:
         state = self.init_fn(ctx.layout.tree(ctx.like))

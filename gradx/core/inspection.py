@@ -1,30 +1,33 @@
 """Reading and changing an optimizer while it runs."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 
-from gradx.core import entry, precision
+from gradx.core import boundary, precision
 from gradx.core.context import overlay
 from gradx.core.foreign import as_stage
+from gradx.core.module import rebuilt
 from gradx.core.numerics import Decay
 from gradx.core.pair import GradientTransformation
+from gradx.core.pipeline import Step
 from gradx.core.stage import Stage
 from gradx.core.state import State
-from gradx.core.types import OptState, Params
+from gradx.core.types import OptState, Tree
 
 
 class _Setting(NamedTuple):
     names: tuple[str, ...]  # From the shortest to the one that is sure to be unique.
-    stage: Stage
+    stage: Step
     field: str
     value: Any
 
 
 def _settings(
-    tx: Stage, state: State | None, count: Any, labels: tuple[str, ...] = (), route: tuple[str, ...] = ()
+    tx: Step, state: State | None, count: Any, labels: tuple[str, ...] = (), route: tuple[str, ...] = ()
 ) -> Iterator[_Setting]:
     pipeline = tx.pipeline
     all_slots = pipeline.slots(state)
@@ -34,7 +37,7 @@ def _settings(
             name = part.stage.public_name(field)
             scopes = (), labels, (*labels, key), (*route, key)
             yield _Setting(tuple("/".join((*scope, name)) for scope in scopes), part.stage, field, value)
-        for inner in part.stage.nested(slots):
+        for inner in () if part.stage.traits.found_by_position else part.stage.nested(slots):
             label = () if inner.label is None else (inner.label,)
             yield from _settings(inner.stage, inner.state, count, labels + label, (*route, key, *label))
 
@@ -89,7 +92,7 @@ def hyperparams(tx: GradientTransformation, state: OptState) -> dict[str, Any]:
     """
     if not isinstance(tx, Stage):
         return Hyperparams()
-    with entry.lenient_promotion():
+    with boundary.lenient_promotion():
         table = _by_name(list(_settings(tx, state, None)))
     values = [s.value.value if isinstance(s.value, Decay) else s.value for s in table.values()]
     return Hyperparams.tree_unflatten((tuple(table), _spellings(table)), values)
@@ -100,18 +103,21 @@ def replace(tx: GradientTransformation, /, **values: Any) -> Stage:
 
     Names are those of `hyperparams`. Pass a prefixed one as `**{"encoder/learning_rate": 1e-4}`.
     """
-    # Rebuilding the tree makes every stage a fresh object, which can be changed in place.
-    copy = jax.tree.map(lambda leaf: leaf, as_stage(tx))
-    table = _by_name(list(_settings(copy, None, None)))
+    result = rebuilt(as_stage(tx), lambda module: module)  # A stage that is used twice becomes two.
     for name, value in values.items():
+        table = _by_name(list(_settings(result, None, None)))
         _, stage, field, _ = table[_look_up(name, _spellings(table), ValueError)]
         if value is None:
             raise TypeError(f"replace: {name} must be a number or a schedule, but is None.")
-        stage.assign(**vars(stage.with_setting(field, value)))
-    return jax.tree.map(lambda leaf: leaf, copy)
+        result = rebuilt(result, functools.partial(_if_same, stage, stage.with_setting(field, value)))
+    return result
 
 
-def eval_params(tx: GradientTransformation, state: OptState, params: Params) -> Params:
+def _if_same(old: Step, new: Step, module: Any) -> Any:
+    return new if module is old else module
+
+
+def eval_params(tx: GradientTransformation, state: OptState, params: Tree) -> Tree:
     """The weights to evaluate and to keep.
 
     `params` is always the point where the next gradient is taken. Under look-ahead Nesterov, Lookahead,
@@ -120,8 +126,8 @@ def eval_params(tx: GradientTransformation, state: OptState, params: Params) -> 
     if not isinstance(tx, Stage):
         return params
     tx.pipeline.slots(state)
-    with entry.lenient_promotion():
-        ctx = entry.open_params(params, state)
+    with boundary.lenient_promotion():
+        ctx = boundary.open_params(params, state)
         reported = tx.pipeline.report(ctx.like, state, ctx)
         if all(new is old for new, old in zip(reported, ctx.like, strict=True)):
             return params

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core.types import Array
+from gradx.core.xla import by_platform
 
 # jaxlib splits above 200,000 operations, and a decomposition counts as some tens of n³.
 MOST_WORK = 200_000 // 32
@@ -42,7 +43,7 @@ def in_small_batches(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @jax.custom_jvp
     def anywhere(*matrices: Array) -> Any:
-        return jax.lax.platform_dependent(*matrices, cpu=in_turn, default=function)
+        return by_platform(*matrices, cpu=in_turn, accelerator=function)
 
     anywhere.defjvp(functools.partial(jax.jvp, function))
     return anywhere

@@ -6,15 +6,16 @@ is static. So one compiled program serves every value of the hyperparameters.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import ranges
-from gradx.core.numerics import Decay
+from gradx.core import precision, ranges
+from gradx.core.numerics import Decay, gathered_mass
+from gradx.core.types import Array
 
 
 class Spec(NamedTuple):
@@ -67,7 +68,9 @@ def named(name: str, value: Any, within: str | None = None) -> Any:
     return value if value is None or isinstance(value, Named) else Named(name, value, within)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(child, dataclasses.field))
+@dataclass_transform(
+    frozen_default=True, eq_default=False, field_specifiers=(hyper, decay, child, dataclasses.field)
+)
 class Module:
     """A frozen dataclass and a pytree, which compares, hashes and pickles by value."""
 
@@ -141,6 +144,21 @@ class Module:
         """A copy in which each schedule is replaced by its value at step `count`."""
         return self.unchecked(**{field: value_at(getattr(self, field), count) for field in self.specs})
 
+    def resolved(self, count: Any, dtype: Any) -> Any:
+        """A copy whose hyperparameters are scalars of `dtype`, or `Decay`s, at step `count`."""
+        current, steps = self.at(count), jnp.asarray(count, dtype) + 1
+        values = {}
+        for field, spec in self.specs.items():
+            if (value := getattr(current, field)) is None:
+                continue
+            if not isinstance(value, Decay) and jnp.ndim(value):
+                raise ValueError(
+                    f"{self.title}: {self.public_name(field)} has shape {jnp.shape(value)}, but a step needs a "
+                    "scalar. Use jax.vmap over the optimizer to run many values, or partition for one per group."
+                )
+            values[field] = _decay(value, spec, steps) if spec.is_decay else precision.cast(value, dtype)
+        return current.unchecked(**values)
+
     @property
     def title(self) -> str:
         """What errors and `repr` call this module."""
@@ -163,6 +181,38 @@ class Module:
     def __repr__(self) -> str:
         names = [field.name for field in dataclasses.fields(self) if field.repr]  # type: ignore[arg-type]
         return call_repr(self.title, [f"{self.public_name(n)}={show(getattr(self, n))}" for n in names])
+
+
+def modules(module: Module) -> Iterator[Module]:
+    """`module`, and every module among its children, at any depth."""
+    yield module
+    for node in jax.tree.leaves(module, is_leaf=lambda node: node is not module and isinstance(node, Module)):
+        if isinstance(node, Module):
+            yield from modules(node)
+
+
+def rebuilt(module: Any, change: Callable[[Any], Module]) -> Any:
+    """A new `module`, in which each module is what `change` makes of it. They come in the order of `modules`."""
+    children, static = (changed := change(module))._flatten()
+
+    def visit(node: Any) -> Any:
+        return rebuilt(node, change) if isinstance(node, Module) else node
+
+    return changed._unflatten(
+        static, jax.tree.map(visit, children, is_leaf=lambda node: isinstance(node, Module))
+    )
+
+
+def _decay(given: Any, spec: Spec, steps: Array) -> Decay:
+    # For a Python float the subtraction is in float64, which keeps every digit of a decay near 1.
+    value, rest = (
+        precision.cast(x, steps.dtype)
+        for x in (given[:2] if isinstance(given, Decay) else (given, 1 - given))
+    )
+    if spec.within.endswith(")") and not isinstance(given, float):
+        # A decay just below 1 may have been rounded up to it, which would make the mass 0.
+        rest = jnp.where(rest == 0, jnp.finfo(steps.dtype).epsneg / 2, rest)
+    return Decay(value, rest, gathered_mass(value, rest, steps))
 
 
 class BaseSchedule(Module):

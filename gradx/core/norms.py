@@ -8,21 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core.grouping import LARGE, joined
-from gradx.core.numerics import abs_square, add_up, divide, nan_unless_finite, sqrt
+from gradx.core.numerics import abs_square, divide, nan_unless_finite, sqrt
 from gradx.core.sharding import Axes, share, split_axes, varying
 from gradx.core.types import Array
-
-
-def _opaque(x: Array) -> Array:
-    # For a constant x, XLA would turn (x * s)**2 into x**2 * s**2, which undoes the scaling.
-    return jax.lax.optimization_barrier(x)
+from gradx.core.xla import add_up, opaque
 
 
 def norm(
     x: Array, axis: int | Sequence[int] | None = None, keepdims: bool = False, across: Axes = ()
 ) -> Array:
     """The norm of one array, or of its slices along `axis`. Its other shards may lie `across` mapped axes."""
-    info, x, across = jnp.finfo(x.dtype), _opaque(x), split_axes(x, across)
+    info, x, across = jnp.finfo(x.dtype), opaque(x), split_axes(x, across)
     magnitude = jax.lax.psum(jnp.sum(jnp.abs(jax.lax.stop_gradient(x)), axis, keepdims=True), across)
     unit = jnp.clip(magnitude, info.tiny * 2**8, 2**-8 / info.tiny)
     result = unit * sqrt(jax.lax.psum(jnp.sum(abs_square(x * (1 / unit)), axis, keepdims=True), across))
@@ -90,7 +86,7 @@ def _global_norm(leaves: list[Array], across: Axes) -> Array:
 
 @jax.jit
 def _scaled_squares(leaf: Array, scale: Array) -> Array:
-    return jnp.sum(abs_square(_opaque(leaf) * scale))
+    return jnp.sum(abs_square(opaque(leaf) * scale))
 
 
 @_global_norm.defjvp

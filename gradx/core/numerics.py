@@ -1,14 +1,12 @@
 """Arithmetic that stays finite and accurate at the edges, in value and in derivative."""
 
-from collections.abc import Iterable
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradx.core.types import Array
-
-COUNT_LIMIT = 2**31 - 1
 
 
 class Decay(NamedTuple):
@@ -43,16 +41,6 @@ def debiased(average: Array, decay: Decay) -> Array:
 def abs_square(x: Array) -> Array:
     """|x|², real even for complex `x`."""
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
-
-
-def add_up(parts: Iterable[Any]) -> Array:
-    """The sum of one small array for each leaf, or `None` for one that is out of play.
-
-    XLA would repeat a chain of additions inside every kernel that reads the result, which takes a time quadratic
-    in the number of leaves to compile. It computes a reduction once, if a barrier keeps it from becoming such a chain.
-    """
-    parts = [part for part in parts if part is not None]
-    return jnp.sum(jax.lax.optimization_barrier(jnp.stack(parts)), 0) if parts else jnp.zeros((), jnp.float32)
 
 
 def largest_squarable(dtype: Any) -> float:
@@ -127,3 +115,19 @@ def safe_increment(count: Any) -> Array:
     count = jnp.asarray(count)
     info = jnp.iinfo if jnp.issubdtype(count.dtype, jnp.integer) else jnp.finfo
     return jnp.minimum(count, info(count.dtype).max - 1) + 1
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def underivable(x: Array, cause: str) -> Array:
+    """`x`. Differentiating through it raises a TypeError that gives `cause`."""
+    return x
+
+
+@underivable.defjvp
+def _refuse(cause: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(f"{cause} Differentiate another optimizer, or tune this one with gradx.sweep.")
+
+
+def zero_count() -> Array:
+    """A new counter."""
+    return jnp.zeros((), jnp.int32)

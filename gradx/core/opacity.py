@@ -8,24 +8,16 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core.module import Module
+from gradx.core.module import Module, modules
 
 _DATA = int | float | complex | str | enum.Enum | np.generic | np.dtype | jax.sharding.Mesh
-
-
-def modules(module: Module) -> Iterator[Module]:
-    """`module`, and every module among its children, at any depth."""
-    yield module
-    for node in jax.tree.leaves(module, is_leaf=lambda node: node is not module and isinstance(node, Module)):
-        if isinstance(node, Module):
-            yield from modules(node)
 
 
 def _is_ours(module_name: str) -> bool:

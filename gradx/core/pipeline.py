@@ -1,27 +1,134 @@
-"""Running stages in order: the one place that applies masks and files each stage's slots under its name."""
+"""What a stage defines, and running stages in order: the one place that applies masks and files their slots."""
 
 import collections
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple, Self
 
-from gradx.core.context import Context
+import jax
+import jax.numpy as jnp
+
+from gradx.core.context import Context, each
+from gradx.core.module import Module, modules, value_at
 from gradx.core.numerics import safe_increment
-from gradx.core.packing import Loosened, Packing
-from gradx.core.roles import Marks, placed
+from gradx.core.ranges import is_traced
+from gradx.core.roles import Role, Roles, placed
 from gradx.core.selectors import Mask
 from gradx.core.state import State
-from gradx.core.types import Leaves
-
-if TYPE_CHECKING:
-    from gradx.core.stage import Stage
+from gradx.core.traits import Traits
+from gradx.core.types import Array, Leaves
 
 
 class Part(NamedTuple):
-    """A working stage, the masks that confine it, and a name for its slots if not its own."""
+    """A working stage, the masks that confine it, and a key for its slots if not its own."""
 
-    stage: "Stage"
+    stage: "Step"
     masks: tuple[Mask, ...] = ()
-    name: str | None = None
+    key: str | None = None
+
+
+class Nested(NamedTuple):
+    """A transformation inside a wrapper. One that has only some of the leaves can `confine` a context to them."""
+
+    stage: "Step"
+    state: State | None
+    label: str | None = None
+    confine: Callable[[Context], Context] | None = None
+
+
+class Step(Module):
+    """The half of a `Stage` that a subclass writes. It works on flat lists of leaves."""
+
+    keywords: ClassVar[tuple[str, ...]] = ()
+    """The extra keywords of `update` that this stage reads."""
+
+    def start(self, ctx: Context) -> Any:
+        """The stage's first slots, as a NamedTuple, or `None` if it keeps none."""
+        return None
+
+    def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, Any]:
+        """Transform `updates`, where `None` marks a leaf that must not move, and return the next slots."""
+        raise NotImplementedError
+
+    def report(self, params: Leaves, slots: Any, ctx: Context) -> Leaves:
+        """The point to evaluate, where that is not the point at which gradients are taken."""
+        for inner, own in self._governing(slots, ctx):
+            if inner.state is not None:
+                params = own.merge(inner.stage.pipeline.report(own.select(params), inner.state, own), params)
+        return params
+
+    def role(self) -> Role | None:
+        """What this stage does to the size of the step."""
+        return None
+
+    @property
+    def traits(self) -> Traits:
+        """What the core may assume about this stage's own work."""
+        return Traits()
+
+    @property
+    def reads_params(self) -> bool:
+        """Whether `step` asks for the params."""
+        return False
+
+    @property
+    def stateful(self) -> bool:
+        """Whether `start` returns slots."""
+        return type(self).start is not Step.start
+
+    def check_inputs(self, slots: Any, extra: dict[str, Any]) -> None:
+        """Check values that come with each call, while they are still concrete."""
+
+    def parts(self) -> Iterator[Part]:
+        """The stages that do this one's work. A mere grouping, such as a chain, yields its members."""
+        yield Part(self)
+
+    def nested(self, slots: Any) -> list[Nested]:
+        """The transformations among this one's fields, paired in order with the states among its `slots`."""
+        held = [slots] if isinstance(slots, State) else slots if isinstance(slots, tuple) else ()
+        states = (slot for slot in held if isinstance(slot, State))
+        return [Nested(field, next(states, None)) for field in self._flatten()[0] if isinstance(field, Step)]
+
+    def settings(self, slots: Any, count: Any) -> dict[str, Any]:
+        """Each hyperparameter by field: its value at step `count`, or as it was given if `count` is `None`."""
+        given = {field: value for field in self.specs if (value := getattr(self, field)) is not None}
+        return given if count is None else {field: value_at(value, count) for field, value in given.items()}
+
+    def with_setting(self, field: str, value: Any) -> Self:
+        """A copy with one of `settings` changed."""
+        return self.checked(**{field: value})
+
+    # Derived from the above.
+
+    @functools.cached_property
+    def pipeline(self) -> "Pipeline":
+        """This stage's parts, ready to run."""
+        for inner in modules(self):
+            if inner is not self and isinstance(inner, Step) and inner.traits.outermost:
+                raise TypeError(f"{inner.title} must be outermost. Write {inner.title}(chain(...), ...).")
+        return Pipeline(list(self.parts()))
+
+    @property
+    def name(self) -> str:
+        """The key of this stage's slots in the state, and so in a checkpoint."""
+        return self.traits.key or self.title
+
+    def roles(self, ctx: Context) -> list[Roles]:
+        """For each leaf, the roles of the stages that it passes through."""
+        roles: list[Roles] = [frozenset({(role := self.role(), ())})] * len(ctx.like)
+        for inner, own in () if role else self._governing(None, ctx):
+            found = inner.stage.pipeline.roles(own)
+            roles = own.merge(
+                [placed(leaf, inner.label) for leaf in found] if inner.confine else found, roles
+            )
+        return roles
+
+    def _governing(self, slots: Any, ctx: Context) -> list[tuple[Nested, Context]]:
+        """What decides each leaf's step: its group's transformation, or else the first of `nested`."""
+        nested = self.nested(slots)
+        return [(inner, inner.confine(ctx)) for inner in nested if inner.confine] or [
+            (x, ctx) for x in nested[:1]
+        ]
 
 
 class Pipeline:
@@ -33,27 +140,25 @@ class Pipeline:
         # Stateless stages are numbered apart, so that adding one never renames a slot.
         seen: collections.Counter[tuple[str, bool]] = collections.Counter()
         for part in parts:
-            name, stateful = part.name or part.stage.name, part.stage.stateful
+            name, stateful = part.key or part.stage.name, part.stage.stateful
             seen[name, stateful] += 1
             self.keys.append(name if seen[name, stateful] == 1 else f"{name}_{seen[name, stateful]}")
         keepers = {key: part.stage for key, part in zip(self.keys, parts, strict=True) if part.stage.stateful}
-        self._possible = set(keepers)
-        self.certain = {key for key, stage in keepers.items() if not stage.may_keep_nothing}
+        self._possible, self.stateful = set(keepers), bool(keepers)
+        self.certain = {key for key, stage in keepers.items() if not stage.traits.may_keep_nothing}
 
-    def _walk(self, ctx: Context) -> Iterator[tuple[str, "Stage | Loosened", Context]]:
+    def _walk(self, ctx: Context, state: State | None = None) -> Iterator[tuple[str, Any, Any, Context]]:
+        """Each stage with its key, its slots and its context, which is on the state's own clock if it has one."""
+        if state is not None and state.count is not None and state.count is not ctx.count:
+            ctx = ctx.but(count=state.count)
         confined: dict[tuple[int, ...], Context] = {(): ctx}
-        for key, part in zip(self.keys, self.parts, strict=True):
+        for key, part, slots in zip(self.keys, self.parts, self.slots(state), strict=True):
             route: tuple[int, ...] = ()
             for mask in part.masks:
                 outer, route = confined[route], (*route, id(mask))
                 if route not in confined:
                     confined[route] = outer.only(outer.choose(mask), mask.covers_extra)
-            as_it_is = ctx.packing is None or part.stage.ignores_layout
-            yield (
-                key,
-                part.stage if as_it_is else Loosened(part.stage, cast(Packing, ctx.packing)),
-                confined[route],
-            )
+            yield key, ctx.stand_in(part.stage), slots, confined[route]
 
     def slots(self, state: State | None, required: bool = False) -> list[Any]:
         """Each part's slots, after checking that `state` was made by a pipeline like this one."""
@@ -76,50 +181,93 @@ class Pipeline:
         """Have every stage, at any depth, check the values that come with a call."""
         for part, slots in zip(self.parts, self.slots(state, required), strict=True):
             part.stage.check_inputs(slots, extra)
-            for inner in part.stage.nested(slots):
+            # Building what it holds is what the values of `inject_hyperparams` are checked by, so it does that itself.
+            for inner in () if part.stage.traits.found_by_position else part.stage.nested(slots):
                 inner.stage.pipeline.check_inputs(inner.state, extra)
 
     def start(self, ctx: Context, count: Any = None) -> State:
         """The first state. Given a `count`, it has a clock of its own."""
-        started = {key: stage.start(inner) for key, stage, inner in self._walk(ctx) if stage.stateful}
+        started = {key: stage.start(inner) for key, stage, _, inner in self._walk(ctx) if stage.stateful}
         return State(count, {key: slots for key, slots in started.items() if slots is not None})
 
     def step(self, updates: Leaves, state: State, ctx: Context) -> tuple[Leaves, State]:
         """Pass `updates` through every stage, and advance the state's clock if it has one."""
-        all_slots, stages = self.slots(state), {}
-        for (key, stage, inner), slots in zip(self._walk(on_clock(ctx, state)), all_slots, strict=True):
+        stages = {}
+        for key, stage, slots, inner in self._walk(ctx, state):
             result, slots = stage.step(inner.select(updates), slots, inner)
             updates = inner.merge(inner.if_active(result, [-0.0] * len(result)), updates)
             if slots is not None:
                 stages[key] = slots
         return updates, State(None if state.count is None else safe_increment(state.count), stages)
 
+    def step_if(
+        self, go: Array, updates: Leaves, state: State, ctx: Context, otherwise: Leaves | None = None
+    ) -> tuple[Leaves, State]:
+        """`step`, on the state's own clock, if `go`. If not, the state stays and the result is `otherwise` or zeros."""
+        fallback = (
+            each(lambda update: jnp.full_like(update, -0.0), updates) if otherwise is None else otherwise
+        )
+        if not all(stage.traits.replayable for stage in self.descendants()):
+            return _either(go, lambda: self.step(updates, state, ctx.but()), fallback, state)
+        # A `cond` that returned updates would write out a whole tree of zeros. So only the state goes through
+        # it, and the updates are emitted afterwards, in the same pass that applies them.
+        if not ctx.replay:
+            state = _cond(go, lambda: self.step(updates, state, ctx.but())[1], lambda: state)
+        before = state._replace(count=jnp.maximum(state.count - 1, 0))
+        emitted, _ = self.step(updates, before, ctx.but(replay=True))
+        return each(lambda update, other: jnp.where(go, update, other), emitted, fallback), state
+
     def report(self, params: Leaves, state: State, ctx: Context) -> Leaves:
         """The point to evaluate."""
-        all_slots = self.slots(state)
-        for (_, stage, inner), slots in zip(self._walk(on_clock(ctx, state)), all_slots, strict=True):
+        for _, stage, slots, inner in self._walk(ctx, state):
             params = inner.merge(stage.report(inner.select(params), slots, inner), params)
         return params
 
-    def marks(self, ctx: Context) -> list[Marks]:
+    def roles(self, ctx: Context) -> list[Roles]:
         """For each leaf, the roles of the stages that it passes through."""
-        marks: list[Marks] = [frozenset()] * len(ctx.like)
-        for index, (_, stage, inner) in enumerate(self._walk(ctx)):
-            passed = [old | placed(new, index) for old, new in zip(marks, stage.marks(inner), strict=True)]
-            marks = inner.merge(passed, marks)
-        return marks
+        roles: list[Roles] = [frozenset()] * len(ctx.like)
+        for index, (_, stage, _, inner) in enumerate(self._walk(ctx)):
+            passed = [old | placed(new, index) for old, new in zip(roles, stage.roles(inner), strict=True)]
+            roles = inner.merge(passed, roles)
+        return roles
 
-    @property
-    def stateful(self) -> bool:
-        """Whether any stage may keep slots."""
-        return any(part.stage.stateful for part in self.parts)
+    def descendants(self) -> Iterator[Step]:
+        """Every working stage, at any depth."""
+        for part in self.parts:
+            yield part.stage
+            for inner in part.stage.nested(None):
+                yield from inner.stage.pipeline.descendants()
 
-    @property
-    def replayable(self) -> bool:
-        """Whether every stage can emit from an advanced state."""
-        return all(part.stage.replayable for part in self.parts)
+    def sees_only_entries(self) -> bool:
+        """Whether any tree that holds the same entries, such as one flat vector, gives the same result."""
+        return all(
+            stage.traits.ignores_layout
+            and not masks
+            and all(
+                not inner.confine and inner.stage.pipeline.sees_only_entries() for inner in stage.nested(None)
+            )
+            for stage, masks, _ in self.parts
+        )
 
 
-def on_clock(ctx: Context, state: State) -> Context:
-    """`ctx`, on the state's own clock if it has one."""
-    return ctx if state.count is None or state.count is ctx.count else ctx.but(count=state.count)
+def _cond(go: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    # Called eagerly, `lax.cond` would compile both branches at every step.
+    return jax.lax.cond(go, if_true, if_false) if is_traced(go) else (if_true if go else if_false)()
+
+
+def _either(
+    go: Array, step: Callable[[], tuple[Leaves, State]], fallback: Leaves, state: State
+) -> tuple[Leaves, State]:
+    still: list[bool] = []
+
+    def take() -> tuple[Leaves, State]:
+        updates, new_state = step()
+        still[:] = [update is None for update in updates]
+        # Both branches must return the same leaves, of the same types.
+        pairs = zip(updates, fallback, strict=True)
+        return [b if a is None or b is None else a.astype(b.dtype) for a, b in pairs], new_state
+
+    updates, state = _cond(go, take, lambda: (fallback, state))
+    if not still:  # Skipped eagerly.
+        jax.eval_shape(take)
+    return [None if frozen else update for update, frozen in zip(updates, still, strict=True)], state

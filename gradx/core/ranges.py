@@ -13,6 +13,7 @@ POSITIVE = "(0, inf)"
 LIMIT = "[0, inf]"
 UNIT = "[0, 1]"
 BELOW_ONE = "[0, 1)"
+COUNT = "[1, 2147483647]"
 
 _LARGEST_EXACT_FLOAT32 = 2**24
 

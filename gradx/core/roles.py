@@ -14,38 +14,41 @@ class Role(enum.Enum):
 
     SETS_STEP = enum.auto()
     MAY_SET_STEP = enum.auto()  # It scales by a value whose sign is not known yet.
-    UNKNOWN = enum.auto()  # It is someone else's code.
+    UNKNOWN = enum.auto()  # It is a user's function of the updates.
+    FOREIGN = enum.auto()  # It is someone else's transformation.
     HOLDS_STILL = enum.auto()
     MAXIMIZES = enum.auto()  # It turns the gradient round, so that a later step goes uphill.
 
 
+DOUBTFUL = Role.MAY_SET_STEP, Role.UNKNOWN, Role.FOREIGN
+
 # The role of each stage that one leaf passes through, and that stage's place in the whole transformation.
-Marks: TypeAlias = frozenset[tuple[Role | None, tuple[Hashable, ...]]]
+Roles: TypeAlias = frozenset[tuple[Role | None, tuple[Hashable, ...]]]
 
 
 @functools.lru_cache(maxsize=1024)
-def placed(marks: Marks, place: Hashable) -> Marks:
-    """A member's marks, as the chain or partition that holds it at `place` sees them."""
-    return frozenset({(None, (place,)), *((role, (place, *inner)) for role, inner in marks)})
+def placed(roles: Roles, place: Hashable) -> Roles:
+    """A member's roles, as the chain or partition that holds it at `place` sees them."""
+    return frozenset({(None, (place,)), *((role, (place, *inner)) for role, inner in roles)})
 
 
-def has_role(marks: Marks, *roles: Role) -> bool:
-    """Whether any of a leaf's stages has one of `roles`."""
-    return any(role in roles for role, _ in marks)
+def has_role(roles: Roles, *wanted: Role) -> bool:
+    """Whether any of a leaf's stages has one of the `wanted` roles."""
+    return any(role in wanted for role, _ in roles)
 
 
-def check_coverage(marks: list[Marks], ctx: Context) -> None:
+def check_coverage(roles: list[Roles], ctx: Context) -> None:
     """Raise if some leaves get a step size while others would get their raw gradient, and climb."""
-    stepped = frozenset().union(*(leaf for leaf in marks if has_role(leaf, Role.SETS_STEP)))
+    stepped = frozenset().union(*(leaf for leaf in roles if has_role(leaf, Role.SETS_STEP)))
     if not stepped:
         return
     # A doubtful stage may be some leaf's optimizer, unless it also acts on leaves that have another.
     uphill = [
         index
-        for index, leaf in enumerate(marks)
+        for index, leaf in enumerate(roles)
         if ctx.like[index] is not None
         and not has_role(leaf, Role.SETS_STEP, Role.HOLDS_STILL)
-        and not has_role(leaf - stepped, Role.MAY_SET_STEP, Role.UNKNOWN)
+        and not has_role(leaf - stepped, *DOUBTFUL)
     ]
     if uphill:
         raise ValueError(

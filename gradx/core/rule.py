@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core import precision
-from gradx.core.context import SAME_PARAMS, Context
-from gradx.core.grouping import groups, map_stacked
+from gradx.core.context import SAME_PARAMS, Context, columns, each, lift
+from gradx.core.grouping import map_stacked, small_groups
 from gradx.core.numerics import Decay, limited, nan_unless_finite
 from gradx.core.opacity import cached_if_safe
-from gradx.core.resolving import resolve
 from gradx.core.stage import Stage
+from gradx.core.traits import ANY_LAYOUT, ENTRYWISE, Traits
 from gradx.core.types import Array, Leaves
 
 
@@ -44,8 +44,6 @@ class Rule(Stage):
     reads_params: ClassVar[bool] = False
     squares_gradient: ClassVar[bool] = False
     """Whether to limit huge gradients to what can be squared."""
-    real_only: ClassVar[bool] = False
-    """Whether the rule needs an order, and so refuses complex leaves."""
     reduces: ClassVar[bool] = False
     """Whether small leaves of one shape are quicker stacked, under `vmap`."""
     shared: ClassVar[tuple[str, ...]] = ()
@@ -82,18 +80,20 @@ class Rule(Stage):
 
     def start(self, ctx: Context) -> Any:
         rule = self.at(ctx.count)
-        rule.assign(**{field: value.value for field, value in vars(rule).items() if isinstance(value, Decay)})
+        rule = rule.unchecked(**{field: x.value for field, x in vars(rule).items() if isinstance(x, Decay)})
         self._check_real(ctx.like, ctx)
-        rows = [None if param is None else rule.init_slots(param) for param in ctx.like]
-        example = _widest(rows, ctx.like) or rule.init_slots(jnp.zeros((), jnp.float32))
+        rows = each(rule.init_slots, ctx.like)
         axes = [{} if param is None else self.slot_axes(param.shape) for param in ctx.like]
-        return type(example)(
-            *(
-                getattr(example, field)
-                if field in self.shared
-                else ctx.layout.slot(_column(rows, field), [kept.get(field) for kept in axes])
-                for field in example._fields
-            )
+        example = _widest(rows, ctx.like) or rule.init_slots(jnp.zeros((), jnp.float32))
+        return self._from_rows(
+            example, rows, lambda field, column: ctx.layout.slot(column, [x.get(field) for x in axes])
+        )
+
+    def _from_rows(self, example: Any, rows: list[Any], tree: Callable[[str, Leaves], Any]) -> Any:
+        """Slots with the shared ones of `example`, and for each other what `tree` makes of that field of `rows`."""
+        fields = zip(example._fields, columns(rows, len(example)), strict=True)
+        return example._replace(
+            **{field: tree(field, column) for field, column in fields if field not in self.shared}
         )
 
     def rows(self, slots: Any, ctx: Context) -> list[Any]:
@@ -117,7 +117,7 @@ class Rule(Stage):
 
         @functools.cache
         def resolved(dtype: Any) -> Callable[..., Any]:
-            rule, step = resolve(self, ctx.count, dtype), jnp.asarray(ctx.count, dtype) + 1
+            rule, step = self.resolved(ctx.count, dtype), jnp.asarray(ctx.count, dtype) + 1
             settled = rule, step, rule.common(step), ctx.replay, self.emits_from_old_slots
             return functools.partial(cached_if_safe(_apply, rule), *settled)
 
@@ -130,29 +130,24 @@ class Rule(Stage):
                 elif grads[index] is not None:
                     self._check_shapes(grads[index], old, ctx, index)
 
-        results: Leaves = [None] * len(updates)
-        rows: list[Any] = [None] * len(updates)
-        for members in groups(grads, lambda index: grads[index].shape if self.reduces else index):
-            apply = resolved(jnp.finfo(grads[members[0]].dtype).dtype)
-            inputs = [(grads[index], olds[index], params[index]) for index in members]
-            for index, outputs in zip(members, map_stacked(apply, inputs, ctx.count), strict=True):
-                results[index], rows[index] = outputs
+        def run(dtype: Any, *inputs: Leaves) -> list[Any]:
+            return map_stacked(resolved(dtype), list(zip(*inputs, strict=True)), ctx.count)
+
+        batches = small_groups(grads, lambda index: grads[index].shape if self.reduces else None)
+        return self._stepped(lift(run, batches, grads, olds, params), slots, ctx)
+
+    def _stepped(self, pairs: list[Any], slots: Any, ctx: Context) -> tuple[Leaves, Any]:
+        """What `step` returns, from each leaf's update and next slots."""
+        results, rows = columns(pairs, 2)
         if slots is None or ctx.replay:
             return results, slots
-        return results, self.with_rows(slots, rows, updates, ctx)
-
-    def with_rows(self, slots: Any, rows: list[Any], updates: Leaves, ctx: Context) -> Any:
-        """`slots` after a step that gave some leaves new `rows`."""
-        example = _widest(rows, updates) or slots
-        return type(slots)(
-            *(
-                getattr(example, field) if field in self.shared else ctx.advanced(tree, _column(rows, field))
-                for field, tree in slots._asdict().items()
-            )
+        example = _widest(rows, results) or slots
+        return results, self._from_rows(
+            example, rows, lambda field, new: ctx.advanced(getattr(slots, field), new)
         )
 
     def _check_real(self, leaves: Leaves, ctx: Context) -> None:
-        for index, leaf in enumerate(leaves if self.real_only else ()):
+        for index, leaf in enumerate(leaves if self.traits.real_only else ()):
             if leaf is not None and jnp.iscomplexobj(leaf):
                 raise TypeError(
                     f"{self.title} compares entries, so it cannot take the complex leaf at "
@@ -176,21 +171,15 @@ class Rule(Stage):
 class Elementwise(Rule):
     """A rule under which each entry's result depends on that entry alone."""
 
-    ignores_layout: ClassVar[bool] = True
-
     @property
-    def replayable(self) -> bool:
-        return not self.emits_from_old_slots
+    def traits(self) -> Traits:
+        return ANY_LAYOUT if self.emits_from_old_slots else ENTRYWISE
 
 
 class PerLeaf(Rule):
     """A rule that reduces over one leaf, such as a trust ratio."""
 
     reduces: ClassVar[bool] = True
-
-
-def _column(rows: list[Any], field: str) -> Leaves:
-    return [None if row is None else getattr(row, field) for row in rows]
 
 
 def _widest(rows: list[Any], leaves: Leaves) -> Any:

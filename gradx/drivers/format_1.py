@@ -51,7 +51,7 @@ def scores_alike(objective: Objective, carry: Carry) -> bool:
 def repeats(tx: Stage, objective: Objective, carry: Carry) -> bool:
     """Whether its first steps come out as they did. Matrix methods amplify rounding, and some faults were mended."""
     return (
-        all(stage.ignores_layout or isinstance(stage, Foreign) for stage in tx.descendants())
+        all(stage.traits.ignores_layout or isinstance(stage, Foreign) for stage in tx.pipeline.descendants())
         and "check_every" not in tx.needs
         and not objective.skeleton.untrained
         and not _is_narrow(carry)

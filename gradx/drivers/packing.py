@@ -4,15 +4,13 @@ Each leaf costs the optimizer a few kernels, whatever its size, and kernels are 
 call. Nobody sees the params or the optimizer's state between steps, so they can be laid out for speed.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradx.core import Stage
-from gradx.core.grouping import split
+from gradx.core import Stage, grouping
 
 # Above this, copying a leaf in and out at each step costs more than its own kernels do.
 _SMALL_ENTRIES = 4096
@@ -37,30 +35,32 @@ class Packing:
     def of(cls, params: Any, tx: Stage, fewest: int) -> "Packing":
         """Packs each dtype that has at least `fewest` small leaves, if `tx` cannot tell the difference."""
         leaves, structure = jax.tree.flatten(params)
-        by_dtype = defaultdict(list)
-        for index, leaf in enumerate(leaves if tx.sees_only_entries else ()):
-            if leaf.size <= _SMALL_ENTRIES and jnp.issubdtype(leaf.dtype, jnp.floating):
-                by_dtype[leaf.dtype].append(index)
-        groups = tuple(tuple(group) for group in by_dtype.values() if len(group) >= fewest)
+        small = [
+            x if x.size <= _SMALL_ENTRIES and jnp.issubdtype(x.dtype, jnp.floating) else None for x in leaves
+        ]
+        found = (
+            grouping.groups(small, lambda _: ())
+            if tx.pipeline.sees_only_entries() and not tx.traits.outermost
+            else ()
+        )
+        groups = tuple(tuple(group) for group in found if len(group) >= fewest)
         return cls(structure, tuple(leaf.shape for leaf in leaves), groups)
 
     def pack(self, tree: Any) -> Any:
         """`tree` is the params, or a slot like them in which `None` stands for leaves without state."""
         if not self.groups:
             return tree
-        apart = dict(enumerate(self.structure.flatten_up_to(tree)))
-        members = [[apart.pop(index) for index in group] for group in self.groups]
-        return Packed(apart, [None if row[0] is None else jnp.concatenate(row, axis=None) for row in members])
+        leaves, joined = self.structure.flatten_up_to(tree), set().union(*self.groups)
+        return Packed(
+            {i: x for i, x in enumerate(leaves) if i not in joined}, grouping.pack(leaves, self.groups)
+        )
 
     def unpack(self, packed: Any, count: Any = None) -> Any:
         """Undoes `pack`. A traced step `count` makes the result quicker to compile."""
         if not self.groups:
             return packed
-        leaves = dict(packed.apart)
-        for group, flat in zip(self.groups, packed.flat, strict=True):
-            if flat is not None:
-                leaves |= zip(group, split(flat, [self.shapes[index] for index in group], count), strict=True)
-        return self.structure.unflatten(map(leaves.get, range(len(self.shapes))))
+        leaves = grouping.unpack(packed.flat, self.groups, self.shapes, count)
+        return self.structure.unflatten(packed.apart.get(index, leaf) for index, leaf in enumerate(leaves))
 
     def pack_carry(self, carry: Any, tx: Stage) -> Any:
         """Packs the params, and each slot that `tx` would have made like packed ones."""

@@ -4,6 +4,7 @@ In their equations θ is a param, g its gradient and k = 1, 2, ... the step, and
 say otherwise. Sizes of state are for float32 params. A rate to start from is a first guess: tune it with `sweep`.
 """
 
+from gradx.optimizers.adam_atan2 import adam_atan2, scale_by_adam_atan2
 from gradx.optimizers.adam_family import (
     adabelief,
     adamax,
@@ -14,6 +15,8 @@ from gradx.optimizers.adam_family import (
     radam,
     yogi,
 )
+from gradx.optimizers.ademamix import ademamix, scale_by_ademamix
+from gradx.optimizers.adopt import adopt, scale_by_adopt
 from gradx.optimizers.classic import adadelta, adagrad, adam, adamw, nadam, nadamw, rmsprop, sgd
 from gradx.optimizers.descent import (
     lion,
@@ -24,7 +27,15 @@ from gradx.optimizers.descent import (
     sign_sgd,
     signum,
 )
+from gradx.optimizers.kron import kron, scale_by_kron
 from gradx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
+from gradx.optimizers.mars import mars, scale_by_mars
+from gradx.optimizers.muon import muon, orthogonalize
+from gradx.optimizers.normuon import normuon, scale_by_neuron_rms
+from gradx.optimizers.prodigy import prodigy
+from gradx.optimizers.schedule_free import schedule_free_adamw, schedule_free_sgd
+from gradx.optimizers.shampoo import scale_by_shampoo, shampoo
+from gradx.optimizers.soap import scale_by_soap, soap
 
 __all__ = [
     "adabelief",
@@ -32,28 +43,49 @@ __all__ = [
     "adafactor",
     "adagrad",
     "adam",
+    "adam_atan2",
     "adamax",
     "adamaxw",
     "adamw",
     "adan",
+    "ademamix",
+    "adopt",
     "amsgrad",
     "fromage",
+    "kron",
     "lamb",
     "lars",
     "lion",
+    "mars",
+    "muon",
     "nadam",
     "nadamw",
     "noisy_sgd",
+    "normuon",
     "novograd",
     "optimistic_adam_v2",
     "optimistic_gradient_descent",
+    "orthogonalize",
     "polyak_sgd",
+    "prodigy",
     "radam",
     "rmsprop",
     "rprop",
+    "scale_by_adam_atan2",
+    "scale_by_ademamix",
+    "scale_by_adopt",
+    "scale_by_kron",
+    "scale_by_mars",
+    "scale_by_neuron_rms",
+    "scale_by_shampoo",
+    "scale_by_soap",
+    "schedule_free_adamw",
+    "schedule_free_sgd",
     "sgd",
+    "shampoo",
     "sign_sgd",
     "signum",
     "sm3",
+    "soap",
     "yogi",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 from gradx import rules
 from gradx.core import Stage, chain
 from gradx.core.types import MaskOrFn, ScalarOrSchedule
-from gradx.optimizers.pieces import decayed, rate
+from gradx.optimizers.common_stages import decayed, rate
 
 
 def adabelief(

@@ -7,7 +7,7 @@ from typing import Any
 from gradx import rules
 from gradx.core import Stage, chain, named
 from gradx.core.types import MaskOrFn, ScalarOrSchedule
-from gradx.optimizers.pieces import decayed, rate
+from gradx.optimizers.common_stages import decayed, rate
 
 
 def _momentum(momentum: ScalarOrSchedule | None, nesterov: bool, dtype: Any = None) -> list[Stage]:

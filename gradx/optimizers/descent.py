@@ -7,7 +7,7 @@ from typing import Any
 from gradx import rules
 from gradx.core import Stage, chain, named
 from gradx.core.types import MaskOrFn, ScalarOrSchedule
-from gradx.optimizers.pieces import decayed, rate
+from gradx.optimizers.common_stages import decayed, rate
 from gradx.rules.layerwise import polyak_step
 from gradx.rules.scaling import negate
 

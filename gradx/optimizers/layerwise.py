@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradx import rules
 from gradx.core import Stage, chain, named
 from gradx.core.types import MaskOrFn, ScalarOrSchedule
-from gradx.optimizers.pieces import decayed, rate
+from gradx.optimizers.common_stages import decayed, rate
 from gradx.rules.scaling import negate
 from gradx.rules.weight_decay import scale_by_fromage_rate
 from gradx.wrappers import masked

@@ -39,7 +39,7 @@ def _by_name(optimizers: Any) -> dict[Any, Any]:
     several = type(optimizers) in (list, tuple) and not any(map(callable, optimizers))
     named = {}
     for number, one in enumerate(optimizers if several else [optimizers], 1):
-        stages = [] if isinstance(one, Solution | Trajectory) else as_stage(one).descendants()
+        stages = [] if isinstance(one, Solution | Trajectory) else as_stage(one).pipeline.descendants()
         names = [stage.name.removeprefix("scale_by_") for stage in stages if stage.stateful]
         name = " + ".join(names) or ("gradient descent" if stages else "path")
         named[f"{number}: {name}" if several else name] = one

@@ -29,6 +29,7 @@ from gradx.rules.layerwise import (
 )
 from gradx.rules.momentum import ema, scale_by_lion, scale_by_optimistic_gradient, scale_by_rprop, trace
 from gradx.rules.noise import add_noise
+from gradx.rules.plateau import reduce_on_plateau
 from gradx.rules.rms import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradx.rules.scaling import (
     centralize,
@@ -55,6 +56,7 @@ __all__ = [
     "keep_params_nonnegative",
     "normalize_by_update_norm",
     "per_example_global_norm_clip",
+    "reduce_on_plateau",
     "scale",
     "scale_by_adadelta",
     "scale_by_adam",

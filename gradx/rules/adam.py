@@ -58,6 +58,16 @@ class Moments(Elementwise):
         return divide(self.numerator(grad, slots), self.denominator(slots))
 
 
+def adam_moments(grad: Array, slots: Any, b1: Decay, b2: Decay) -> Any:
+    """For other methods that run Adam inside: `slots`, once their `mu` and `nu` have seen `grad`."""
+    return Moments().unchecked(b1=b1, b2=b2).advance(grad, slots, At(None, grad))
+
+
+def adam_direction(slots: Any, b1: Decay, b2: Decay, eps: Any) -> Array:
+    """Adam's direction, from the slots that `adam_moments` gave."""
+    return Moments().unchecked(b1=b1, b2=b2, eps=eps).emit(slots.mu, slots, At(None, eps))
+
+
 class scale_by_adam(Moments):
     """Adam's direction, `mu / (√(nu + eps_root) + eps)` with both moments corrected (Kingma and Ba, 2015).
 
@@ -70,10 +80,10 @@ class scale_by_adam(Moments):
         nesterov: Whether to step by a forecast of the next `mu`, as `nadam` does, which reacts sooner.
     """
 
-    b1: Hyper = decay(0.9)
-    b2: Hyper = decay(0.999)
-    eps: Hyper = hyper(1e-8)
-    eps_root: Hyper = hyper(0.0)
+    b1: Hyper = decay(default=0.9)
+    b2: Hyper = decay(default=0.999)
+    eps: Hyper = hyper(default=1e-8)
+    eps_root: Hyper = hyper(default=0.0)
     mu_dtype: Any = None
     _: dataclasses.KW_ONLY
     nesterov: bool = False
@@ -98,10 +108,10 @@ class scale_by_amsgrad(Moments):
         bias_correction_nu: Whether to correct `nu` before the maximum. Without that, early steps are longer.
     """
 
-    b1: Hyper = decay(0.9)
-    b2: Hyper = decay(0.999)
-    eps: Hyper = hyper(1e-8)
-    eps_root: Hyper = hyper(0.0)
+    b1: Hyper = decay(default=0.9)
+    b2: Hyper = decay(default=0.999)
+    eps: Hyper = hyper(default=1e-8)
+    eps_root: Hyper = hyper(default=0.0)
     mu_dtype: Any = None
     bias_correction_mu: bool = True
     bias_correction_nu: bool = True
@@ -130,9 +140,9 @@ class scale_by_adamax(Moments):
         eps: The floor on `nu`. Gradients well below this size get shorter steps.
     """
 
-    b1: Hyper = decay(0.9)
-    b2: Hyper = decay(0.999)
-    eps: Hyper = hyper(1e-8)
+    b1: Hyper = decay(default=0.9)
+    b2: Hyper = decay(default=0.999)
+    eps: Hyper = hyper(default=1e-8)
 
     def next_nu(self, grad: Array, mu: Array, nu: Array) -> Array:
         return jnp.maximum(jnp.abs(grad) + self.eps, self.b2.value * nu)
@@ -152,10 +162,10 @@ class scale_by_belief(Moments):
         nesterov: Whether to step by a forecast of the next `mu`, as `nadam` does, which reacts sooner.
     """
 
-    b1: Hyper = decay(0.9)
-    b2: Hyper = decay(0.999)
-    eps: Hyper = hyper(1e-16)
-    eps_root: Hyper = hyper(1e-16)
+    b1: Hyper = decay(default=0.9)
+    b2: Hyper = decay(default=0.999)
+    eps: Hyper = hyper(default=1e-16)
+    eps_root: Hyper = hyper(default=1e-16)
     _: dataclasses.KW_ONLY
     nesterov: bool = False
 
@@ -177,11 +187,11 @@ class scale_by_yogi(Moments):
         initial_accumulator_value: Where `nu` starts. A larger value softens the first steps.
     """
 
-    b1: Hyper = decay(0.9)
-    b2: Hyper = decay(0.999)
-    eps: Hyper = hyper(1e-3)
-    eps_root: Hyper = hyper(0.0)
-    initial_accumulator_value: Hyper = hyper(1e-6, schedule=False)
+    b1: Hyper = decay(default=0.9)
+    b2: Hyper = decay(default=0.999)
+    eps: Hyper = hyper(default=1e-3)
+    eps_root: Hyper = hyper(default=0.0)
+    initial_accumulator_value: Hyper = hyper(default=1e-6, schedule=False)
 
     def init_slots(self, param: Array) -> ScaleByAdamState:
         return ScaleByAdamState(jnp.zeros_like(param), real_like(param, self.initial_accumulator_value))
@@ -223,11 +233,11 @@ class scale_by_radam(Moments):
         nesterov: Whether to step by a forecast of the next `mu`, as `nadam` does, which reacts sooner.
     """
 
-    b1: Hyper = decay(0.9)
-    b2: Hyper = decay(0.999)
-    eps: Hyper = hyper(1e-8)
-    eps_root: Hyper = hyper(0.0)
-    threshold: Hyper = hyper(5.0, "[4, inf]")
+    b1: Hyper = decay(default=0.9)
+    b2: Hyper = decay(default=0.999)
+    eps: Hyper = hyper(default=1e-8)
+    eps_root: Hyper = hyper(default=0.0)
+    threshold: Hyper = hyper(default=5.0, within="[4, inf]")
     _: dataclasses.KW_ONLY
     nesterov: bool = False
 
@@ -262,11 +272,11 @@ class scale_by_adan(Elementwise):
         eps_root: Like `eps`, but inside the root, so it is compared with squared gradients.
     """
 
-    b1: Hyper = decay(0.98)
-    b2: Hyper = decay(0.92)
-    b3: Hyper = decay(0.99)
-    eps: Hyper = hyper(1e-8)
-    eps_root: Hyper = hyper(0.0)
+    b1: Hyper = decay(default=0.98)
+    b2: Hyper = decay(default=0.92)
+    b3: Hyper = decay(default=0.99)
+    eps: Hyper = hyper(default=1e-8)
+    eps_root: Hyper = hyper(default=0.0)
 
     def init_slots(self, param: Array) -> ScaleByAdanState:
         zeros = jnp.zeros_like(param)

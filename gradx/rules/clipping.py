@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradx.core import entry, norms, precision
+from gradx.core import boundary, norms, precision
 from gradx.core.context import Context
 from gradx.core.factors import LeafScale, TreeScale
 from gradx.core.module import hyper
@@ -14,6 +14,7 @@ from gradx.core.numerics import abs_square, below_overflow, divide, sqrt
 from gradx.core.ranges import LIMIT, check_range
 from gradx.core.rule import At, Elementwise, PerLeaf
 from gradx.core.sharding import Axes, AxisName, axis_names
+from gradx.core.traits import ORDERED
 from gradx.core.types import Array, ArrayTree, Hyper, Leaves, Scalar
 
 
@@ -32,7 +33,7 @@ class clip(Elementwise):
 
     max_delta: Hyper = hyper(within=LIMIT)
 
-    real_only = True
+    traits = ORDERED
 
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         return jnp.clip(grad, -self.max_delta, self.max_delta)
@@ -84,7 +85,7 @@ class adaptive_grad_clip(PerLeaf):
     """
 
     clipping: Hyper = hyper(within=LIMIT)
-    eps: Hyper = hyper(1e-3)
+    eps: Hyper = hyper(default=1e-3)
     axis: Any = None
 
     reads_params = True
@@ -144,7 +145,7 @@ def per_example_global_norm_clip(grads: ArrayTree, l2_norm_clip: Scalar) -> tupl
 
 @jax.jit
 def _clip_and_sum(grads: ArrayTree, limit: Array) -> tuple[ArrayTree, Array]:
-    with entry.lenient_promotion():
+    with boundary.lenient_promotion():
         grads = jax.tree.map(lambda leaf: leaf if precision.is_float(leaf) else leaf.astype(float), grads)
         sizes = jax.vmap(norms.global_norm)([precision.widen(leaf) for leaf in jax.tree.leaves(grads)])
         factors = shrinkage(sizes, limit)

@@ -54,10 +54,10 @@ class scale_by_factored_rms(PerLeaf):
     """
 
     factored: bool = True
-    decay_rate: Hyper = hyper(0.8)
-    step_offset: Hyper = hyper(0, ANY)
+    decay_rate: Hyper = hyper(default=0.8)
+    step_offset: Hyper = hyper(default=0, within=ANY)
     min_dim_size_to_factor: int = 128
-    epsilon: Hyper = hyper(1e-30)
+    epsilon: Hyper = hyper(default=1e-30)
     decay_rate_fn: Callable[[Any, Any], Any] | None = None
 
     def validate(self) -> None:
@@ -131,9 +131,9 @@ class scale_by_sm3(PerLeaf):
         eps: Keeps the step short where gradients have been near zero.
     """
 
-    b1: Hyper = decay(0.9, UNIT)
-    b2: Hyper = decay(1.0, UNIT)
-    eps: Hyper = hyper(1e-8)
+    b1: Hyper = decay(default=0.9, within=UNIT)
+    b2: Hyper = decay(default=1.0, within=UNIT)
+    eps: Hyper = hyper(default=1e-8)
 
     squares_gradient = True
 

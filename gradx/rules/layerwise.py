@@ -1,6 +1,6 @@
 """Rules that scale a whole leaf, or the whole tree, by a norm."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -14,6 +14,7 @@ from gradx.core.ranges import ANY, LIMIT, UNIT, check_choice
 from gradx.core.roles import Role
 from gradx.core.rule import At, PerLeaf
 from gradx.core.sharding import Axes
+from gradx.core.traits import Traits
 from gradx.core.types import Array, Hyper
 
 
@@ -28,9 +29,9 @@ class scale_by_trust_ratio(LeafScale):
         eps: Added to the update's norm, so that updates much smaller than this stay small.
     """
 
-    min_norm: Hyper = hyper(0.0)
-    trust_coefficient: Hyper = hyper(1.0)
-    eps: Hyper = hyper(0.0)
+    min_norm: Hyper = hyper(default=0.0)
+    trust_coefficient: Hyper = hyper(default=1.0)
+    eps: Hyper = hyper(default=0.0)
 
     reads_params = True
 
@@ -47,10 +48,10 @@ class scale_by_param_block_norm(LeafScale):
         min_scale: The least factor, which lets a leaf that starts at zero move.
     """
 
-    min_scale: Hyper = hyper(1e-3)
+    min_scale: Hyper = hyper(default=1e-3)
 
     reads_params = True
-    reads_updates = False
+    traits = Traits(handles_shards=True, reads_updates=False)
 
     def factor(self, grad: Array, param: Array, across: Axes) -> Array:
         return jnp.maximum(norms.norm(param, across=across), self.min_scale)
@@ -84,15 +85,15 @@ class scale_by_novograd(PerLeaf):
         mu_dtype: The type that stores `mu`. `jnp.bfloat16` saves 2 bytes a parameter, but rounds each step.
     """
 
-    b1: Hyper = hyper(0.9, UNIT)
-    b2: Hyper = decay(0.25, UNIT)
-    eps: Hyper = hyper(1e-8)
-    eps_root: Hyper = hyper(0.0)
-    weight_decay: Hyper = hyper(0.0)
+    b1: Hyper = hyper(default=0.9, within=UNIT)
+    b2: Hyper = decay(default=0.25, within=UNIT)
+    eps: Hyper = hyper(default=1e-8)
+    eps_root: Hyper = hyper(default=0.0)
+    weight_decay: Hyper = hyper(default=0.0)
     mu_dtype: Any = None
 
     reads_params = True
-    replayable: ClassVar[bool] = True
+    traits = Traits(replayable=True)
 
     def validate(self) -> None:
         self.assign(mu_dtype=storage_dtype(self.mu_dtype))
@@ -124,8 +125,8 @@ class normalize_by_update_norm(TreeScale):
         eps: Updates whose norm is well below this stay short, and are not blown up.
     """
 
-    scale_factor: Hyper = hyper(1.0, ANY)
-    eps: Hyper = hyper(1e-6)
+    scale_factor: Hyper = hyper(default=1.0, within=ANY)
+    eps: Hyper = hyper(default=1e-6)
 
     def factor(self, norm: Array, ctx: Context) -> Array:
         return divide(self.scale_factor, norm + self.eps)
@@ -144,9 +145,9 @@ class scale_by_polyak(TreeScale):
         variant: With "sps", a loss below `f_min` gives a step uphill. With "sps+" it gives no step.
     """
 
-    f_min: Hyper = hyper(0.0, ANY)
-    max_learning_rate: Hyper = hyper(1.0, LIMIT)
-    eps: Hyper = hyper(0.0)
+    f_min: Hyper = hyper(default=0.0, within=ANY)
+    max_learning_rate: Hyper = hyper(default=1.0, within=LIMIT)
+    eps: Hyper = hyper(default=0.0)
     variant: str = "sps"
 
     keywords = ("value",)
@@ -167,7 +168,7 @@ class scale_by_polyak(TreeScale):
 class polyak_step(scale_by_polyak):
     """`scale_by_polyak` of `-scaling * grad`, as one factor, so that the scaled tree is never written out."""
 
-    scaling: Hyper = hyper(1.0)
+    scaling: Hyper = hyper(default=1.0)
 
     def role(self) -> Role:
         return Role.SETS_STEP

@@ -10,6 +10,7 @@ from gradx.core.module import decay, hyper
 from gradx.core.precision import slot_like, storage_dtype
 from gradx.core.ranges import ANY, BELOW_ONE, UNIT, check_choice, check_range
 from gradx.core.rule import At, Elementwise
+from gradx.core.traits import ORDERED
 from gradx.core.types import Array, Hyper
 
 
@@ -93,12 +94,12 @@ class scale_by_lion(Elementwise):
         smooth_beta: In "smooth" mode, blends well above 1 / smooth_beta get a full step.
     """
 
-    b1: Hyper = decay(0.9, UNIT)
-    b2: Hyper = decay(0.99, UNIT)
+    b1: Hyper = decay(default=0.9, within=UNIT)
+    b2: Hyper = decay(default=0.99, within=UNIT)
     mu_dtype: Any = None
     _: dataclasses.KW_ONLY
     mode: str = "hard"
-    smooth_beta: Hyper = hyper(1.0)
+    smooth_beta: Hyper = hyper(default=1.0)
 
     def validate(self) -> None:
         self.assign(mu_dtype=storage_dtype(self.mu_dtype))
@@ -137,8 +138,8 @@ class scale_by_optimistic_gradient(Elementwise):
         beta: The weight of the change since the last step. Raise it if the players circle; 0 removes it.
     """
 
-    alpha: Hyper = hyper(1.0, ANY)
-    beta: Hyper = hyper(1.0, ANY)
+    alpha: Hyper = hyper(default=1.0, within=ANY)
+    beta: Hyper = hyper(default=1.0, within=ANY)
 
     emits_from_old_slots = True
 
@@ -173,12 +174,12 @@ class scale_by_rprop(Elementwise):
     """
 
     learning_rate: Hyper = hyper(schedule=False)
-    eta_minus: Hyper = hyper(0.5, UNIT)
-    eta_plus: Hyper = hyper(1.2, "[1, inf)")
-    min_step_size: Hyper = hyper(1e-6)
-    max_step_size: Hyper = hyper(50.0, "[0, inf]")
+    eta_minus: Hyper = hyper(default=0.5, within=UNIT)
+    eta_plus: Hyper = hyper(default=1.2, within="[1, inf)")
+    min_step_size: Hyper = hyper(default=1e-6)
+    max_step_size: Hyper = hyper(default=50.0, within="[0, inf]")
 
-    real_only = True
+    traits = ORDERED
 
     def init_slots(self, param: Array) -> ScaleByRpropState:
         return ScaleByRpropState(jnp.full_like(param, self.learning_rate), jnp.zeros_like(param))

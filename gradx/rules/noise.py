@@ -10,7 +10,6 @@ from gradx.core.context import Context, each
 from gradx.core.module import child, hyper
 from gradx.core.numerics import sqrt
 from gradx.core.ranges import is_traced
-from gradx.core.resolving import resolve
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Hyper, Leaves
 
@@ -65,7 +64,7 @@ class add_noise(Stage):
     def step(self, updates: Leaves, slots: AddNoiseState, ctx: Context) -> tuple[Leaves, AddNoiseState]:
         key, subkey = jax.random.split(slots.rng_key)
         keys = iter(jax.random.split(subkey, sum(leaf is not None for leaf in updates)))
-        rule = resolve(self, ctx.count, ctx.dtype)
+        rule = self.resolved(ctx.count, ctx.dtype)
         deviation = sqrt(rule.eta) * (jnp.asarray(ctx.count, ctx.dtype) + 1) ** (-rule.gamma / 2)
         return each(lambda update: _perturbed(update, next(keys), deviation), updates), AddNoiseState(key)
 

@@ -24,8 +24,8 @@ class scale_by_rss(Elementwise):
         eps: Guards the root where the sum is near zero, so it matters only if the sum starts there.
     """
 
-    initial_accumulator_value: Hyper = hyper(0.1, schedule=False)
-    eps: Hyper = hyper(1e-7)
+    initial_accumulator_value: Hyper = hyper(default=0.1, schedule=False)
+    eps: Hyper = hyper(default=1e-7)
 
     squares_gradient = True
 
@@ -54,9 +54,9 @@ class scale_by_rms(Elementwise):
         bias_correction: Whether to divide the averages by 1 − decayᵏ at step k, to undo their start at 0.
     """
 
-    decay: Hyper = decay(0.9, UNIT)
-    eps: Hyper = hyper(1e-8)
-    initial_scale: Hyper = hyper(0.0, schedule=False)
+    decay: Hyper = decay(default=0.9, within=UNIT)
+    eps: Hyper = hyper(default=1e-8)
+    initial_scale: Hyper = hyper(default=0.0, schedule=False)
     eps_in_sqrt: bool = True
     bias_correction: bool = False
 
@@ -130,8 +130,8 @@ class scale_by_adadelta(Elementwise):
         eps: Sets the first steps, which are a few times √eps long. Raise it if the start is slow.
     """
 
-    rho: Hyper = decay(0.9, UNIT)
-    eps: Hyper = hyper(1e-6)
+    rho: Hyper = decay(default=0.9, within=UNIT)
+    eps: Hyper = hyper(default=1e-6)
 
     squares_gradient = True
 

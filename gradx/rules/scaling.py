@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from gradx.core.ranges import ANY, NONNEGATIVE, check_range, is_traced
 from gradx.core.roles import Role
 from gradx.core.rule import At, Elementwise, PerLeaf
 from gradx.core.stage import Stage
+from gradx.core.traits import ENTRYWISE, ORDERED
 from gradx.core.types import Array, Hyper, Leaves
 
 # Where a schedule is probed for its sign. Several steps, since a warm-up starts at zero.
@@ -33,8 +34,7 @@ def _role_of_factor(factor: Any) -> Role | None:
 class identity(Stage):
     """Pass updates on unchanged."""
 
-    replayable: ClassVar[bool] = True
-    ignores_layout: ClassVar[bool] = True
+    traits = ENTRYWISE
 
     def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
         return updates, None
@@ -91,7 +91,7 @@ class scale_by_learning_rate(Elementwise):
         flip_sign: Set it to false to keep the sign, as when another stage negates the updates.
     """
 
-    learning_rate: Hyper = hyper(None, ANY)
+    learning_rate: Hyper = hyper(default=None, within=ANY)
     _: dataclasses.KW_ONLY
     flip_sign: bool = True
 
@@ -149,7 +149,7 @@ class keep_params_nonnegative(Elementwise):
     """Shorten any update that would take its param below zero. It belongs at the end of a chain."""
 
     reads_params = True
-    real_only = True
+    traits = ORDERED
 
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         return jnp.maximum(grad, -at.param)

@@ -25,7 +25,7 @@ class add_decayed_weights(Elementwise):
             to one. Biases and the scales of norms are usually left out.
     """
 
-    weight_decay: Hyper = hyper(0.0, ANY)
+    weight_decay: Hyper = hyper(default=0.0, within=ANY)
     mask: MaskOrFn = None
 
     reads_params = True

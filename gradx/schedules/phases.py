@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradx.core.entry import is_concrete, lenient_promotion
+from gradx.core.boundary import is_concrete, lenient_promotion
 from gradx.core.module import BaseSchedule, hyper
 from gradx.core.ranges import ANY, NONNEGATIVE, is_traced
 from gradx.core.types import Array

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core.entry import lenient_promotion
+from gradx.core.boundary import lenient_promotion
 from gradx.core.module import BaseSchedule, Spec, accept, as_schedule, child
 from gradx.core.ranges import NONNEGATIVE, POSITIVE, UNIT, check_choice, check_range, is_traced
 from gradx.core.types import Hyper, Scalar, Schedule

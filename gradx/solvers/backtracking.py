@@ -48,12 +48,12 @@ class scale_by_backtracking_linesearch(LineSearch):
     """
 
     max_backtracking_steps: Hyper = hyper(whole=True)
-    slope_rtol: Hyper = hyper(1e-4, BELOW_ONE)
-    decrease_factor: Hyper = hyper(0.8, "(0, 1)")
-    increase_factor: Hyper = hyper(1.5, "(0, inf]")
-    max_learning_rate: Hyper = hyper(1.0, "(0, inf]")
-    atol: Hyper = hyper(0.0, LIMIT)
-    rtol: Hyper = hyper(0.0)
+    slope_rtol: Hyper = hyper(default=1e-4, within=BELOW_ONE)
+    decrease_factor: Hyper = hyper(default=0.8, within="(0, 1)")
+    increase_factor: Hyper = hyper(default=1.5, within="(0, inf]")
+    max_learning_rate: Hyper = hyper(default=1.0, within="(0, inf]")
+    atol: Hyper = hyper(default=0.0, within=LIMIT)
+    rtol: Hyper = hyper(default=0.0)
     store_grad: bool = False
     verbose: bool = False
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import Stage, entry
+from gradx.core import Stage, boundary
 from gradx.core.context import each
 from gradx.core.layout import Layout, with_paths
 from gradx.core.ranges import is_traced
@@ -52,7 +52,7 @@ def read_bounds(
     """The box, in which leaves that `optimizer` freezes are pinned to their start. `None` if there is none."""
     frozen = [False] * len(layout.leaves)
     if optimizer is not None:
-        marks = optimizer.pipeline.marks(entry.open_params(layout.tree(layout.leaves)))
+        marks = optimizer.pipeline.roles(boundary.open_params(layout.tree(layout.leaves)))
         frozen = [has_role(roles, Role.HOLDS_STILL) for roles in marks]
     if bounds is None and not any(frozen):
         return None

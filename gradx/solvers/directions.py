@@ -15,7 +15,6 @@ from gradx.core.module import hyper
 from gradx.core.norms import global_norm
 from gradx.core.numerics import divide
 from gradx.core.ranges import POSITIVE, check_choice, check_size
-from gradx.core.resolving import resolve
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.solvers.secants import History, bfgs_update, inner, row_products, times
@@ -64,7 +63,7 @@ class SecantRule(Stage):
         point, grad = to_vector(params, dtype), to_vector(ctx.filled(updates), dtype)
         s = jnp.where(slots.started, point - slots.last_point, 0)
         y = jnp.where(slots.started, grad - slots.last_gradient, 0)
-        result, curvature = resolve(self, ctx.count, dtype).direction(grad, s, y, slots)
+        result, curvature = self.resolved(ctx.count, dtype).direction(grad, s, y, slots)
         leaves = each(lambda leaf, _: leaf, to_leaves(result, ctx.like, starts), updates)
         return leaves, SecantState(point, grad, curvature, jnp.ones((), bool), slots.offsets)
 
@@ -219,8 +218,8 @@ class scale_by_barzilai_borwein(SecantRule):
         variant: "long" is s·s / s·y, and "short" is s·y / y·y. Where s·y is not positive, both give ‖s‖ / ‖y‖.
     """
 
-    initial_step: Hyper = hyper(1e-3, POSITIVE)
-    max_step: Hyper = hyper(1e10, "(0, inf]")
+    initial_step: Hyper = hyper(default=1e-3, within=POSITIVE)
+    max_step: Hyper = hyper(default=1e10, within="(0, inf]")
     variant: str = "long"
 
     def validate(self) -> None:

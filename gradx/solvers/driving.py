@@ -44,10 +44,12 @@ def run_optimizer(
 ) -> tuple[Sample, Trail, Array]:
     """Step from `at` until there is a reason to stop. The optimizer sees trees shaped `like` the start."""
     # One flat leaf is quicker than many, if the optimizer cannot tell them apart.
-    flat = optimizer.sees_only_entries and all(leaf.dtype == at.x.dtype for leaf in jax.tree.leaves(like))
+    flat = optimizer.pipeline.sees_only_entries() and all(
+        leaf.dtype == at.x.dtype for leaf in jax.tree.leaves(like)
+    )
     problem, layout = goal.problem, Layout(at.x if flat else like)
     # A schedule or an accumulator may rest for a while. A search that fails a few times has finished.
-    patience = 5 if any(isinstance(stage, LineSearch) for stage in optimizer.descendants()) else 100
+    patience = 5 if any(isinstance(stage, LineSearch) for stage in optimizer.pipeline.descendants()) else 100
     reuses = problem.bounds is None and _final_search(optimizer) is not None
 
     def as_tree(vector: Array) -> Params:

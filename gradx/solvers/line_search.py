@@ -17,11 +17,10 @@ from gradx.core import precision
 from gradx.core.context import Context, each
 from gradx.core.layout import Layout
 from gradx.core.norms import all_finite
-from gradx.core.numerics import add_up
-from gradx.core.resolving import resolve
 from gradx.core.roles import Role
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Leaves, OptState, Params
+from gradx.core.xla import add_up
 from gradx.solvers.traced import Traced, scalar, trace
 
 
@@ -82,7 +81,6 @@ class LineSearch(Stage):
     """A stage that scales its direction by a step found from the objective."""
 
     keywords: ClassVar[tuple[str, ...]] = ("value", "grad", "value_fn")
-    calls_user_code: ClassVar[bool] = True
     reads_params: ClassVar[bool] = True
     info_type: ClassVar[Any]
     """A NamedTuple of the number of trials, and then of the amounts by which conditions were missed."""
@@ -119,7 +117,7 @@ class LineSearch(Stage):
             return scalar(bound(whole), f"{self.title}: value_fn")
 
         line = Line(trace(objective, params), params, ctx.filled(updates))
-        search = resolve(self, ctx.count, ctx.dtype)
+        search = self.resolved(ctx.count, ctx.dtype)
         value = scalar(value, f"{self.title}: the function that gave value=")
         moves, end, last_trial, info = _search(search, line, value, grad, slots._replace(grad=None))
         kept = ctx.layout.write(slots.grad, end.grad) if self.keeps_grad else None

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import GradientTransformation, Stage, as_stage, entry, precision, ranges
+from gradx.core import GradientTransformation, Stage, as_stage, boundary, precision, ranges
 from gradx.core.context import overlay
 from gradx.core.layout import Layout
 from gradx.core.types import Array, Leaves, Params, Scalar
@@ -129,7 +129,7 @@ def _solve(
     def as_tree(vector: Array) -> Params:
         return layout.tree(to_leaves(vector, layout.leaves))
 
-    with entry.lenient_promotion():
+    with boundary.lenient_promotion():
         dtype = jnp.finfo(jnp.result_type(*jax.tree.leaves(like))).dtype
         problem = Problem(function, to_vector(layout.leaves, dtype), box, eps)
         problem = dataclasses.replace(problem, start=problem.clip(problem.start))
@@ -166,7 +166,7 @@ def _descend_jvp(rows: int | None, primals: Any, changes: Any) -> tuple[Any, Any
     def unmoved(leaf: Array) -> Any:
         return jnp.zeros_like(leaf) if precision.is_float(leaf) else np.zeros(leaf.shape, jax.dtypes.float0)
 
-    with entry.lenient_promotion():
+    with boundary.lenient_promotion():
         x, _, trail, code = result = _descend(rows, *primals)
         moved = implicit.tangents(primals[0], changes[0], x, code < int(Status.NON_FINITE))
         return result, (*moved, *jax.tree.map(unmoved, (trail, code)))

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core.grouping import is_small
-from gradx.core.numerics import add_up, divide
+from gradx.core.numerics import divide
 from gradx.core.types import Array
+from gradx.core.xla import add_up
 from gradx.solvers.vectors import dot
 
 _LONG, _BLOCK = 2**20, 2**13

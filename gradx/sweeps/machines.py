@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from gradx.core import lapack
+from gradx.core.sharding import automatic
 from gradx.drivers.arguments import optional_whole
 from gradx.drivers.contexts import ambient_mesh
 from gradx.sweeps.chunks import Chunk
@@ -134,7 +135,7 @@ class Machine:
         """The quickest chunk of at most `most` trials a device, for `rounds` of (points, steps)."""
         devices, mesh = self.devices if self.mesh else self.devices[: rounds[0][0]], self.mesh
         if mesh is None and len(devices) > 1:
-            mesh = Mesh(np.array(devices), ("gradx_points",), axis_types=(AxisType.Auto,))
+            mesh = automatic(Mesh(np.array(devices), ("gradx_points",)))
         if footprint.alone:
             return Chunk(1, 1, devices, mesh)
         on_cpu = devices[0].platform == "cpu"

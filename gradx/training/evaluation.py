@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gradx.drivers.models import Weights
-from gradx.modern.plateau import ReduceLROnPlateauState, observe
+from gradx.rules.plateau import ReduceLROnPlateauState, observe
 from gradx.training.run import Best
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, reshard
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gradx.core.sharding import automatic, placed_as
 from gradx.drivers.contexts import ambient_mesh
 
 
@@ -33,9 +34,7 @@ class Placement:
         axes = (batch_axis or mesh.axis_names[0],)
         if mesh == ambient_mesh():
             return cls(mesh, axes)
-        # On automatic axes, a loss that was written for one device runs unchanged.
-        automatic = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-        return cls(automatic, axes)
+        return cls(automatic(mesh), axes)  # There, a loss that was written for one device runs unchanged.
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         """JAX computes only on the mesh of `jax.set_mesh`, so `mesh` takes the place of another."""
@@ -78,9 +77,4 @@ class Placement:
 
     def split(self, batch: Any) -> Any:
         """`put_batch`, inside a compiled program."""
-        if self.mesh is None:
-            return batch
-        is_explicit = self.axes[0] in self.mesh.explicit_axes
-        return (reshard if is_explicit else jax.lax.with_sharding_constraint)(
-            batch, self._batch_shardings(batch)
-        )
+        return batch if self.mesh is None else placed_as(batch, self._batch_shardings(batch), self.mesh)

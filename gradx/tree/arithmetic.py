@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core import norms, precision
-from gradx.core.entry import lenient_promotion
+from gradx.core.boundary import lenient_promotion
 from gradx.core.ranges import check_choice
 from gradx.core.sharding import AxisName, axis_names, share
 from gradx.core.types import Array, ArrayTree, Scalar
+from gradx.core.xla import opaque
 
 
 def _wide_leaves(tree: ArrayTree) -> list[Array]:
@@ -27,8 +28,8 @@ def _reduce(
     jax.tree.map(lambda *_: None, *trees)  # Raises if their structures differ.
     with lenient_promotion():
         parts = [each(*leaves) for leaves in zip(*map(_wide_leaves, trees), strict=True) if leaves[0].size]
-        # As in `numerics.add_up`, the barrier has XLA combine the parts once, and not in each reader.
-        return combine(jax.lax.optimization_barrier(jnp.stack(parts))) if parts else jnp.asarray(empty)
+        # As in `xla.add_up`, this has XLA combine the parts once, and not in each reader.
+        return combine(opaque(jnp.stack(parts))) if parts else jnp.asarray(empty)
 
 
 def map_present(function: Callable[..., Any], tree: ArrayTree, *others: ArrayTree) -> ArrayTree:

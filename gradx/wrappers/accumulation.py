@@ -8,16 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core import norms, precision
+from gradx.core.boundary import floats, lenient_promotion
 from gradx.core.context import Context, Withheld, each
-from gradx.core.entry import floats, lenient_promotion
 from gradx.core.gaps import pending_sums
 from gradx.core.module import child, hyper, value_at
-from gradx.core.numerics import add_up, divide
-from gradx.core.ranges import NONNEGATIVE, check_range
+from gradx.core.numerics import divide, zero_count
+from gradx.core.ranges import COUNT, NONNEGATIVE, check_range
 from gradx.core.rule import At, Elementwise
 from gradx.core.stage import Stage
+from gradx.core.traits import Traits
 from gradx.core.types import Array, Hyper, Leaves, OptState, Params, Scalar, Updates
-from gradx.wrappers.base import COUNT, Wrapper, zero_count
+from gradx.core.xla import add_up
+from gradx.wrappers.base import Wrapper
 
 _OF_THE_BATCH = ("value", "grad", "value_fn", "grad_fn")
 _LAST_MICROBATCH_ONLY = (
@@ -65,8 +67,6 @@ class MultiSteps(Wrapper):
     _: dataclasses.KW_ONLY
     whole_batch_extras: bool = False
 
-    inner_field = "opt"
-    inner_slot = "inner_opt_state"
     keywords = ("weight",)
 
     def validate(self) -> None:
@@ -74,8 +74,8 @@ class MultiSteps(Wrapper):
         self.assign(accumulator_dtype=precision.storage_dtype(self.accumulator_dtype))
 
     @property
-    def ignores_layout(self) -> bool:  # type: ignore[override]
-        return self.should_skip_update_fn is None  # That function sees the tree.
+    def traits(self) -> Traits:
+        return Traits(ignores_layout=self.should_skip_update_fn is None)  # That function sees the tree.
 
     def settings(self, slots: Any, count: Any) -> dict[str, Any]:
         return super().settings(slots, None if slots is None else slots.gradient_step)
@@ -124,7 +124,7 @@ class MultiSteps(Wrapper):
         go = jnp.logical_not(skip) & (mini_step >= value_at(self.every_k_schedule, slots.gradient_step))
         gathered = each(lambda acc, update: acc.astype(update.dtype), sums, updates)
         inner = ctx.but(extra=self._of_the_cycle(ctx.extra, total))
-        updates, inner_state = self.step_if(go, gathered, slots.inner_opt_state, inner)
+        updates, inner_state = self.wrapped.step_if(go, gathered, slots.inner_opt_state, inner)
         return updates, MultiStepsState(
             mini_step=jnp.where(go, 0, mini_step),
             gradient_step=jnp.copy(inner_state.count),
@@ -227,7 +227,7 @@ class apply_every(Elementwise):
         k: How many calls go into each sum. Divide by it yourself if you want their mean.
     """
 
-    k: Hyper = hyper(1, COUNT, whole=True)
+    k: Hyper = hyper(default=1, within=COUNT, whole=True)
 
     shared = ("phase",)
 

@@ -5,30 +5,27 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradx.core.context import Context, each, overlay
+from gradx.core.context import Context, columns, each, overlay
 from gradx.core.module import child, decay, hyper
-from gradx.core.numerics import Decay, ema, safe_increment
-from gradx.core.ranges import UNIT
-from gradx.core.resolving import resolve
-from gradx.core.roles import Role, has_role
+from gradx.core.numerics import Decay, ema, safe_increment, zero_count
+from gradx.core.ranges import COUNT, UNIT
+from gradx.core.roles import DOUBTFUL, Role, has_role
 from gradx.core.stage import Stage
+from gradx.core.traits import ANY_LAYOUT
 from gradx.core.types import Array, Hyper, Leaves
-from gradx.wrappers.base import COUNT, Wrapper, zero_count
+from gradx.wrappers.base import Wrapper
 
 
 class Averaging(Wrapper):
     """A wrapper that keeps a copy of the weights."""
 
-    @property
-    def reads_params(self) -> bool:
-        return True
+    reads_params = True
 
     def moving_params(self, ctx: Context) -> Leaves:
         """The params, without those that the inner optimizer holds still."""
         still = [
-            has_role(roles, Role.HOLDS_STILL)
-            and not has_role(roles, Role.SETS_STEP, Role.MAY_SET_STEP, Role.UNKNOWN)
-            for roles in self.marks(ctx)
+            has_role(roles, Role.HOLDS_STILL) and not has_role(roles, Role.SETS_STEP, *DOUBTFUL)
+            for roles in self.roles(ctx)
         ]
         return [None if held else param for param, held in zip(ctx.like, still, strict=True)]
 
@@ -64,16 +61,14 @@ class lookahead(Averaging):
     slow_step_size: Hyper = hyper()
     reset_state: bool = False
 
-    inner_field = "fast_optimizer"
-    inner_slot = "fast_state"
-    ignores_layout = True
+    traits = ANY_LAYOUT
 
     def start(self, ctx: Context) -> LookaheadState:
         fast_state = self.wrapped.start(ctx, zero_count() if self.reset_state else None)
         return LookaheadState(fast_state, zero_count(), ctx.layout.slot(self.moving_params(ctx)))
 
     def step(self, updates: Leaves, slots: LookaheadState, ctx: Context) -> tuple[Leaves, LookaheadState]:
-        params, rule = ctx.params(self.title), resolve(self, ctx.count, ctx.dtype)
+        params, rule = ctx.params(self.title), self.resolved(ctx.count, ctx.dtype)
         updates, fast_state = self.wrapped.step(updates, slots.fast_state, ctx)
         steps = slots.steps_since_sync + 1
         sync = steps >= rule.sync_period
@@ -86,9 +81,9 @@ class lookahead(Averaging):
         if self.reset_state:
             fresh = self.wrapped.start(ctx.but(count=zero_count()), zero_count())
             fast_state = jax.tree.map(lambda new, old: jnp.where(sync, new, old), fresh, fast_state)
-        slow = ctx.advanced(slots.slow, each(lambda pair: pair[1], pairs))
-        updates = overlay(each(lambda pair: pair[0], pairs), updates)
-        return updates, LookaheadState(fast_state, jnp.where(sync, 0, steps), slow)
+        moves, slow = columns(pairs, 2)
+        slow = ctx.advanced(slots.slow, slow)
+        return overlay(moves, updates), LookaheadState(fast_state, jnp.where(sync, 0, steps), slow)
 
     def report(self, params: Leaves, slots: LookaheadState, ctx: Context) -> Leaves:
         return overlay(ctx.layout.read(slots.slow), params)
@@ -117,10 +112,10 @@ class averaged(Averaging):
     """
 
     inner: Stage = child()
-    average_decay: Hyper = decay(0.999, UNIT)
-    average_from: Hyper = hyper(0, whole=True)
+    average_decay: Hyper = decay(default=0.999, within=UNIT)
+    average_from: Hyper = hyper(default=0, whole=True)
 
-    ignores_layout = True
+    traits = ANY_LAYOUT
 
     def start(self, ctx: Context) -> AveragedState:
         return AveragedState(
@@ -128,7 +123,7 @@ class averaged(Averaging):
         )
 
     def step(self, updates: Leaves, slots: AveragedState, ctx: Context) -> tuple[Leaves, AveragedState]:
-        params, rule = ctx.params(self.title), resolve(self, ctx.count, slots.average_mass.dtype)
+        params, rule = ctx.params(self.title), self.resolved(ctx.count, slots.average_mass.dtype)
         updates, inner_state = self.wrapped.step(updates, slots.inner_state, ctx)
         moved = overlay(each(jnp.add, params, updates), params)
         points = self.wrapped.report(moved, inner_state, ctx.but(like=moved, count=safe_increment(ctx.count)))

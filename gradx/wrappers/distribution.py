@@ -5,15 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gradx.core.context import overlay
 from gradx.core.foreign import as_stage
 from gradx.core.module import child
 from gradx.core.pair import GradientTransformation
-from gradx.core.pipeline import Part, Pipeline
+from gradx.core.pipeline import Part
 from gradx.core.ranges import check_choice
+from gradx.core.sharding import automatic, placed_as
 from gradx.core.stage import Stage
+from gradx.core.traits import Traits
 from gradx.core.types import ArrayTree, OptState, Params, Updates
 
 
@@ -34,18 +36,14 @@ class shard_state(Stage):
     mesh: Mesh
     axis_name: str
 
-    sees_only_entries = False  # Slots are divided by their shapes.
+    traits = Traits(outermost=True)
 
     def validate(self) -> None:
         check_choice(self.axis_name, self.mesh.axis_names, "shard_state: axis_name")
         self.assign(tx=as_stage(self.tx))
 
-    @property
-    def pipeline(self) -> Pipeline:
-        return self.tx.pipeline
-
     def parts(self) -> Iterator[Part]:
-        raise TypeError("shard_state must be outermost. Write shard_state(chain(...), mesh, axis_name).")
+        return self.tx.parts()
 
     def _spec(self, leaf: Any) -> PartitionSpec:
         shape, ways = jnp.shape(leaf), self.mesh.shape[self.axis_name]
@@ -64,8 +62,7 @@ class shard_state(Stage):
     def init(self, params: Params, *, whole_optimizer: bool = True) -> OptState:
         def make(arrays: list[Any]) -> OptState:
             state = self.tx.init(merge(arrays), whole_optimizer=whole_optimizer)
-            place = jax.sharding.reshard if self.mesh.explicit_axes else jax.lax.with_sharding_constraint
-            return place(state, self._shardings(state, self.mesh))
+            return placed_as(state, self._shardings(state, self.mesh), self.mesh)
 
         arrays, merge = _set_aside_non_arrays(params)
         # Compiled, so that no device ever holds the whole state.
@@ -74,24 +71,21 @@ class shard_state(Stage):
     def update(
         self, updates: Updates, state: OptState, params: Params | None = None, **extra: Any
     ) -> tuple[Updates, OptState]:
-        explicit = self.mesh.explicit_axes
-        automatic = self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.axis_names))
+        explicit, mesh = self.mesh.explicit_axes, automatic(self.mesh)
         arrays, merge = _set_aside_non_arrays((self.tx.as_argument(), updates, state, params, extra))
 
         def placed(tree: ArrayTree, split: bool = True) -> ArrayTree:
             def place(leaf: Any) -> Any:
                 if not isinstance(leaf, jax.Array):
                     return leaf
-                return jax.lax.with_sharding_constraint(leaf, self._shardings(leaf, automatic, split))
+                return jax.lax.with_sharding_constraint(leaf, self._shardings(leaf, mesh, split))
 
             return jax.tree.map(place, tree)
 
         def step(arrays: list[Any]) -> tuple[Updates, OptState]:
             tx, grads, state, params, extra = merge(arrays)
-            matrices = NamedSharding(automatic, PartitionSpec(self.axis_name))
-            updates, state = tx.update(
-                placed(grads), state, placed(params), **extra, matrix_sharding=matrices
-            )
+            matrices = NamedSharding(mesh, PartitionSpec(self.axis_name))
+            updates, state = tx._update(placed(grads), state, placed(params), extra, matrices)
             return placed(placed(updates), split=False), placed(state)
 
         if not explicit:

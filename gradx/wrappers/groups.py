@@ -1,7 +1,8 @@
 """Named groups: of leaves, each with its own optimizer, or of stages, each with its own state."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping
+import functools
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from gradx.core.chain import chain
@@ -9,10 +10,11 @@ from gradx.core.context import Context
 from gradx.core.foreign import as_stage
 from gradx.core.module import call_repr, child
 from gradx.core.pair import GradientTransformation
-from gradx.core.roles import Marks, placed
+from gradx.core.pipeline import Nested
 from gradx.core.selectors import Labels
-from gradx.core.stage import Nested, Stage
+from gradx.core.stage import Stage
 from gradx.core.state import State
+from gradx.core.traits import Traits
 from gradx.core.types import Leaves, MaskOrFn
 from gradx.wrappers.base import Wrapper
 
@@ -39,9 +41,9 @@ class partition(Stage):
     param_labels: Labels
     mask_compatible_extra_args: bool
 
-    may_keep_nothing = True  # Each group checks its own state.
-    ignores_layout = True
-    selects_leaves = True
+    traits = Traits(
+        ignores_layout=True, replayable=True, may_keep_nothing=True
+    )  # Each group checks its own state.
 
     def __init__(
         self,
@@ -61,15 +63,13 @@ class partition(Stage):
 
     def nested(self, slots: PartitionState | None) -> list[Nested]:
         # Groups that keep nothing are left out of the state.
-        kept = {} if slots is None else slots.inner_states
+        kept = {} if slots is None else {key: group.inner_state for key, group in slots.inner_states.items()}
         return [
-            Nested(stage, kept[name].inner_state if name in kept else None, name)
-            for name, stage in zip(map(str, self.names), self.transforms, strict=True)
+            Nested(stage, kept.get(str(name)), str(name), functools.partial(self._confine, name))
+            for name, stage in zip(self.names, self.transforms, strict=True)
         ]
 
-    def _groups(
-        self, slots: PartitionState | None, ctx: Context
-    ) -> Iterator[tuple[Any, Any, State, Context]]:
+    def _confine(self, name: Hashable, ctx: Context) -> Context:
         labels = ctx.choose(self.param_labels)
         for index, label in enumerate(labels):
             if ctx.like[index] is not None and label not in self.names:
@@ -77,43 +77,28 @@ class partition(Stage):
                     f"partition: the leaf at {ctx.layout.name(index)} has the label {label!r}, but there are "
                     f"transformations only for {list(self.names)}. Add one, or use gradx.by_path for globs."
                 )
-        for name, (stage, state, key) in zip(self.names, self.nested(slots), strict=True):
-            inner = ctx.only([label == name for label in labels], self.mask_compatible_extra_args)
-            yield key, stage.pipeline, State(None, {}) if state is None else state, inner
+        return ctx.only([label == name for label in labels], self.mask_compatible_extra_args)
 
     @staticmethod
-    def _state(states: dict[str, State]) -> PartitionState | None:
+    def _state(states: dict[Any, State]) -> PartitionState | None:
         kept = {key: MaskedState(state) for key, state in states.items() if state.stages}
         return PartitionState(kept) if kept else None
 
     def start(self, ctx: Context) -> PartitionState | None:
-        return self._state({key: group.start(inner) for key, group, _, inner in self._groups(None, ctx)})
+        return self._state(
+            {group.label: group.stage.pipeline.start(own) for group, own in self._governing(None, ctx)}
+        )
 
     def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, PartitionState | None]:
         states = {}
-        for key, group, state, inner in self._groups(slots, ctx):
-            results, states[key] = group.step(inner.select(updates), state, inner)
-            updates = inner.merge(results, updates)
+        for (stage, state, key, _), own in self._governing(slots, ctx):
+            results, states[key] = stage.pipeline.step(own.select(updates), state or State(None, {}), own)
+            updates = own.merge(results, updates)
         return updates, self._state(states)
-
-    def report(self, params: Leaves, slots: Any, ctx: Context) -> Leaves:
-        for _, group, state, inner in self._groups(slots, ctx):
-            params = inner.merge(group.report(inner.select(params), state, inner), params)
-        return params
-
-    def marks(self, ctx: Context) -> list[Marks]:
-        marks: list[Marks] = [frozenset()] * len(ctx.like)
-        for key, group, _, inner in self._groups(None, ctx):
-            marks = inner.merge([placed(leaf, key) for leaf in group.marks(inner)], marks)
-        return marks
 
     @property
     def stateful(self) -> bool:
         return any(stage.pipeline.stateful for stage in self.transforms)
-
-    @property
-    def replayable(self) -> bool:
-        return all(stage.pipeline.replayable for stage in self.transforms)
 
     def __repr__(self) -> str:
         groups = call_repr(
@@ -129,32 +114,20 @@ class _named_stage(Wrapper):
     label: str = dataclasses.field()
     inner: Stage = child()
 
-    ignores_layout = True
-
     @property
-    def name(self) -> str:
-        return self.label
+    def traits(self) -> Traits:
+        return Traits(ignores_layout=True, replayable=True, key=self.label)
 
     @property
     def stateful(self) -> bool:
         return self.wrapped.stateful
 
-    @property
-    def replayable(self) -> bool:
-        return self.wrapped.replayable
-
     def nested(self, slots: State | None) -> list[Nested]:
         return [Nested(self.inner, slots, self.label)]
-
-    def start(self, ctx: Context) -> State:
-        return self.wrapped.start(ctx)
 
     def step(self, updates: Leaves, slots: State | None, ctx: Context) -> tuple[Leaves, State | None]:
         updates, state = self.wrapped.step(updates, State(None, {}) if slots is None else slots, ctx)
         return updates, None if slots is None else state
-
-    def report(self, params: Leaves, slots: State | None, ctx: Context) -> Leaves:
-        return params if slots is None else self.wrapped.report(params, slots, ctx)
 
     def __repr__(self) -> str:
         return call_repr("", [repr(self.label), repr(self.inner)])

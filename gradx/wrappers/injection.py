@@ -4,7 +4,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,10 @@ from gradx.core.context import Context
 from gradx.core.foreign import as_stage
 from gradx.core.module import as_schedule, call_repr, child, constant_schedule, show, value_at
 from gradx.core.pair import GradientTransformation
+from gradx.core.pipeline import Nested
 from gradx.core.ranges import as_number, is_traced
-from gradx.core.roles import Marks
 from gradx.core.stage import Stage
+from gradx.core.traits import Traits
 from gradx.core.types import Leaves
 
 # Integer arguments of gradx's own optimizers that are seeds or decide shapes.
@@ -51,9 +52,7 @@ class _Injected(Stage):
     fixed: _Arguments
     dtype: Any
 
-    ignores_layout: ClassVar[bool] = True
-    found_by_position: ClassVar[bool] = True
-    name: ClassVar[str] = "inject_hyperparams"
+    traits = Traits(ignores_layout=True, found_by_position=True, key="inject_hyperparams")
 
     def build(self, values: dict[str, Any]) -> Stage:
         """The optimizer, with these values."""
@@ -65,24 +64,8 @@ class _Injected(Stage):
         with jax.ensure_compile_time_eval():
             return self.build({name: value_at(value, np.int32(0)) for name, value in self.values.items()})
 
-    @property
-    def keywords(self) -> tuple[str, ...]:  # type: ignore[override]
-        return tuple(self._initial.needs)
-
-    @property
-    def reads_params(self) -> bool:
-        return any(stage.reads_params for stage in self._initial.descendants())
-
-    @property
-    def handles_shards(self) -> bool:
-        return all(stage.handles_shards for stage in self._initial.descendants())
-
-    @property
-    def selects_leaves(self) -> bool:  # type: ignore[override]
-        return not self._initial.sees_only_entries
-
-    def marks(self, ctx: Context) -> list[Marks]:
-        return self._initial.pipeline.marks(ctx)
+    def nested(self, slots: InjectHyperparamsState | None) -> list[Nested]:
+        return [Nested(self._initial, None if slots is None else slots.inner_state)]
 
     def settings(self, slots: InjectHyperparamsState | None, count: Any) -> dict[str, Any]:
         if slots is None:

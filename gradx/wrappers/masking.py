@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import ClassVar
 
 from gradx.core.context import Context
 from gradx.core.foreign import as_stage
@@ -12,6 +11,7 @@ from gradx.core.pipeline import Part
 from gradx.core.roles import Role
 from gradx.core.selectors import Mask
 from gradx.core.stage import Stage
+from gradx.core.traits import ENTRYWISE
 from gradx.core.types import Leaves, MaskOrFn
 from gradx.rules.scaling import set_to_zero
 
@@ -47,8 +47,7 @@ class masked(Stage):
 
 
 class _hold_still(Stage):
-    replayable: ClassVar[bool] = True
-    ignores_layout: ClassVar[bool] = True
+    traits = ENTRYWISE
 
     def role(self) -> Role:
         return Role.HOLDS_STILL

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from gradx.core.context import Context
 from gradx.core.module import child
 from gradx.core.stage import Stage
+from gradx.core.traits import ANY_LAYOUT
 from gradx.core.types import Leaves
 from gradx.wrappers.base import Wrapper
 
@@ -29,7 +30,7 @@ class with_norms(Wrapper):
 
     inner: Stage = child()
 
-    ignores_layout = True
+    traits = ANY_LAYOUT
 
     def start(self, ctx: Context) -> NormsState:
         return NormsState(self.wrapped.start(ctx), jnp.zeros((), ctx.dtype), jnp.zeros((), ctx.dtype))

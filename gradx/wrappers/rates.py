@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from gradx.core.context import Context, each
 from gradx.core.module import hyper, named
 from gradx.core.ranges import UNIT
-from gradx.core.resolving import resolve
 from gradx.core.rule import At, Elementwise
 from gradx.core.selectors import by_path
 from gradx.core.stage import Stage
+from gradx.core.traits import Traits
 from gradx.core.types import Array, Hyper, Leaves, ScalarOrSchedule
 from gradx.rules.scaling import identity
 from gradx.wrappers.groups import partition
@@ -52,8 +52,7 @@ class layerwise_decay(Stage):
     layer_decay: Hyper = hyper(within=UNIT)
     layers: Sequence[str] = ()
 
-    replayable = True
-    handles_shards = True
+    traits = Traits(replayable=True, handles_shards=True)
 
     def validate(self) -> None:
         if isinstance(self.layers, str):
@@ -69,7 +68,7 @@ class layerwise_decay(Stage):
             {glob: len(self.layers) - index for index, glob in enumerate(self.layers)}, default=0
         )
         depths = labels.labels(ctx.layout, [True] * len(updates))
-        factor = resolve(self, ctx.count, ctx.dtype).layer_decay
+        factor = self.resolved(ctx.count, ctx.dtype).layer_decay
         return each(
             lambda update, depth: update * (factor**depth).astype(update.dtype), updates, depths
         ), None

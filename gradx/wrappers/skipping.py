@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from gradx.core.context import Context
 from gradx.core.module import child, hyper, value_at
 from gradx.core.norms import all_finite
-from gradx.core.numerics import safe_increment
+from gradx.core.numerics import safe_increment, zero_count
 from gradx.core.ranges import LIMIT
 from gradx.core.stage import Stage
+from gradx.core.traits import ANY_LAYOUT, ENTRYWISE
 from gradx.core.types import Hyper, Leaves
-from gradx.wrappers.base import Wrapper, zero_count
+from gradx.wrappers.base import Wrapper
 
 
 class ApplyIfFiniteState(NamedTuple):
@@ -34,11 +35,7 @@ class apply_if_finite(Wrapper):
     inner: Stage = child()
     max_consecutive_errors: Hyper = hyper(within=LIMIT, whole=True)
 
-    ignores_layout = True
-
-    @property
-    def replayable(self) -> bool:
-        return self.wrapped.replayable
+    traits = ENTRYWISE
 
     def start(self, ctx: Context) -> ApplyIfFiniteState:
         return ApplyIfFiniteState(
@@ -58,7 +55,7 @@ class apply_if_finite(Wrapper):
                 ),
             )
         go = slots.last_finite | (slots.notfinite_count > value_at(self.max_consecutive_errors, ctx.count))
-        updates, inner_state = self.step_if(go, updates, slots.inner_state, ctx)
+        updates, inner_state = self.wrapped.step_if(go, updates, slots.inner_state, ctx)
         return updates, slots._replace(inner_state=inner_state)
 
 
@@ -80,7 +77,7 @@ class conditionally_mask(Wrapper):
     should_transform_fn: Callable[..., Any]
     forward_extra_args: bool = False
 
-    ignores_layout: ClassVar[bool] = True
+    traits = ANY_LAYOUT
     passes_through: ClassVar[bool] = False
 
     def start(self, ctx: Context) -> ConditionalState:
@@ -90,7 +87,7 @@ class conditionally_mask(Wrapper):
         go = jnp.asarray(
             self.should_transform_fn(ctx.count, **(ctx.extra if self.forward_extra_args else {})), bool
         )
-        updates, state = self.step_if(
+        updates, state = self.wrapped.step_if(
             go, updates, slots.inner_state, ctx, updates if self.passes_through else None
         )
         return updates, ConditionalState(state)

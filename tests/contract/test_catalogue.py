@@ -135,7 +135,7 @@ def public_transformations():
 
 def test_the_catalogue_is_complete():
     listed = {entry.name.partition(":")[0] for entry in CATALOGUE}
-    inside = {type(stage) for entry in CATALOGUE for stage in entry.build().descendants()}
+    inside = {type(stage) for entry in CATALOGUE for stage in entry.build().pipeline.descendants()}
     # Groupings that leave no stage of their own, and that other entries or the tests on several devices run.
     groupings = {"masked", "selective_transform", "shard_state"}
     found = dict(public_transformations())

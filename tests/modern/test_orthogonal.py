@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradx
-from gradx.modern.orthogonal import coefficient_rows, newton_schulz, restarting
+from gradx.optimizers.muon import coefficient_rows, newton_schulz, restarting
 from tests.modern.running import first_update, noise
 
 

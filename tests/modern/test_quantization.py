@@ -10,8 +10,8 @@ import pytest
 
 import gradx
 from gradx.conventions import keras, pytorch, textbook
-from gradx.modern.codes import Plan, decode, decode_slots, encode, encode_slots
-from gradx.modern.orthogonal import muon_momentum
+from gradx.optimizers.muon import muon_momentum
+from gradx.wrappers.codes import Plan, decode, decode_slots, encode, encode_slots
 from tests.modern.running import at, noise, noise_like, run
 
 
@@ -163,7 +163,7 @@ def test_every_rule_that_is_accepted_is_held_to_those_bounds():
     def below(base):
         return {kind for child in base.__subclasses__() for kind in (child, *below(child))}
 
-    held = {type(stage) for tx, *_ in ACCEPTED.values() for stage in tx.descendants()}
+    held = {type(stage) for tx, *_ in ACCEPTED.values() for stage in tx.pipeline.descendants()}
     others = {
         kind.__name__
         for kind in below(gradx.Elementwise) - held

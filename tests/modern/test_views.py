@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gradx
-from gradx.core import entry
-from gradx.modern.views import Matrices, View
+from gradx.core import boundary
+from gradx.core.views import Matrices, View
 from tests.helpers import import_nnx
 from tests.modern.running import first_update, noise
 
@@ -65,7 +65,7 @@ def test_equinox_puts_outputs_first():
 
 def unfolded(params, matrices="all", either_way=False):
     """For each leaf taken, its shape as (matrices, inputs, outputs), and the order in which its axes are read."""
-    ctx = entry.open_params(zeros(params))
+    ctx = boundary.open_params(zeros(params))
     return [(view.shape, view.order) for view in Matrices.of(matrices).views(ctx, either_way) if view]
 
 

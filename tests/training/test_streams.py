@@ -127,4 +127,4 @@ def test_many_small_leaves_give_the_same_params_and_state_as_a_plain_loop(tx, pa
         expected = step(*expected, batch)
     run = gradx.fit(bowl, params, tx, iter(batches))
     chex.assert_trees_all_close((run.params, run.state.opt_state), expected, rtol=1e-4, atol=1e-6)
-    assert tx.sees_only_entries == packs
+    assert tx.pipeline.sees_only_entries() == packs

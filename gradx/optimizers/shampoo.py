@@ -1,5 +1,7 @@
 """Shampoo: whiten both sides of a matrix, and graft on another method's step length."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -7,19 +9,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradx.core import lapack
-from gradx.core.context import Context
+from gradx.core import Stage, lapack
+from gradx.core.matrix import MatrixRule
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import Decay, debiased, divide, ema
+from gradx.core.numerics import (
+    Decay,
+    debiased,
+    divide,
+    ema,
+)
 from gradx.core.precision import real_like
-from gradx.core.ranges import UNIT, check_choice, check_size
+from gradx.core.products import SIDES, along, both_sides, diagonal_like, gram, size
+from gradx.core.ranges import COUNT, UNIT, check_choice, check_size
 from gradx.core.rule import At
-from gradx.core.types import Array, Hyper, MaskOrFn
-from gradx.modern.matrix_rule import MatrixRule
-from gradx.modern.products import SIDES, along, both_sides, diagonal_like, gram, size
-from gradx.modern.views import View
-from gradx.rules.adam import Moments
-from gradx.wrappers.base import COUNT
+from gradx.core.traits import Traits
+from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
+from gradx.optimizers.common_stages import decayed, side_adam, with_adamw
+from gradx.rules.adam import adam_direction, adam_moments
 
 
 class ScaleByShampooState(NamedTuple):
@@ -47,38 +53,36 @@ class scale_by_shampoo(MatrixRule):
         matrices: The leaves to take, as in `matrix_shapes`. Others pass unchanged.
     """
 
-    b1: Hyper = decay(0.9)
-    b2: Hyper = decay(0.999)
-    eps: Hyper = hyper(1e-8)
+    b1: Hyper = decay(default=0.9)
+    b2: Hyper = decay(default=0.999)
+    eps: Hyper = hyper(default=1e-8)
     _: dataclasses.KW_ONLY
     graft: str | None = "adam"
-    shampoo_beta: Hyper = decay(None, UNIT)
-    precondition_every: Hyper = hyper(10, COUNT, whole=True)
-    matrix_eps: Hyper = hyper(1e-6, "(0, 1]")
+    shampoo_beta: Hyper = decay(default=None, within=UNIT)
+    precondition_every: Hyper = hyper(default=10, within=COUNT, whole=True)
+    matrix_eps: Hyper = hyper(default=1e-6, within="(0, 1]")
     block_size: int = 1024
     matrices: MaskOrFn = "all"
 
     squares_gradient = True
-    either_way = True
-    like_param = ("mu", "nu")
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(either_way=True, like_param=("mu", "nu"), block_size=self.block_size)
 
     def validate(self) -> None:
         super().validate()
         check_choice(self.graft, ("adam", "sgd", None), f"{self.title}: graft")
         check_size(self.block_size, f"{self.title}: block_size")
 
-    def views(self, ctx: Context) -> list[View | None]:
-        return [view and view.cut(self.block_size) for view in super().views(ctx)]
-
-    def first_slots(self, zeros: Array) -> ScaleByShampooState:
+    def init_slots(self, zeros: Array) -> ScaleByShampooState:
         factors = [diagonal_like(zeros, side, value) for value in (0, 1) for side in SIDES]
         return ScaleByShampooState(zeros, real_like(zeros) if self.graft == "adam" else None, *factors)
 
     def transform(self, grad: Array, slots: Any, at: At, count: Array) -> tuple[Array, Any]:
         if self.graft == "adam":
-            adam = Moments().unchecked(b1=self.b1, b2=self.b2, eps=self.eps)
-            slots = adam.advance(grad, slots, at)
-            guide = adam.emit(grad, slots, at)
+            slots = adam_moments(grad, slots, self.b1, self.b2)
+            guide = adam_direction(slots, self.b1, self.b2, self.eps)
         else:
             slots = slots._replace(mu=ema(slots.mu, grad, self.b1))
             guide = debiased(slots.mu, self.b1)
@@ -139,3 +143,38 @@ def _unit_inverse_root_jvp(
     floored = jnp.eye(values.shape[1], dtype=values.dtype) * (e <= floor)
     change = through_floor * rotate(tangents[0], adjoint=True) + floored * tangents[1]
     return _unit_inverse_root(*primals), rotate(slope * change)
+
+
+def shampoo(
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay_mask: MaskOrFn = None,
+    *,
+    graft: str | None = "adam",
+    shampoo_beta: ScalarOrSchedule | None = None,
+    precondition_every: ScalarOrSchedule = 10,
+    matrix_eps: ScalarOrSchedule = 1e-6,
+    block_size: int = 1024,
+    matrices: MaskOrFn = "all",
+    adam_b1: ScalarOrSchedule = 0.9,
+    adam_b2: ScalarOrSchedule = 0.999,
+    adam_weight_decay: ScalarOrSchedule = 0.0,
+    adam_learning_rate: ScalarOrSchedule | None = None,
+) -> Stage:
+    """Shampoo's direction at Adam's step length, so AdamW's settings carry over: see `scale_by_shampoo`."""
+    direction = scale_by_shampoo(
+        b1,
+        b2,
+        eps,
+        graft=graft,
+        shampoo_beta=shampoo_beta,
+        precondition_every=precondition_every,
+        matrix_eps=matrix_eps,
+        block_size=block_size,
+        matrices=matrices,
+    )
+    decay, adam = decayed(weight_decay, weight_decay_mask), side_adam(adam_b1, adam_b2)
+    return with_adamw(matrices, direction, decay, learning_rate, adam, adam_weight_decay, adam_learning_rate)

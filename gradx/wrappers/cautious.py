@@ -11,16 +11,14 @@ from gradx.core.context import Context, each
 from gradx.core.module import child
 from gradx.core.numerics import sign
 from gradx.core.pipeline import Pipeline
-from gradx.core.roles import Marks, Role, has_role
+from gradx.core.roles import DOUBTFUL, Role, Roles, has_role
 from gradx.core.rule import At
-from gradx.core.stage import Nested
 from gradx.core.state import State
 from gradx.core.types import Array, Leaves
-from gradx.modern.rewriting import swapped
 from gradx.rules.scaling import negate, scale, scale_by_learning_rate, scale_by_schedule
 from gradx.rules.weight_decay import add_decayed_weights
 from gradx.wrappers.accumulation import MultiSteps
-from gradx.wrappers.base import Wrapper
+from gradx.wrappers.base import Wrapper, swapped
 
 _MULTIPLIERS = negate, scale, scale_by_learning_rate, scale_by_schedule
 
@@ -46,13 +44,13 @@ class cautious(Wrapper):
     def validate(self) -> None:
         super().validate()
         for part in self.wrapped.parts:
-            inside = [stage for stage in part.stage.descendants() if stage is not part.stage]
+            inside = [stage for stage in part.stage.pipeline.descendants() if stage is not part.stage]
             if any(isinstance(stage, MultiSteps) for stage in (part.stage, *inside)):
                 raise ValueError(
                     "cautious would compare MultiSteps' step with the last microbatch's gradient alone. "
                     "Put cautious inside it, around the optimizer."
                 )
-            if part.stage.found_by_position or any(_is_decay(s) and _may_decay(s) for s in inside):
+            if part.stage.traits.found_by_position or any(_is_decay(s) and _may_decay(s) for s in inside):
                 raise ValueError(
                     f"cautious must act before weight decay, but cannot reach inside {part.stage.name}. "
                     "Put cautious inside it, around the optimizer, or leave its weight decay at 0."
@@ -69,12 +67,6 @@ class cautious(Wrapper):
         cut = len(parts) if cut is None else cut
         return Pipeline(parts[:cut]), Pipeline(parts[cut:])
 
-    def nested(self, slots: State | None) -> list[Nested]:
-        return [Nested(self.inner, slots)]
-
-    def start(self, ctx: Context) -> State:
-        return self.wrapped.start(ctx)
-
     def step(self, updates: Leaves, slots: State, ctx: Context) -> tuple[Leaves, State]:
         before, after = self._halves
         steps, slots = before.step(updates, slots, ctx)
@@ -90,18 +82,15 @@ class cautious(Wrapper):
         one, state = jnp.ones((), ctx.dtype), State(None, {})
         factors, _ = multipliers.step(ctx.select([one] * len(ctx.like)), state, ctx.but(active={}))
 
-        def turned(factor: Array, rest: Marks, late: Marks) -> Array:
+        def turned(factor: Array, rest: Roles, late: Roles) -> Array:
             # Someone else's stage is taken to have turned the step downhill, unless one of ours does.
-            doubtful = has_role(rest, Role.MAY_SET_STEP, Role.UNKNOWN)
+            doubtful = has_role(rest, *DOUBTFUL)
             by_rest = has_role(rest, Role.SETS_STEP) or (
                 doubtful and not has_role(late, Role.SETS_STEP, Role.MAY_SET_STEP)
             )
             return (jnp.signbit(factor) | by_rest) ^ has_role(rest, Role.MAXIMIZES)
 
-        return each(turned, factors, others.marks(ctx), after.marks(ctx))
-
-    def report(self, params: Leaves, slots: State, ctx: Context) -> Leaves:
-        return self.wrapped.report(params, slots, ctx)
+        return each(turned, factors, others.roles(ctx), after.roles(ctx))
 
 
 def _may_decay(stage: Any) -> bool:

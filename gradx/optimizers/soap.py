@@ -1,23 +1,31 @@
 """SOAP: Adam, run in the eigenbasis of Shampoo's two factors."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradx.core import lapack
+from gradx.core import Stage, lapack
+from gradx.core.matrix import MatrixRule
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import divide, ema, gathered_mass, sqrt
+from gradx.core.numerics import (
+    divide,
+    ema,
+    gathered_mass,
+    sqrt,
+    underivable,
+)
 from gradx.core.precision import real_like
-from gradx.core.ranges import check_size
+from gradx.core.products import EXACT, SIDES, both_sides, diagonal_like, gram, size
+from gradx.core.ranges import COUNT, check_size
 from gradx.core.rule import At
-from gradx.core.types import Array, Hyper, MaskOrFn
-from gradx.modern.matrix_rule import MatrixRule
-from gradx.modern.products import EXACT, SIDES, both_sides, diagonal_like, gram, size
-from gradx.modern.underivable import underivable
-from gradx.rules.adam import Moments
-from gradx.wrappers.base import COUNT
+from gradx.core.traits import Traits
+from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
+from gradx.optimizers.common_stages import decayed, side_adam, with_adamw
+from gradx.rules.adam import adam_direction, adam_moments
 
 
 class ScaleBySoapState(NamedTuple):
@@ -44,24 +52,23 @@ class scale_by_soap(MatrixRule):
         matrices: The leaves to take, as in `matrix_shapes`. Others pass unchanged.
     """
 
-    b1: Hyper = decay(0.95)
-    b2: Hyper = decay(0.95)
-    eps: Hyper = hyper(1e-8)
+    b1: Hyper = decay(default=0.95)
+    b2: Hyper = decay(default=0.95)
+    eps: Hyper = hyper(default=1e-8)
     _: dataclasses.KW_ONLY
-    shampoo_beta: Hyper = decay(None)
-    precondition_every: Hyper = hyper(10, COUNT, whole=True)
+    shampoo_beta: Hyper = decay(default=None)
+    precondition_every: Hyper = hyper(default=10, within=COUNT, whole=True)
     max_dim: int = 10_000
     matrices: MaskOrFn = "all"
 
     squares_gradient = True
-    either_way = True
-    like_param = ("mu", "nu")
+    traits = Traits(either_way=True, like_param=("mu", "nu"))
 
     def validate(self) -> None:
         super().validate()
         check_size(self.max_dim, f"{self.title}: max_dim")
 
-    def first_slots(self, zeros: Array) -> ScaleBySoapState:
+    def init_slots(self, zeros: Array) -> ScaleBySoapState:
         factors = [
             diagonal_like(zeros, side, value) if zeros.shape[side] <= self.max_dim else None
             for value in (0, 1)
@@ -81,13 +88,13 @@ class scale_by_soap(MatrixRule):
         rotated = jnp.where(count == 0, 0, both_sides(bases, grad, adjoint=True))
         steps = jnp.maximum(at.step - 1, 1)
         b1, b2 = (b._replace(mass=gathered_mass(b.value, b.rest, steps)) for b in (self.b1, self.b2))
-        adam = Moments().unchecked(b1=b1, b2=b2, eps=self.eps / sqrt(b2.mass))
-        moments = adam.advance(rotated, slots._replace(mu=mu, nu=nu), at)
+        eps = self.eps / sqrt(b2.mass)
+        moments = adam_moments(rotated, slots._replace(mu=mu, nu=nu), b1, b2)
         left, right = (
             None if factor is None else ema(factor, gram(grad, side), self.shampoo_beta or self.b2)
             for factor, side in zip(factors, SIDES, strict=True)
         )
-        update = both_sides(bases, adam.emit(rotated, moments, at))
+        update = both_sides(bases, adam_direction(moments, b1, b2, eps))
         return update, ScaleBySoapState(moments.mu, moments.nu, left, right, *bases)
 
 
@@ -124,3 +131,34 @@ def _refreshed(factors: Any, mu: Array, nu: Array, bases: Any) -> tuple[Array, A
             nu = jnp.take_along_axis(nu, jnp.expand_dims(order, 3 - side), side)
             fresh[index] = lapack.orthonormal_basis(jnp.take_along_axis(image, order[:, None], 2))
     return both_sides(fresh, both_sides(bases, mu), adjoint=True), nu, tuple(fresh)
+
+
+def soap(
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.95,
+    b2: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 0.01,
+    weight_decay_mask: MaskOrFn = None,
+    *,
+    shampoo_beta: ScalarOrSchedule | None = None,
+    precondition_every: ScalarOrSchedule = 10,
+    max_dim: int = 10_000,
+    matrices: MaskOrFn = "all",
+    adam_b1: ScalarOrSchedule = 0.95,
+    adam_b2: ScalarOrSchedule = 0.95,
+    adam_weight_decay: ScalarOrSchedule = 0.0,
+    adam_learning_rate: ScalarOrSchedule | None = None,
+) -> Stage:
+    """SOAP, which is AdamW in a rotated basis: see `scale_by_soap`. Start from a rate of 3e-3."""
+    direction = scale_by_soap(
+        b1,
+        b2,
+        eps,
+        shampoo_beta=shampoo_beta,
+        precondition_every=precondition_every,
+        max_dim=max_dim,
+        matrices=matrices,
+    )
+    decay, adam = decayed(weight_decay, weight_decay_mask), side_adam(adam_b1, adam_b2)
+    return with_adamw(matrices, direction, decay, learning_rate, adam, adam_weight_decay, adam_learning_rate)

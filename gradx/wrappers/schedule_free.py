@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradx.core import Stage, entry, hyperparams, named, precision
-from gradx.core.context import Context, each, overlay
+from gradx.core import Stage, boundary, hyperparams, named, precision
+from gradx.core.context import Context, columns, each, overlay
 from gradx.core.module import child, hyper
 from gradx.core.numerics import divide, safe_increment
-from gradx.core.resolving import resolve
 from gradx.core.types import Array, Hyper, Leaves, OptState, Params
 from gradx.wrappers.averaging import Averaging
 
@@ -38,13 +37,10 @@ class schedule_free(Averaging):
     """
 
     base_optimizer: Stage = child()
-    learning_rate: Hyper = hyper(None)
-    b1: Hyper = hyper(0.9, "(0, 1]")
-    weight_lr_power: Hyper = hyper(2.0)
+    learning_rate: Hyper = hyper(default=None)
+    b1: Hyper = hyper(default=0.9, within="(0, 1]")
+    weight_lr_power: Hyper = hyper(default=2.0)
     state_dtype: Any = None
-
-    inner_field = "base_optimizer"
-    inner_slot = "base_optimizer_state"
 
     def __post_init__(self) -> None:
         self.assign(learning_rate=named("averaging_rate", self.learning_rate))
@@ -75,7 +71,7 @@ class schedule_free(Averaging):
         self, updates: Leaves, slots: ScheduleFreeState, ctx: Context
     ) -> tuple[Leaves, ScheduleFreeState]:
         dtype = slots.b1.dtype
-        params, rule = ctx.params(self.title), resolve(self, ctx.count, dtype)
+        params, rule = ctx.params(self.title), self.resolved(ctx.count, dtype)
         rate = self._rate(slots.base_optimizer_state, safe_increment(ctx.count))
         highest = jnp.maximum(slots.max_lr, precision.cast(rate, dtype))
         weight = highest**rule.weight_lr_power
@@ -84,8 +80,8 @@ class schedule_free(Averaging):
         pull, push = share + (1 - change) * (1 - share), (1 - share) * (change - rule.b1)
         steps, base_state = self.wrapped.step(updates, slots.base_optimizer_state, ctx)
         pairs = each(lambda *leaf: _move(*leaf, pull, push), steps, params, self.copy_in(slots.z, ctx))
-        z = ctx.advanced(slots.z, each(lambda pair: pair[1], pairs))
-        updates = overlay(each(lambda pair: pair[0], pairs), steps)
+        moves, z = columns(pairs, 2)
+        updates, z = overlay(moves, steps), ctx.advanced(slots.z, z)
         return updates, ScheduleFreeState(rule.b1, slots.weight_sum + weight, highest, base_state, z)
 
     def report(self, params: Leaves, slots: ScheduleFreeState, ctx: Context) -> Leaves:
@@ -116,8 +112,8 @@ def schedule_free_eval_params(state: OptState, params: Params) -> Params:
         raise ValueError(
             "This is not a Schedule-Free optimizer's state. Use gradx.eval_params(tx, state, params)."
         )
-    with entry.lenient_promotion():
-        ctx = entry.open_params(params, state)
+    with boundary.lenient_promotion():
+        ctx = boundary.open_params(params, state)
         points = ctx.like
         for slots in found:
             points = _averages(points, ctx.layout.read(slots.z), slots.b1)

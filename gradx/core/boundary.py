@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,12 @@ import numpy as np
 from gradx.core import carry, gaps, precision
 from gradx.core.context import Context, each, overlay
 from gradx.core.layout import Layout
+from gradx.core.pipeline import Step
 from gradx.core.roles import Role, check_coverage, has_role
 from gradx.core.settings import has_settings
 from gradx.core.sharding import axis_names, on_mesh_of
 from gradx.core.state import State
 from gradx.core.types import Leaves, Params, Updates
-
-if TYPE_CHECKING:
-    from gradx.core.stage import Stage
 
 
 @contextlib.contextmanager
@@ -54,18 +52,18 @@ def open_params(params: Params, state: State | None = None) -> Context:
     return Context(layout, like, has_params=True, count=getattr(state, "count", 0))
 
 
-def init(stage: "Stage", params: Params, whole_optimizer: bool) -> State:
+def init(stage: Step, params: Params, whole_optimizer: bool) -> State:
     """`stage.init`."""
     with lenient_promotion():
         ctx = open_params(params).but(count=np.int32(0))
-        marks = stage.pipeline.marks(ctx)
+        passed = stage.pipeline.roles(ctx)
         if whole_optimizer:
-            check_coverage(marks, ctx)
+            check_coverage(passed, ctx)
         # The updates of a whole optimizer are steps, even if someone else's code sets their size.
-        stepping = (Role.SETS_STEP, Role.MAY_SET_STEP, *[Role.UNKNOWN] * whole_optimizer)
+        stepping = (Role.SETS_STEP, Role.MAY_SET_STEP, *[Role.FOREIGN] * whole_optimizer)
         carried = [
             like if has_role(roles, *stepping) and precision.is_narrow(precision.dtype_of(param)) else None
-            for param, like, roles in zip(ctx.layout.leaves, ctx.like, marks, strict=True)
+            for param, like, roles in zip(ctx.layout.leaves, ctx.like, passed, strict=True)
         ]
         state = stage.pipeline.start(ctx, jnp.zeros((), jnp.int32))
         if any(leaf is not None for leaf in carried):
@@ -86,11 +84,19 @@ def _unaliased(state: State, params: Params) -> State:
 
 
 def update(
-    stage: "Stage", gradients: Updates, state: State, params: Params | None, extra: dict[str, Any]
+    stage: Step,
+    gradients: Updates,
+    state: State,
+    params: Params | None,
+    extra: dict[str, Any],
+    split: Any = None,
 ) -> tuple[Updates, State]:
     """`stage.update`."""
     axes = axis_names(extra.get("axis_name"))
-    if axes and (unable := [part.title for part in stage.descendants() if not part.handles_shards]):
+    stages = stage.pipeline.descendants() if axes else ()
+    if unable := [
+        one.title for one in stages if not (one.traits.ignores_layout or one.traits.handles_shards)
+    ]:
         raise ValueError(
             f"{unable[0]} cannot work on one shard of a leaf at a time, so it does not take axis_name. "
             "Call update under jit, outside shard_map or pmap, where it sees whole arrays."
@@ -100,7 +106,7 @@ def update(
         layout = ctx.layout
         wide = each(lambda grad, like: precision.cast(grad, like.dtype), grads, ctx.like)
         _check_carry(stage, state, ctx)
-        filled, inner = gaps.fill(wide, state, ctx.but(extra=extra, axes=axes))
+        filled, inner = gaps.fill(wide, state, ctx.but(extra=extra, axes=axes, split=split))
         steps, new_state = stage.pipeline.step(filled, state, inner)
         steps = each(lambda step, like: precision.cast(step, like.dtype), steps, ctx.like)
 
@@ -115,34 +121,34 @@ def update(
         narrow = any(
             w is not None and w.dtype != precision.dtype_of(g) for w, g in zip(wide, grads, strict=True)
         )
-        marks = stage.pipeline.marks(ctx) if narrow and params is None else [frozenset()] * len(steps)
+        passed = stage.pipeline.roles(ctx) if narrow and params is None else [frozenset()] * len(steps)
         updates = [
             pair[0]
             if pair is not None
             else _finish(step, leaf, grad, has_role(roles, Role.SETS_STEP, Role.MAY_SET_STEP))
-            for pair, step, leaf, grad, roles in zip(settled, steps, layout.leaves, grads, marks, strict=True)
+            for pair, step, leaf, grad, roles in zip(
+                settled, steps, layout.leaves, grads, passed, strict=True
+            )
         ]
         return layout.tree(layout.but_settings(updates)), new_state
 
 
-def _check_carry(stage: "Stage", state: State, ctx: Context) -> None:
+def _check_carry(stage: Step, state: State, ctx: Context) -> None:
     """Raise if params have been cast to or from 16 bits since `init`, after which steps would be lost."""
     leaves = floats(ctx.layout.leaves) if ctx.has_params else []
     narrow = [leaf is not None and precision.is_narrow(precision.dtype_of(leaf)) for leaf in leaves]
     carried = [None] * len(narrow) if state.carry is None else ctx.layout.read(state.carry)
     odd = [index for index, value in enumerate(carried) if narrow[index] != (value is not None)]
-    marks = stage.pipeline.marks(ctx) if odd else []
+    passed = stage.pipeline.roles(ctx) if odd else []
     for index in odd:
-        if not narrow[index] or has_role(marks[index], Role.SETS_STEP):
+        if not narrow[index] or has_role(passed[index], Role.SETS_STEP):
             raise ValueError(
                 f"The param at {ctx.layout.name(index)} is {precision.dtype_of(leaves[index])}, but had another "
                 "type when the optimizer's state was made. Cast the params before calling init, and pass its state."
             )
 
 
-def _open_gradients(
-    stage: "Stage", gradients: Updates, state: State, params: Params
-) -> tuple[Context, Leaves]:
+def _open_gradients(stage: Step, gradients: Updates, state: State, params: Params) -> tuple[Context, Leaves]:
     if params is None:
         if state.carry is not None:
             raise ValueError(

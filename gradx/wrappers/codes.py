@@ -20,10 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from gradx.core.numerics import divide
+from gradx.core.numerics import divide, underivable
+from gradx.core.sharding import resharded
 from gradx.core.types import Array
-from gradx.modern.sharding import resharded
-from gradx.modern.underivable import underivable
 
 Slots: TypeAlias = dict[str, Array]
 

@@ -1,4 +1,6 @@
-"""Muon's pieces: momentum, the Newton-Schulz iteration, and NorMuon's scaling."""
+"""Muon: momentum, made nearly orthogonal by the Newton-Schulz iteration."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -9,21 +11,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import lapack
+from gradx.core import Stage, chain, lapack, named
+from gradx.core.matrix import MatrixRule
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import abs_square, divide, ema, sqrt
-from gradx.core.precision import real_like, slot_like
+from gradx.core.numerics import (
+    divide,
+    ema,
+    sqrt,
+)
+from gradx.core.precision import slot_like
+from gradx.core.products import along, gram, size
 from gradx.core.ranges import check_choice, check_size
 from gradx.core.rule import At
-from gradx.core.types import Array, Hyper, MaskOrFn
-from gradx.modern.matrix_rule import MatrixRule
-from gradx.modern.products import along, gram, size
-from gradx.modern.views import View
+from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
+from gradx.core.views import View
+from gradx.core.xla import by_platform
+from gradx.optimizers.common_stages import decayed, side_adam, with_adamw
 from gradx.rules.adam import Moments
 
 Rows: TypeAlias = Sequence[Sequence[float]]
 
+
 STANDARD = (3.4445, -4.775, 2.0315)
+
 # Jiacheng You, 2025. Optax calls them "dion".
 _TUNED = (
     (4.0848, -6.8946, 2.9270),
@@ -32,6 +42,7 @@ _TUNED = (
     (2.8769, -3.1427, 1.2046),
     (2.8366, -3.0525, 1.2012),
 )
+
 # Amsel et al., 2025.
 _POLAR_EXPRESS = (
     (8.28721201814563, -23.595886519098837, 17.300387312530933),
@@ -42,9 +53,12 @@ _POLAR_EXPRESS = (
     (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
     (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
 )
+
 _CONVERGED = (1.875, -1.25, 0.375)
+
 # Polar Express diverges just past the range that it was fitted to, so each row's input is shrunk by this.
 _SAFETY = 1.05
+
 _FULL_PRECISION = "highest", "float32", "F32_F32_F32", "F64_F64_F64", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"
 
 
@@ -80,8 +94,8 @@ def newton_schulz(x: Array, rows: Rows, side: int) -> Array:
     if len(rows) > 5 or set(rows) != {STANDARD}:
         return restarting(x, rows, side)
     # These gentle rows keep three digits with no restart, given full float32, as only a CPU is sure to use.
-    return jax.lax.platform_dependent(
-        x, cpu=lambda x: _through_gram(x, rows, side), default=lambda x: restarting(x, rows, side)
+    return by_platform(
+        x, cpu=lambda x: _through_gram(x, rows, side), accelerator=lambda x: restarting(x, rows, side)
     )
 
 
@@ -131,9 +145,9 @@ class orthogonalize(MatrixRule):
 
     ns_coeffs: Any = STANDARD
     ns_steps: int = 5
-    eps: Hyper = hyper(1e-8)
+    eps: Hyper = hyper(default=1e-8)
     _: dataclasses.KW_ONLY
-    consistent_rms: Hyper = hyper(None)
+    consistent_rms: Hyper = hyper(default=None)
     preconditioning: str = "frobenius"
     adaptive: bool = False
     matrices: MaskOrFn = "hidden"
@@ -194,23 +208,43 @@ class muon_momentum(Moments):
         return self.numerator(grad, slots)
 
 
-class ScaleByNeuronRmsState(NamedTuple):
-    neuron_nu: Any
+def muon(
+    learning_rate: ScalarOrSchedule,
+    ns_coeffs: Any = STANDARD,
+    ns_steps: int = 5,
+    beta: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay_mask: MaskOrFn = None,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    adam_b1: ScalarOrSchedule = 0.9,
+    adam_b2: ScalarOrSchedule = 0.999,
+    adam_eps_root: ScalarOrSchedule = 0.0,
+    adam_weight_decay: ScalarOrSchedule = 0.0,
+    adam_learning_rate: ScalarOrSchedule | None = None,
+    muon_weight_dimension_numbers: MaskOrFn = None,
+    consistent_rms: ScalarOrSchedule | None = None,
+    matrices: MaskOrFn = None,
+) -> Stage:
+    """Muon: momentum of decay `beta`, made nearly orthogonal. See `orthogonalize` for its arguments.
 
-
-class scale_by_neuron_rms(MatrixRule):
-    """Divide each output by its running root mean square, keeping the matrix's norm (Li et al., 2025)."""
-
-    b2: Hyper = decay(0.95)
-    eps: Hyper = hyper(1e-10)
-    matrices: MaskOrFn = "hidden"
-
-    squares_gradient = True
-
-    def first_slots(self, zeros: Array) -> ScaleByNeuronRmsState:
-        return ScaleByNeuronRmsState(real_like(zeros[:, 0]))
-
-    def transform(self, grad: Array, slots: Any, at: At, count: Array) -> tuple[Array, Any]:
-        nu = ema(slots.neuron_nu, jnp.mean(abs_square(grad), 1), self.b2)
-        even = divide(grad, sqrt(nu[:, None]) + self.eps)
-        return even * divide(size(grad), size(even)), ScaleByNeuronRmsState(nu)
+    As in Optax, it takes every leaf with two axes, embeddings too, and no others. For a whole model, prefer
+    `matrices="hidden"` and `consistent_rms=0.2`, with which AdamW's rate suits every leaf.
+    `muon_weight_dimension_numbers` is Optax's name for `matrices`. `eps` also sets "adam_eps".
+    """
+    given = [choice for choice in (matrices, muon_weight_dimension_numbers) if choice is not None]
+    if len(given) == 2:
+        raise ValueError("muon got both matrices and muon_weight_dimension_numbers. Pass only one.")
+    matrices = given[0] if given else "2d"
+    options = {"consistent_rms": consistent_rms, "preconditioning": preconditioning, "adaptive": adaptive}
+    direction = chain(
+        muon_momentum(named("beta", beta), mu_dtype=mu_dtype, nesterov=nesterov),
+        orthogonalize(ns_coeffs, ns_steps, eps, matrices=matrices, **options),  # type: ignore[arg-type]
+    )
+    adam = side_adam(adam_b1, adam_b2, eps, adam_eps_root, mu_dtype=mu_dtype, nesterov=nesterov)
+    decay = decayed(weight_decay, weight_decay_mask)
+    return with_adamw(matrices, direction, decay, learning_rate, adam, adam_weight_decay, adam_learning_rate)

@@ -11,10 +11,10 @@ from gradx.core.layout import Layout
 from gradx.core.module import child
 from gradx.core.ranges import check_choice
 from gradx.core.rule import Elementwise
-from gradx.core.stage import Nested
+from gradx.core.traits import Traits
 from gradx.core.types import Array, Leaves
-from gradx.modern.codes import Plan, Slots, decode_slots, encode, encode_slots
-from gradx.modern.rewriting import swapped
+from gradx.wrappers.base import swapped
+from gradx.wrappers.codes import Plan, Slots, decode_slots, encode, encode_slots
 
 _ADAM = Plan(("nu", "nu_max"), "mu")
 _LINEAR = "trace", "ema", "muon_momentum", "look_ahead", "apply_every", "scale_by_optimistic_gradient"
@@ -60,23 +60,15 @@ class _Quantized(Stage):
     rule: Elementwise = child()
     bits: int
 
-    @property
-    def title(self) -> str:
-        return "quantized"
+    title = "quantized"
 
     @property
-    def name(self) -> str:
-        return f"quantized_{self.rule.name}"
+    def traits(self) -> Traits:
+        return Traits(key=f"quantized_{self.rule.name}")
 
     @property
     def _dtype(self) -> Any:
         return jnp.dtype(f"int{self.bits}")
-
-    def nested(self, slots: Any) -> list[Nested]:
-        return [Nested(self.rule, None)]
-
-    def marks(self, ctx: Context) -> Any:
-        return self.rule.marks(ctx)
 
     def _own(self, slots: Any) -> list[str]:
         return [field for field in slots._fields if field not in self.rule.shared]
@@ -98,25 +90,37 @@ class _Quantized(Stage):
         )
         return QuantizedState(empty._replace(**codes), type(empty)(**dict.fromkeys(empty._fields) | scales))
 
-    def step(self, updates: Leaves, slots: QuantizedState, ctx: Context) -> tuple[Leaves, QuantizedState]:
-        layout, fields, leaves = ctx.layout, self._own(slots.codes), range(len(updates))
-        _, plan = _needs(self.rule)
+    def _rows(self, tree: Any, ctx: Context) -> list[Slots]:
+        own = {field: ctx.layout.read(getattr(tree, field)) for field in self._own(tree)}
+        return [
+            {f: x[index] for f, x in own.items() if x[index] is not None} for index in range(len(ctx.like))
+        ]
 
-        def read(tree: Any) -> list[Slots]:
-            columns = {field: layout.read(getattr(tree, field)) for field in fields}
-            return [{f: x[index] for f, x in columns.items() if x[index] is not None} for index in leaves]
-
-        def write(tree: Any, rows: list[Slots]) -> dict[str, Any]:
-            return {f: layout.write(getattr(tree, f), [row.get(f) for row in rows]) for f in fields}
-
-        rows, scales = map(read, slots)
+    def _decoded(self, slots: QuantizedState, ctx: Context) -> Any:
+        """The rule's slots as floats."""
+        rows, scales = (self._rows(tree, ctx) for tree in slots)
         for row, scale, like in zip(rows, scales, ctx.like, strict=True):
             if scale and like is not None:
-                values = decode_slots({field: row[field] for field in scale}, scale, plan)
+                values = decode_slots({field: row[field] for field in scale}, scale, _needs(self.rule)[1])
                 row |= {f: precision.cast(x, jnp.finfo(like.dtype).dtype) for f, x in values.items()}
-        wide = {field: layout.bare([row.get(field) for row in rows]) for field in fields}
-        results, new = self.rule.step(updates, slots.codes._replace(**wide), ctx)
-        rows = [{} if update is None else row for update, row in zip(updates, read(new), strict=True)]
+        return slots.codes._replace(
+            **{f: ctx.layout.bare([row.get(f) for row in rows]) for f in self._own(slots.codes)}
+        )
+
+    def report(self, params: Leaves, slots: QuantizedState, ctx: Context) -> Leaves:
+        is_plain = type(self.rule).report is Stage.report
+        return params if is_plain else self.rule.report(params, self._decoded(slots, ctx), ctx)
+
+    def step(self, updates: Leaves, slots: QuantizedState, ctx: Context) -> tuple[Leaves, QuantizedState]:
+        fields, scales, plan = self._own(slots.codes), self._rows(slots.scales, ctx), _needs(self.rule)[1]
+
+        def write(tree: Any, rows: list[Slots]) -> dict[str, Any]:
+            return {f: ctx.layout.write(getattr(tree, f), [row.get(f) for row in rows]) for f in fields}
+
+        results, new = self.rule.step(updates, self._decoded(slots, ctx), ctx)
+        rows = [
+            {} if update is None else row for update, row in zip(updates, self._rows(new, ctx), strict=True)
+        ]
         clock = jnp.asarray(ctx.count).astype(jnp.uint32) * np.uint32(0x9E3779B1)
         # The same for every leaf, so that leaves of one shape share their kernels.
         seeds = {field: clock + np.uint32(salt * 0x27D4EB2F % 2**32) for salt, field in enumerate(fields)}

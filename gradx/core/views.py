@@ -10,13 +10,13 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from gradx.core import entry
+from gradx.core import boundary
 from gradx.core.context import Context
+from gradx.core.kernels import Kernels, names
 from gradx.core.layout import Path
 from gradx.core.ranges import check_size
 from gradx.core.selectors import Labels, Mask
 from gradx.core.types import Array, MaskOrFn, Params
-from gradx.modern.kernels import Kernels, names
 
 _RULES = ("hidden", "all", "2d", "adam")
 _ENDS = r"embed|^(emb|wte|wpe|tokens|positions|classifier|logits|readout)(?![a-z])|(^|_)(emb|head)$"
@@ -203,6 +203,6 @@ def matrix_shapes(params: Params, matrices: MaskOrFn = "hidden") -> dict[str, tu
             - "2d": every leaf with exactly two axes, inputs first.
             - "adam", or `None` in a tree: none.
     """
-    ctx = entry.open_params(params)
+    ctx = boundary.open_params(params)
     rows = zip(ctx.layout.paths, ctx.like, Matrices.of(matrices).views(ctx), strict=True)
     return {"/".join(path): view and view.shape for path, leaf, view in rows if leaf is not None}

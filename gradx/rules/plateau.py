@@ -8,12 +8,10 @@ import jax.numpy as jnp
 from gradx.core.context import Context
 from gradx.core.factors import scaled
 from gradx.core.module import hyper
-from gradx.core.numerics import safe_increment
-from gradx.core.ranges import UNIT
-from gradx.core.resolving import resolve
+from gradx.core.numerics import safe_increment, zero_count
+from gradx.core.ranges import COUNT, UNIT
 from gradx.core.stage import Stage
 from gradx.core.types import Hyper, Leaves
-from gradx.wrappers.base import COUNT, zero_count
 
 
 class ReduceLROnPlateauState(NamedTuple):
@@ -49,13 +47,13 @@ class reduce_on_plateau(Stage):
         min_scale: The lowest scale.
     """
 
-    factor: Hyper = hyper(0.1, "(0, 1)")
-    patience: Hyper = hyper(10, whole=True)
-    rtol: Hyper = hyper(1e-4, UNIT)
-    atol: Hyper = hyper(0.0)
-    cooldown: Hyper = hyper(0, whole=True)
-    accumulation_size: Hyper = hyper(1, COUNT, whole=True)
-    min_scale: Hyper = hyper(0.0)
+    factor: Hyper = hyper(default=0.1, within="(0, 1)")
+    patience: Hyper = hyper(default=10, whole=True)
+    rtol: Hyper = hyper(default=1e-4, within=UNIT)
+    atol: Hyper = hyper(default=0.0)
+    cooldown: Hyper = hyper(default=0, whole=True)
+    accumulation_size: Hyper = hyper(default=1, within=COUNT, whole=True)
+    min_scale: Hyper = hyper(default=0.0)
 
     keywords = ("value", "check_every")
 
@@ -65,7 +63,7 @@ class reduce_on_plateau(Stage):
 
     def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, ReduceLROnPlateauState]:
         dtype = slots.scale.dtype
-        rule = resolve(self, ctx.count, dtype)
+        rule = self.resolved(ctx.count, dtype)
         # A driver says how many losses make one check, or passes 0 and calls `observe` itself.
         if period := ctx.extra.get("check_every", 1):
             value = jnp.asarray(ctx.keyword("value", self.title), dtype)

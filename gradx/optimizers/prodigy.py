@@ -6,20 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core import Stage
-from gradx.core.context import Context, each
+from gradx.core.context import Context, columns, each
 from gradx.core.factors import scaled
 from gradx.core.module import child, decay, hyper
-from gradx.core.numerics import add_up, divide, saturate, sign, sqrt
+from gradx.core.numerics import divide, saturate, sign, sqrt
 from gradx.core.precision import real_like
 from gradx.core.ranges import POSITIVE, UNIT
-from gradx.core.resolving import resolve
 from gradx.core.roles import Role
-from gradx.core.rule import At
-from gradx.core.stage import Nested
 from gradx.core.state import State
 from gradx.core.types import Array, Hyper, Leaves, MaskOrFn, Scalar, ScalarOrSchedule
-from gradx.optimizers.pieces import decayed
-from gradx.rules.adam import Moments, ScaleByAdamState
+from gradx.core.xla import add_up
+from gradx.optimizers.common_stages import decayed
+from gradx.rules.adam import ScaleByAdamState, adam_moments
 
 
 class ProdigyState(NamedTuple):
@@ -42,19 +40,11 @@ class _prodigy(Stage):
     estim_lr0: Hyper = hyper(within=POSITIVE, schedule=False)
     estim_lr_coef: Hyper = hyper()
 
-    @property
-    def title(self) -> str:
-        return "prodigy"
-
-    @property
-    def reads_params(self) -> bool:
-        return True
+    title = "prodigy"
+    reads_params = True
 
     def role(self) -> Role:
         return Role.SETS_STEP
-
-    def nested(self, slots: Any) -> list[Nested]:
-        return [Nested(self.weight_decay, None)]
 
     def start(self, ctx: Context) -> ProdigyState:
         trees = [each(make, ctx.like) for make in (jnp.zeros_like, real_like, jnp.zeros_like, jnp.copy)]
@@ -63,7 +53,7 @@ class _prodigy(Stage):
 
     def step(self, updates: Leaves, slots: ProdigyState, ctx: Context) -> tuple[Leaves, ProdigyState]:
         estimate, layout = slots.estim_lr, ctx.layout
-        rule = resolve(self, ctx.count, estimate.dtype)
+        rule = self.resolved(ctx.count, estimate.dtype)
         beta3 = sqrt(rule.b2.value) if rule.beta3 is None else rule.beta3
         rate = estimate * rule.learning_rate * sqrt(rule.b2.mass) / rule.b1.mass
         growth = estimate / rule.estim_lr0
@@ -74,7 +64,7 @@ class _prodigy(Stage):
         rows = each(
             lambda *leaf: _advance(*leaf, scalars), updates, ctx.params(self.title), *map(layout.read, trees)
         )
-        mu, nu, total, progress, length = ([row and row[index] for row in rows] for index in range(5))
+        mu, nu, total, progress, length = columns(rows, 5)
         length = ctx.if_active(length, [0.0] * len(length))
 
         def over_tree(values: Leaves) -> Array:
@@ -95,8 +85,7 @@ def _advance(
     """One leaf's next slots, and its terms of the estimate's numerator and denominator."""
     b1, b2, beta3, estimate, weight, stride = jax.tree.map(lambda scalar: scalar.astype(nu.dtype), scalars)
     grad = saturate(grad)
-    adam = Moments().unchecked(b1=b1, b2=b2)
-    mu, nu = adam.advance(saturate(estimate * grad), ScaleByAdamState(mu, nu), At(None, estimate))
+    mu, nu = adam_moments(saturate(estimate * grad), ScaleByAdamState(mu, nu), b1, b2)
     total = beta3 * total + weight * grad
     # Where every step so far has rounded away, the estimate would never grow. Those steps were each about
     # `stride` long and along the gradients that `total` sums, which tells what they would have gained.

@@ -9,16 +9,13 @@ import jax.numpy as jnp
 from gradx.core import GradientTransformation, Stage, as_stage, precision
 from gradx.core.context import Context, each, overlay
 from gradx.core.factors import TreeScale
-from gradx.core.module import child, hyper
-from gradx.core.numerics import divide
-from gradx.core.ranges import check_size
-from gradx.core.resolving import resolve
+from gradx.core.module import Module, child, hyper, rebuilt
+from gradx.core.numerics import divide, zero_count
+from gradx.core.ranges import COUNT, check_size
 from gradx.core.roles import Role, has_role
-from gradx.core.stage import Nested
 from gradx.core.state import State
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.wrappers.averaging import Averaging
-from gradx.wrappers.base import COUNT, Wrapper, zero_count
 
 
 class normalize(TreeScale):
@@ -35,23 +32,12 @@ class SAMState(NamedTuple):
     cache: Any
 
 
-class _Ascent(Wrapper):
-    inner: Stage = child()
-
-
 class _Sam(Averaging):
     inner: Stage = child()
-    ascent: _Ascent = child()
+    ascent: Stage = child()
     reset_state: bool = dataclasses.field()
 
-    inner_slot = "opt_state"
-
-    @property
-    def title(self) -> str:
-        return "sam"
-
-    def nested(self, slots: SAMState | None) -> list[Nested]:
-        return [*super().nested(slots), Nested(self.ascent.inner, slots and slots.adv_state)]
+    title = "sam"
 
     def climbing(self, ctx: Context) -> Context:
         """`ctx`, without the leaves that the optimizer holds still."""
@@ -61,12 +47,12 @@ class _Sam(Averaging):
         """The gradients to climb along. For an optimizer that maximizes, the worse point lies against them."""
         turned = [
             has_role(ours, Role.MAXIMIZES) and not has_role(climber, Role.MAXIMIZES)
-            for ours, climber in zip(self.marks(ctx), self.ascent.marks(ctx), strict=True)
+            for ours, climber in zip(self.roles(ctx), self.ascent.pipeline.roles(ctx), strict=True)
         ]
         return each(lambda grad, turn: -grad if turn else grad, ctx.select(grads), turned)
 
     def fresh_ascent(self, ctx: Context) -> State:
-        return self.ascent.wrapped.start(self.climbing(ctx).but(count=zero_count()), zero_count())
+        return self.ascent.pipeline.start(self.climbing(ctx).but(count=zero_count()), zero_count())
 
     def start(self, ctx: Context) -> SAMState:
         return SAMState(zero_count(), self.wrapped.start(ctx, zero_count()), self.fresh_ascent(ctx), None)
@@ -88,10 +74,12 @@ class _SamAcrossCalls(_Sam):
     def step(self, updates: Leaves, slots: SAMState, ctx: Context) -> tuple[Leaves, SAMState]:
         params = ctx.params(self.title)
         origin, steps = self._origin(params, slots, ctx), slots.steps_since_sync + 1
-        descends = steps >= resolve(self, ctx.count, ctx.dtype).sync_period
+        descends = steps >= self.resolved(ctx.count, ctx.dtype).sync_period
         moving = self.climbing(ctx)
-        up, adv_state = self.ascent.step_if(~descends, self.uphill(updates, moving), slots.adv_state, moving)
-        down, opt_state = self.step_if(
+        up, adv_state = self.ascent.pipeline.step_if(
+            ~descends, self.uphill(updates, moving), slots.adv_state, moving
+        )
+        down, opt_state = self.wrapped.step_if(
             descends, updates, slots.opt_state, ctx.but(like=overlay(origin, params))
         )
         if self.reset_state:
@@ -135,12 +123,22 @@ class _SamInOneCall(_Sam):
         moving = self.climbing(ctx)
         for index in range(self.sync_period - 1):
             there = moving.but(like=moving.select(point))
-            up, adv_state = self.ascent.wrapped.step(self.uphill(updates, moving), adv_state, there)
+            up, adv_state = self.ascent.pipeline.step(self.uphill(updates, moving), adv_state, there)
             point = overlay(each(jnp.subtract, point, up), point)
             updates = each(lambda grad, _: grad, self._gradient(point, index, ctx), updates)
         updates, opt_state = self.wrapped.step(updates, slots.opt_state, ctx)
         adv_state = slots.adv_state if self.reset_state else adv_state
         return updates, slots._replace(opt_state=opt_state, adv_state=adv_state)
+
+
+def _adversarial(module: Module) -> Module:
+    """A stage with "adv_" before the names of its hyperparameters."""
+    if not isinstance(module, Stage):
+        return module
+    ranges, fields = {field: within for field, _, within in module._aliases}, module.settings(None, None)
+    return module.unchecked(
+        _aliases=tuple((f, f"adv_{module.public_name(f)}", ranges.get(f)) for f in fields)
+    )
 
 
 def sam(
@@ -166,12 +164,7 @@ def sam(
             `grad_fn=lambda params, index: ...`, or the `value_fn` that `fit` and `sweep` pass.
         batch_axis_name: In opaque mode, a named axis over which to average those gradients.
     """
-    climber = jax.tree.map(lambda leaf: leaf, as_stage(adv_optimizer))
-    for stage in climber.descendants():
-        ranges = {field: within for field, _, within in stage._aliases}
-        fields = stage.settings(None, None)
-        stage.assign(_aliases=tuple((f, f"adv_{stage.public_name(f)}", ranges.get(f)) for f in fields))
-    shared = as_stage(optimizer), _Ascent(climber), reset_state
+    shared = as_stage(optimizer), rebuilt(as_stage(adv_optimizer), _adversarial), reset_state
     if not opaque_mode:
         return _SamAcrossCalls(*shared, sync_period)
     check_size(sync_period, "sam: in opaque mode, sync_period")

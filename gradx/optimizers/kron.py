@@ -1,5 +1,7 @@
 """PSGD Kron: fit one triangular factor for each side, by gradient descent, until they whiten the input."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -7,20 +9,29 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradx.core import lapack
+from gradx import rules
+from gradx.core import Stage, chain, lapack, named
+from gradx.core.matrix import MatrixRule
 from gradx.core.module import BaseSchedule, child, hyper
-from gradx.core.numerics import abs_square, divide, safe_increment, sqrt
+from gradx.core.numerics import (
+    abs_square,
+    divide,
+    safe_increment,
+    sqrt,
+    zero_count,
+)
 from gradx.core.precision import real_like
+from gradx.core.products import SIDES, along, both_sides, diagonal_like, gram, size
 from gradx.core.ranges import POSITIVE, UNIT, check_size
 from gradx.core.rule import At
-from gradx.core.types import Array, Hyper, MaskOrFn
-from gradx.modern.matrix_rule import MatrixRule
-from gradx.modern.products import SIDES, along, both_sides, diagonal_like, gram, size
+from gradx.core.traits import Traits
+from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
+from gradx.optimizers.common_stages import decayed, side_adam, with_adamw
 from gradx.rules.clipping import shrinkage
 from gradx.rules.noise import hashable_key, key_data
-from gradx.wrappers.base import zero_count
 
 _LARGEST_RMS = 1.1
+
 _RELATIVE_NOISE = 2**-11.5  # The root of float32's epsilon.
 
 
@@ -49,16 +60,16 @@ class scale_by_kron(MatrixRule):
         matrices: The leaves to take, as in `matrix_shapes`. Others pass unchanged.
     """
 
-    precond_lr: Hyper = hyper(0.1, "[0, 1)")
+    precond_lr: Hyper = hyper(default=0.1, within="[0, 1)")
     _: dataclasses.KW_ONLY
-    fit_share: Hyper = hyper(fading_fits(), UNIT)
-    eps: Hyper = hyper(1e-9, POSITIVE)
+    fit_share: Hyper = hyper(default=fading_fits(), within=UNIT)
+    eps: Hyper = hyper(default=1e-9, within=POSITIVE)
     max_dim: int = 8192
-    key: Any = child(0)
+    key: Any = child(default=0)
     matrices: MaskOrFn = "all"
 
     squares_gradient = True
-    either_way = True
+    traits = Traits(either_way=True)
     shared = ("steps_since_fit",)
 
     def validate(self) -> None:
@@ -66,7 +77,7 @@ class scale_by_kron(MatrixRule):
         check_size(self.max_dim, f"{self.title}: max_dim")
         self.assign(key=hashable_key(self.key))
 
-    def first_slots(self, zeros: Array) -> ScaleByKronState:
+    def init_slots(self, zeros: Array) -> ScaleByKronState:
         left, right = (
             diagonal_like(zeros, side, 1)
             if 1 < zeros.shape[side] <= self.max_dim
@@ -131,3 +142,29 @@ def _spectral_norm_from_below(square: Array) -> Array:
     longest = jnp.argmax(jnp.sum(abs_square(square), 1, keepdims=True), 2, keepdims=True)
     image = along(square, jnp.take_along_axis(square, longest, 2), 1)
     return size(along(square, image / size(image), 1))
+
+
+def kron(
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.9,
+    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay_mask: MaskOrFn = None,
+    *,
+    precond_lr: ScalarOrSchedule = 0.1,
+    fit_share: ScalarOrSchedule | None = None,
+    max_dim: int = 8192,
+    key: Any = 0,
+    matrices: MaskOrFn = "all",
+    adam_b1: ScalarOrSchedule = 0.9,
+    adam_b2: ScalarOrSchedule = 0.999,
+    adam_weight_decay: ScalarOrSchedule = 0.0,
+    adam_learning_rate: ScalarOrSchedule | None = None,
+) -> Stage:
+    """PSGD Kron, which whitens momentum: see `scale_by_kron`. Start from a third of AdamW's rate."""
+    share = fading_fits() if fit_share is None else fit_share
+    direction = chain(
+        rules.ema(named("b1", b1)),
+        scale_by_kron(precond_lr, fit_share=share, max_dim=max_dim, key=key, matrices=matrices),
+    )
+    decay, adam = decayed(weight_decay, weight_decay_mask), side_adam(adam_b1, adam_b2)
+    return with_adamw(matrices, direction, decay, learning_rate, adam, adam_weight_decay, adam_learning_rate)
