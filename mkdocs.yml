@@ -17,6 +17,8 @@ plugins:
             show_bases: false
             merge_init_into_class: true
             filters: public
+            # It cannot see that a stage is a dataclass. tests/test_help.py checks the arguments.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 nav:
   - Quick start: index.md
   - Coming from Optax or PyTorch: migrating.md

@@ -70,7 +70,11 @@ HEADLINE = {
 }
 CASES = (
     HEADLINE
-    | {name: named(name) for name in gradx.optimizers.__all__ if name not in HEADLINE}
+    | {
+        name: named(name)
+        for name in gradx.optimizers.__all__
+        if name not in HEADLINE and hasattr(optax, name)
+    }
     | {
         "conditionally_mask": lambda lib: lib.conditionally_mask(lib.adamw(RATE), is_even),
         "conditionally_transform": lambda lib: lib.chain(

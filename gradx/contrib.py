@@ -1,5 +1,7 @@
 """The names that Optax keeps in `optax.contrib`. All of them are at the top level of gradx too."""
 
+from typing import TYPE_CHECKING
+
 from gradx.core import MuonDimensionNumbers
 from gradx.optimizers import (
     ademamix,
@@ -32,4 +34,5 @@ __all__ = [
     "schedule_free_sgd",
 ]
 
-__getattr__ = explain_missing(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = explain_missing(__name__)

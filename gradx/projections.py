@@ -6,7 +6,7 @@ float leaves keep their types.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,8 @@ __all__ = [
     "projection_simplex",
 ]
 
-__getattr__ = explain_missing(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = explain_missing(__name__)
 
 
 @compiled()

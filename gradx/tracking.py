@@ -90,7 +90,7 @@ def periodic_update(
         update_period: The number of steps between copies. Longer gives a steadier but staler copy.
     """
     check_range(update_period, "[1, inf)", "periodic_update: update_period", whole=True)
-    return jax.lax.cond(steps % update_period == 0, lambda: new_tensors, lambda: old_tensors)
+    return jax.lax.cond(jnp.remainder(steps, update_period) == 0, lambda: new_tensors, lambda: old_tensors)
 
 
 @jax.custom_jvp

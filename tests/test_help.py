@@ -16,7 +16,6 @@ from gradx.conventions import keras, pytorch, textbook
 
 MODULES_NOT_COVERED_YET = {
     "gradx.core",
-    "gradx.modern",
     "gradx.plot",
     "gradx.solvers",
     "gradx.sweeps",

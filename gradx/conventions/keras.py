@@ -328,7 +328,7 @@ class keras_adam(RawMaximum):
     """The direction of Keras's Adam, in which `eps` counts for more in the first steps."""
 
     def denominator(self, slots: Any) -> Array:
-        return (sqrt(slots.nu) + self.eps) * (1 / sqrt(self.b2.mass))
+        return (sqrt(slots.nu) + self.eps) * (1 / sqrt(self.b2.mass))  # type: ignore[operator, union-attr]
 
 
 class keras_nadam(WarmingNadam):

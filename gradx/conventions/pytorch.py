@@ -273,7 +273,7 @@ def _optimizer(
     return chain(*([ascend()] if maximize else []), *stages, rate(named("lr", lr)))
 
 
-def _split(betas: Betas) -> tuple[Named, Named]:
+def _split(betas: Betas) -> tuple[Any, Any]:
     try:
         first, second = betas
     except (TypeError, ValueError):
@@ -368,7 +368,7 @@ class _DecayingRss(rules.scale_by_rss):
     lr_decay: Hyper = hyper(default=0.0)
 
     def emit(self, grad: Array, slots: ScaleByRssState, at: At) -> Array:
-        return divide(grad, sqrt(slots.sum_of_squares) + self.eps) * (1 / (1 + (at.step - 1) * self.lr_decay))
+        return divide(grad, sqrt(slots.sum_of_squares) + self.eps) * (1 / (1 + (at.step - 1) * self.lr_decay))  # type: ignore[operator]
 
 
 class pytorch_adagrad(_Counting, _ByParts, _DecayingRss):

@@ -68,7 +68,7 @@ class WarmingNadam(AdamArguments):
         return WarmingNadamState(mu, nu, jnp.zeros((), nu.dtype))
 
     def common(self, step: Array) -> tuple[Decay, ...]:
-        momenta = (self.b1.value * (1 - 0.5 * 0.96 ** (k * self.momentum_decay)) for k in (step, step + 1))
+        momenta = (self.b1.value * (1 - 0.5 * 0.96 ** (k * self.momentum_decay)) for k in (step, step + 1))  # type: ignore[union-attr]
         return tuple(Decay(momentum, 1 - momentum) for momentum in momenta)
 
     def advance(self, grad: Array, slots: WarmingNadamState, at: At) -> WarmingNadamState:

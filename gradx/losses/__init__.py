@@ -4,6 +4,8 @@ Each gives one loss for each example, so take the mean yourself; `ntxent` alone 
 results are float32, or float64 for float64 inputs.
 """
 
+from typing import TYPE_CHECKING
+
 from gradx.losses.binary import hinge_loss, sigmoid_binary_cross_entropy, sigmoid_focal_loss
 from gradx.losses.categorical import (
     kl_divergence,
@@ -34,4 +36,5 @@ __all__ = [
     "squared_error",
 ]
 
-__getattr__ = explain_missing(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = explain_missing(__name__)

@@ -65,7 +65,7 @@ class scale_by_param_block_rms(scale_by_param_block_norm):
     """
 
     def factor(self, grad: Array, param: Array, across: Axes) -> Array:
-        return jnp.maximum(norms.rms(param, across), self.min_scale)
+        return jnp.maximum(norms.rms(param, across), self.min_scale)  # type: ignore[arg-type]
 
 
 class ScaleByNovogradState(NamedTuple):

@@ -109,7 +109,7 @@ class scale_by_stddev(scale_by_rms):
         return ScaleByRStdDevState(jnp.zeros_like(param), real_like(param, self.initial_scale))
 
     def advance(self, grad: Array, slots: ScaleByRStdDevState, at: At) -> ScaleByRStdDevState:
-        return super().advance(grad, slots, at)._replace(mu=ema(slots.mu, grad, self.decay))
+        return super().advance(grad, slots, at)._replace(mu=ema(slots.mu, grad, self.decay))  # type: ignore[arg-type]
 
     def spread(self, slots: ScaleByRStdDevState) -> Array:
         square = self.corrected(slots.nu)

@@ -35,7 +35,7 @@ class add_decayed_weights(Elementwise):
             self.assign(mask=Mask.of(self.mask))
 
     def parts(self) -> Iterator[Part]:
-        yield Part(self, () if self.mask is None else (self.mask,))
+        yield Part(self, () if self.mask is None else (Mask.of(self.mask),))
 
     def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
         if isinstance(self.weight_decay, float) and self.weight_decay == 0:

@@ -4,6 +4,8 @@ Schedules are pytrees, and every number in one may be traced, lengths included. 
 before it starts, and past its end a schedule keeps its last value.
 """
 
+from typing import TYPE_CHECKING
+
 from gradx.core.module import constant_schedule
 from gradx.core.types import Schedule
 from gradx.schedules.decays import (
@@ -47,4 +49,5 @@ __all__ = [
     "warmup_stable_decay_schedule",
 ]
 
-__getattr__ = explain_missing(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = explain_missing(__name__)

@@ -1,5 +1,7 @@
 """Functions on whole trees, and on the slots of a state."""
 
+from typing import TYPE_CHECKING
+
 from gradx.tree.arithmetic import (
     add,
     add_scale,
@@ -24,7 +26,8 @@ from gradx.tree.moments import bias_correction, update_moment, update_moment_per
 from gradx.tree.slots import get, get_all_with_path, map_params, set
 from gradx.vocabulary import explain_missing
 
-__getattr__ = explain_missing(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = explain_missing(__name__)
 
 __all__ = [
     "add",

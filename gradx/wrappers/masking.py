@@ -43,7 +43,7 @@ class masked(Stage):
         self.assign(inner=as_stage(self.inner), mask=mask)
 
     def parts(self) -> Iterator[Part]:
-        return confined(self.inner, self.mask)
+        return confined(self.inner, Mask.of(self.mask))
 
 
 class _hold_still(Stage):
@@ -73,8 +73,9 @@ class frozen(Stage):
         self.assign(tx=as_stage(self.tx), selector=Mask.of(self.selector))
 
     def parts(self) -> Iterator[Part]:
-        yield from confined(self.tx, ~self.selector)
-        yield Part(_hold_still(), (self.selector,))
+        held = Mask.of(self.selector)
+        yield from confined(self.tx, ~held)
+        yield Part(_hold_still(), (held,))
 
 
 def selective_transform(optimizer: GradientTransformation, *, freeze_mask: MaskOrFn) -> Stage:

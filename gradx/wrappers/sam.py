@@ -1,7 +1,7 @@
 """Sharpness-aware minimisation: climb a little, and descend from the start along the gradient found there."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from gradx.core.numerics import divide, zero_count
 from gradx.core.ranges import COUNT, check_size
 from gradx.core.roles import Role, has_role
 from gradx.core.state import State
-from gradx.core.types import Array, Hyper, Leaves
+from gradx.core.types import Array, Hyper, Leaves, ScalarOrSchedule
 from gradx.wrappers.averaging import Averaging
 
 
@@ -144,7 +144,7 @@ def _adversarial(module: Module) -> Module:
 def sam(
     optimizer: GradientTransformation,
     adv_optimizer: GradientTransformation,
-    sync_period: Hyper = 2,
+    sync_period: ScalarOrSchedule = 2,
     reset_state: bool = True,
     opaque_mode: bool = False,
     batch_axis_name: str | None = None,
@@ -168,4 +168,4 @@ def sam(
     if not opaque_mode:
         return _SamAcrossCalls(*shared, sync_period)
     check_size(sync_period, "sam: in opaque mode, sync_period")
-    return _SamInOneCall(*shared, sync_period, batch_axis_name)
+    return _SamInOneCall(*shared, cast(int, sync_period), batch_axis_name)

@@ -102,7 +102,7 @@ def test_other_values_share_the_compilation(entry):
     assert (first != second) == any(changed.values())
 
 
-FLATTENABLE = [entry for entry in CATALOGUE if entry.build().sees_only_entries]
+FLATTENABLE = [entry for entry in CATALOGUE if entry.build().pipeline.sees_only_entries()]
 
 
 @pytest.mark.parametrize("entry", FLATTENABLE, ids=lambda entry: entry.name)
@@ -121,7 +121,7 @@ def public_transformations():
     for prefix, module in modules.items():
         for name in getattr(module, "__all__", None) or dir(module):
             value = getattr(module, name)
-            if name[0] == "_" or not callable(value) or name in gradx.core.__all__:
+            if name[0] == "_" or not callable(value) or name in (*gradx.core.__all__, "Wrapper"):
                 continue
             function = getattr(value, "func", value)
             result = (

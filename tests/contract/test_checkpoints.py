@@ -3,8 +3,10 @@
 `python -m tests.contract.test_checkpoints` adds those of new entries. It never rewrites an old one.
 """
 
+import json
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,6 +49,33 @@ def test_restores_and_continues(entry):
     assert key_paths(fresh[1]) == stored["paths"].split("\n")
     params, _ = train(entry, *serialization.from_state_dict(fresh, stored["checkpoint"]), range(3, 6))
     assert_close(params["dense"]["kernel"], stored["continued"], 1e-3, 1e-5)
+
+
+@pytest.fixture(scope="module")
+def pickled():
+    with FILE.with_suffix(".pickle").open("rb") as file:
+        return gradx.unpickle(file)
+
+
+def test_the_same_checkpoints_open_from_a_pickle(pickled):
+    assert len(pickled) > 100
+    for entry in (entry for entry in CATALOGUE if entry.name in pickled):
+        fresh = jax.eval_shape(lambda params, entry=entry: (params, entry.build().init(params)), dense(9))
+        chex.assert_trees_all_equal(
+            pickled[entry.name], serialization.from_state_dict(fresh, STORED[entry.name]["checkpoint"])
+        )
+
+
+def test_no_state_class_moves_again(pickled):
+    """A pickle names each class's module, so these are part of the format."""
+    homes = {}
+
+    def note(node):
+        if hasattr(node, "_fields"):
+            homes[type(node).__name__] = type(node).__module__
+
+    jax.tree.leaves(pickled, is_leaf=note)
+    assert homes == json.loads(FILE.with_name("homes.json").read_text())
 
 
 if __name__ == "__main__":

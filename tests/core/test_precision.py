@@ -7,7 +7,7 @@ import pytest
 
 import gradx
 from gradx.core import norms
-from tests.helpers import assert_close, scan, updates_for
+from tests.helpers import OPTAX_OPTIMIZERS, assert_close, scan, updates_for
 
 bf16 = jnp.bfloat16
 
@@ -84,7 +84,7 @@ def test_norms_under_vmap_rescale_only_the_lanes_that_need_it():
     np.testing.assert_allclose(jax.vmap(gradx.tree.norm)([3 * sizes, 4 * sizes]), 5 * sizes, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", sorted(set(gradx.optimizers.__all__) - {"polyak_sgd"}))
+@pytest.mark.parametrize("name", sorted(set(OPTAX_OPTIMIZERS) - {"polyak_sgd"}))
 def test_huge_gradients_still_descend_and_nan_is_never_hidden(name):
     tx, params = getattr(gradx, name)(0.1), jnp.ones((2, 2))
     first = jax.jit(lambda grads: tx.update(grads, tx.init(params), params)[0])
@@ -93,7 +93,7 @@ def test_huge_gradients_still_descend_and_nan_is_never_hidden(name):
     assert np.isnan(first(np.nan * direction)).all()
 
 
-@pytest.mark.parametrize("name", sorted(set(gradx.optimizers.__all__) - {"rprop", "noisy_sgd"}))
+@pytest.mark.parametrize("name", sorted(set(OPTAX_OPTIMIZERS) - {"rprop", "noisy_sgd"}))
 def test_turning_a_complex_problem_turns_its_solution(name, x64):
     real, imaginary = np.random.default_rng(0).normal(size=(2, 9, 3))
     start, grads = real[0] + 1j * imaginary[0], real[1:] + 1j * imaginary[1:]

@@ -10,12 +10,16 @@ import optax
 import pytest
 
 import gradx
-from tests.helpers import SHAPES, assert_close, assert_matches_optax, random_tree, scan
+from tests.helpers import OPTAX_OPTIMIZERS, SHAPES, assert_close, assert_matches_optax, random_tree, scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:Specifying a key")
 
-OPTIMIZERS = gradx.optimizers.__all__
-RULES = [name for name in gradx.rules.__all__ if name not in ("snapshot", "per_example_global_norm_clip")]
+OPTIMIZERS = OPTAX_OPTIMIZERS
+RULES = [
+    name
+    for name in gradx.rules.__all__
+    if name not in ("snapshot", "reduce_on_plateau", "per_example_global_norm_clip")
+]
 RULES = [name for name in RULES if not name.startswith("stateless")] + ["apply_every"]
 # Optax's formulas for these are wrong: see test_faults.py, and the literal recursions below.
 CORRECTED = {"adan", "scale_by_adan", "rprop", "scale_by_rprop"}

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradx
-from tests.helpers import assert_close, random_tree, scan, updates_for
+from tests.helpers import OPTAX_OPTIMIZERS, assert_close, random_tree, scan, updates_for
 
 ONE = np.float32(1)
 MODEL = {"embed": ONE, "blocks": [{"w": ONE, "bias": ONE}, {"w": ONE, "bias": ONE}], "head": ONE}
@@ -156,7 +156,7 @@ class TestInjectHyperparams:
         with pytest.raises(ValueError, match=message):
             tx.update(ONE, state)
 
-    @pytest.mark.parametrize("name", gradx.optimizers.__all__)
+    @pytest.mark.parametrize("name", OPTAX_OPTIMIZERS)
     def test_every_optimizer_takes_it_without_static_args(self, name):
         tx = gradx.inject_hyperparams(getattr(gradx, name))(0.1)
         state = jax.eval_shape(tx.init, MODEL)

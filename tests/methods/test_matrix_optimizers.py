@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradx
-from tests.modern.running import at, noise, noise_like, run
+from tests.methods.running import at, noise, noise_like, run
 
 MATRIX = {
     "muon": gradx.muon(0.1, matrices="all"),

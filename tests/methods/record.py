@@ -2,7 +2,7 @@
 
 pip install torch jax einops heavyball pytorch-optimizer schedulefree prodigyopt kron-torch
 pip install adam-atan2-pytorch triton emerging-optimizers  # The last needs Python 3.12.
-python -m tests.modern.record
+python -m tests.methods.record
 
 Matrices are inputs by outputs, as in JAX. Those for a method that tells the two apart are transposed for it.
 """
@@ -26,7 +26,7 @@ from emerging_optimizers.orthogonalized_optimizers import AdaptiveMuon, Muon
 from kron_torch import Kron
 from prodigyopt import Prodigy
 
-from tests.modern.problem import KEPT_STEPS, gradient, pushes, start
+from tests.methods.problem import KEPT_STEPS, gradient, pushes, start
 
 PACKAGES = "torch heavyball pytorch-optimizer schedulefree prodigyopt kron-torch"
 PACKAGES += " adam-atan2-pytorch emerging-optimizers"

@@ -11,7 +11,7 @@ import pytest
 
 import gradx
 import gradx.contrib
-from tests.modern.running import at, first_update, noise, noise_like, run
+from tests.methods.running import at, first_update, noise, noise_like, run
 
 PARAMS = {"wide": noise(3, 7), "near square": noise(4, 3), "stack": noise(2, 5, 2), "bias": noise(3)}
 ONE = {"kernel": noise(5, 3), "bias": noise(3)}

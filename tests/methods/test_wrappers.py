@@ -9,7 +9,7 @@ import pytest
 
 import gradx
 from gradx.conventions import pytorch
-from tests.modern.running import at, first_update, noise, noise_like, run
+from tests.methods.running import at, first_update, noise, noise_like, run
 
 # Momentum makes the second step disagree with the second gradient in the last entry alone.
 GRADS = np.array([[1, 1, 1], [1, 1, -0.1]], np.float32)

@@ -11,7 +11,7 @@ import gradx
 from gradx.core import boundary
 from gradx.core.views import Matrices, View
 from tests.helpers import import_nnx
-from tests.modern.running import first_update, noise
+from tests.methods.running import first_update, noise
 
 
 class Block(nn.Module):

@@ -5,7 +5,7 @@ import pytest
 
 import gradx
 from gradx.optimizers.muon import coefficient_rows, newton_schulz, restarting
-from tests.modern.running import first_update, noise
+from tests.methods.running import first_update, noise
 
 
 def by_svd(x, rows):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gradx
-from tests.modern import problem
-from tests.modern.running import at, run
+from tests.methods import problem
+from tests.methods.running import at, run
 
 RECORDINGS = json.loads(Path(__file__).with_name("recordings.json").read_text())
 ADAM = {"learning_rate": 0.05, "b1": 0.8, "b2": 0.9, "weight_decay": 0.1}

@@ -1,4 +1,3 @@
-import pickle
 from pathlib import Path
 
 import chex
@@ -12,7 +11,8 @@ import gradx
 from gradx.conventions import keras, pytorch, textbook
 from gradx.optimizers.muon import muon_momentum
 from gradx.wrappers.codes import Plan, decode, decode_slots, encode, encode_slots
-from tests.modern.running import at, noise, noise_like, run
+from tests.helpers import scan
+from tests.methods.running import at, noise, noise_like, run
 
 
 def round_trip(values, seed=0, dtype=jnp.int8):
@@ -210,7 +210,16 @@ def test_what_no_width_is_known_to_suit_is_refused(tx):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state) if leaf.shape == (3,)} == {"int8"}
 
 
-STORED = pickle.loads(Path(__file__).with_name("quantized_0_1.pickle").read_bytes())
+with Path(__file__).with_name("quantized_0_1.pickle").open("rb") as file:
+    STORED = gradx.unpickle(file)
+
+
+def test_the_point_to_evaluate_is_the_rules_own():
+    tx, grads = gradx.conventions.textbook.nesterov(0.1, 0.9), jnp.ones((5, 4))
+    exact, rounded = (
+        gradx.eval_params(one, *scan(one, jnp.zeros(4), grads)[1::-1]) for one in (tx, gradx.quantized(tx))
+    )
+    np.testing.assert_allclose(rounded, exact, rtol=0.02)
 
 
 @pytest.mark.parametrize("name", ["adamw", "adamw, 16", "adagrad", "lion"])
