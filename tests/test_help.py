@@ -1,5 +1,7 @@
 """Every public name has help that describes each of its arguments, and an optimizer's help is true of its size."""
 
+import dataclasses
+import enum
 import importlib
 import inspect
 import pkgutil
@@ -13,13 +15,12 @@ import pytest
 
 import gradx
 from gradx.conventions import keras, pytorch, textbook
+from gradx.core.module import Module
 
 MODULES_NOT_COVERED_YET = {
-    "gradx.core",
     "gradx.plot",
     "gradx.solvers",
     "gradx.sweeps",
-    "gradx.training",
 }
 INTERNAL_MODULES = {"drivers", "vocabulary"}
 
@@ -32,7 +33,7 @@ def exported(module):
         if inspect.ismodule(value):
             if module is not gradx and value.__name__.startswith(f"{module.__name__}."):
                 yield from exported(value)
-        elif callable(value) and value.__module__ not in ("typing", "collections.abc"):
+        elif callable(value) and value.__module__ not in ("typing", "collections.abc", "jax"):
             yield f"{module.__name__}.{name}", value
 
 
@@ -46,7 +47,7 @@ def public_names():
     seen = {
         id(value) for name in MODULES_NOT_COVERED_YET for _, value in exported(importlib.import_module(name))
     }
-    for module in (*submodules, gradx):
+    for module in (*submodules, gradx.numerics, gradx):
         for name, value in exported(module):
             if id(value) not in seen and not value.__module__.startswith(tuple(MODULES_NOT_COVERED_YET)):
                 seen.add(id(value))
@@ -54,26 +55,42 @@ def public_names():
 
 
 PUBLIC = dict(public_names())
-OPTIMIZERS = dict(
-    pair for module in (gradx.optimizers, textbook, pytorch, keras) for pair in exported(module)
-)
+OPTIMIZERS = {
+    name: value
+    for module in (gradx.optimizers, textbook, pytorch, keras)
+    for name, value in exported(module)
+    if not (
+        inspect.isclass(value) and value.__module__.startswith("gradx.optimizers.")
+    )  # A method's own rule.
+}
 
 
 def arguments(value):
     if inspect.isclass(value) and issubclass(value, BaseException) and "__init__" not in vars(value):
         return []
-    return list(inspect.signature(value).parameters)
+    if isinstance(value, enum.EnumType):
+        return list(value.__members__)
+    return [name for name in inspect.signature(value).parameters if not name.startswith("_")]
+
+
+def is_record(value):
+    """Whether `value` is a type whose fields are there to be read, as a result's are."""
+    if not inspect.isclass(value) or issubclass(value, Module):
+        return False
+    return dataclasses.is_dataclass(value) or issubclass(value, tuple | enum.Enum)
 
 
 def described(value):
-    """The description of each argument under `Args:`."""
-    section = re.search(r"^Args:\n((?: +.*\n?)+)", inspect.cleandoc(value.__doc__), re.MULTILINE)
+    """The description of each argument under `Args:`, or of a record's fields under `Attributes:`."""
+    heading = "Args|Attributes" if is_record(value) else "Args"
+    section = re.search(rf"^(?:{heading}):\n((?: +.*\n?)+)", inspect.cleandoc(value.__doc__), re.MULTILINE)
     entries = textwrap.dedent(section[1]) if section else ""
     return dict(re.findall(r"^\**(\w+): (.*(?:\n .*)*)", entries, re.MULTILINE))
 
 
 def test_the_walk_reaches_every_kind_of_name():
     expected = [gradx.nadam, gradx.clip, gradx.MultiSteps, gradx.scale_gradient, gradx.tree.get, keras.adam]
+    expected += [gradx.muon, gradx.chain, gradx.numerics.sqrt, gradx.fit, gradx.Run, gradx.unpickle]
     assert all(value in PUBLIC.values() for value in [*expected, gradx.testing.check_transformation])
 
 

@@ -15,6 +15,10 @@ class chain(Stage):
 
     They may be gradx's, Optax's or your own pairs. All share one step count, and nesting chains changes
     neither the results nor the state.
+
+    Args:
+        *args: The transformations, first to last. Put clipping before an optimizer, and rescaling of steps
+            after it.
     """
 
     stages: tuple[Stage, ...] = child()

@@ -153,7 +153,12 @@ class Context:
 
 
 def each(function: Callable[..., Any], *inputs: Leaves) -> Leaves:
-    """Map `function` over the leaves at which none of `inputs` is `None`."""
+    """Map `function` over the leaves at which none of `inputs` is `None`. The others give `None`.
+
+    Args:
+        function: Takes one entry of each input.
+        *inputs: Flat lists with one entry for each leaf, such as a stage's `updates` and `ctx.like`.
+    """
     rows = zip(*inputs, strict=True)
     return [None if any(value is None for value in row) else function(*row) for row in rows]
 

@@ -1,5 +1,7 @@
 """Other people's transformations inside ours, and ours inside theirs."""
 
+from __future__ import annotations
+
 import functools
 import sys
 from typing import Any
@@ -56,7 +58,11 @@ class ForeignExtraArgs(Foreign):
 
 
 def as_stage(tx: Any) -> Stage:
-    """Any transformation as a gradx pytree: one of ours, one of Optax's, or an `(init, update)` pair."""
+    """Any transformation as a gradx pytree: one of ours, one of Optax's, or an `(init, update)` pair.
+
+    Args:
+        tx: The transformation. One that is a `Stage` already is returned as it is.
+    """
     if isinstance(tx, Stage):
         return tx
     functions = (tx.init, tx.update) if hasattr(tx, "init") and hasattr(tx, "update") else tx
@@ -75,7 +81,11 @@ def as_stage(tx: Any) -> Stage:
 
 
 def with_extra_args_support(tx: GradientTransformation) -> GradientTransformationExtraArgs:
-    """`tx`, with an `update` that accepts extra keywords and ignores those that it does not take."""
+    """`tx`, with an `update` that accepts extra keywords and ignores those that it does not take.
+
+    Args:
+        tx: One of gradx's or Optax's transformations, or an `(init, update)` pair.
+    """
     if isinstance(tx, Stage):
         return tx
     stage = as_stage(tx)
@@ -92,6 +102,9 @@ def to_optax(tx: GradientTransformation) -> Any:
     """`tx` as an instance of Optax's own type, for libraries that check it, such as NumPyro.
 
     `init` then allows leaves that get no step size, since a later stage of an Optax chain may give them one.
+
+    Args:
+        tx: The transformation to hand over. Optax must be installed.
     """
     import optax
 

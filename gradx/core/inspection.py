@@ -1,5 +1,7 @@
 """Reading and changing an optimizer while it runs."""
 
+from __future__ import annotations
+
 import collections
 import functools
 from collections.abc import Iterator
@@ -79,7 +81,7 @@ class Hyperparams(dict[str, Any]):
         return list(self.values()), (tuple(self), self.spellings)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, values: Any) -> "Hyperparams":
+    def tree_unflatten(cls, static: Any, values: Any) -> Hyperparams:
         table = cls(zip(static[0], values, strict=True))
         table.spellings = static[1]
         return table
@@ -89,6 +91,10 @@ def hyperparams(tx: GradientTransformation, state: OptState) -> dict[str, Any]:
     """The values that the next update will use, by name, with schedules evaluated.
 
     A name that several stages share is prefixed with its group or stage, as in "encoder/learning_rate".
+
+    Args:
+        tx: The transformation that made `state`. One that is not gradx's has no values.
+        state: The current state, whose step counts say where schedules stand.
     """
     if not isinstance(tx, Stage):
         return Hyperparams()
@@ -102,6 +108,10 @@ def replace(tx: GradientTransformation, /, **values: Any) -> Stage:
     """A transformation with some hyperparameters changed, which carries on from the same state.
 
     Names are those of `hyperparams`. Pass a prefixed one as `**{"encoder/learning_rate": 1e-4}`.
+
+    Args:
+        tx: The transformation to copy. It is not changed.
+        **values: A number or a schedule for each name, checked as the constructor would.
     """
     result = rebuilt(as_stage(tx), lambda module: module)  # A stage that is used twice becomes two.
     for name, value in values.items():
@@ -122,6 +132,11 @@ def eval_params(tx: GradientTransformation, state: OptState, params: Tree) -> Tr
 
     `params` is always the point where the next gradient is taken. Under look-ahead Nesterov, Lookahead,
     Schedule-Free or weight averaging the result is another point. Under any other optimizer it is `params`.
+
+    Args:
+        tx: The transformation that made `state`.
+        state: The optimizer's current state.
+        params: The params that go with that state.
     """
     if not isinstance(tx, Stage):
         return params

@@ -41,12 +41,22 @@ def hyper(default: Any = dataclasses.MISSING, within: str = ranges.NONNEGATIVE, 
 
 
 def decay(default: Any = dataclasses.MISSING, within: str = ranges.BELOW_ONE, **options: bool) -> Any:
-    """Declare the decay of a moving average. A rule's arithmetic sees it as a `Decay`."""
+    """Declare the decay of a moving average. A rule's arithmetic sees it as a `Decay`.
+
+    Args:
+        default: Its default. With `None`, it may be `None`.
+        within: Its range, by default "[0, 1)".
+        **options: As in `hyper`.
+    """
     return hyper(default, within, is_decay=True, **options)
 
 
 def child(default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field that holds other modules or arrays."""
+    """Declare a field that holds other modules or arrays.
+
+    Args:
+        default: The field's default. Without one, the argument is required.
+    """
     return dataclasses.field(default=default, metadata={"child": True})
 
 
@@ -64,6 +74,11 @@ def named(name: str, value: Any, within: str | None = None) -> Any:
 
     `trace(named("momentum", 0.9))` calls its decay "momentum" in errors, `hyperparams` and `replace`.
     The outermost name wins, and `None` stays `None`.
+
+    Args:
+        name: What the user calls it.
+        value: A number or a schedule.
+        within: A range that replaces the stage's own, written like "[0, 1)".
     """
     return value if value is None or isinstance(value, Named) else Named(name, value, within)
 
@@ -240,7 +255,11 @@ class FunctionSchedule(BaseSchedule):
 
 
 class constant_schedule(BaseSchedule):
-    """Always `value`."""
+    """The same value at every step.
+
+    Args:
+        value: The number to return, whatever the count.
+    """
 
     value: Any = hyper(within=ranges.ANY, schedule=False)
 

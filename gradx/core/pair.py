@@ -1,5 +1,7 @@
 """The type of all transformations, which is also how users make one from two functions."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +14,7 @@ from gradx.core.types import TransformInitFn, TransformUpdateFn
 class GradientTransformation:
     """A pair of pure functions, which unpacks as `init, update = tx`.
 
-    Attributes:
+    Args:
         init: `init(params)` returns the first state.
         update: `update(grads, state, params=None)` returns the updates and the next state.
     """
@@ -31,7 +33,7 @@ class GradientTransformation:
     def __getitem__(self, index: int) -> Any:
         return (self.init, self.update)[index]
 
-    def _replace(self, **functions: Any) -> "GradientTransformation":
+    def _replace(self, **functions: Any) -> GradientTransformation:
         """A pair with `init` or `update` changed, as scripts make from Optax's NamedTuple."""
         takes_extra = isinstance(self, GradientTransformationExtraArgs)
         kind = GradientTransformationExtraArgs if takes_extra else GradientTransformation
@@ -49,4 +51,9 @@ class GradientTransformation:
 
 @jax.tree_util.register_static
 class GradientTransformationExtraArgs(GradientTransformation):
-    """A pair whose `update` also takes `**extra`. A chain passes it all of its extra keywords."""
+    """A pair whose `update` also takes `**extra`. A chain passes it all of its extra keywords.
+
+    Args:
+        init: `init(params)` returns the first state.
+        update: `update(grads, state, params=None, **extra)` returns the updates and the next state.
+    """

@@ -10,7 +10,16 @@ from gradx.core.layout import show_paths
 
 
 class Role(enum.Enum):
-    """What a stage does to the size of the step."""
+    """What a stage does to the size of the step. A `Stage` says so with its method `role`.
+
+    Attributes:
+        SETS_STEP: It turns a direction into a step downhill, as a learning rate does.
+        MAY_SET_STEP: It scales by a value whose sign is not known yet.
+        UNKNOWN: It is a user's function of the updates.
+        FOREIGN: It is someone else's transformation.
+        HOLDS_STILL: It keeps its leaves from moving.
+        MAXIMIZES: It turns the gradient round, so that a later step goes uphill.
+    """
 
     SETS_STEP = enum.auto()
     MAY_SET_STEP = enum.auto()  # It scales by a value whose sign is not known yet.

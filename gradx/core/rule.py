@@ -22,16 +22,19 @@ from gradx.core.types import Array, Leaves
 
 
 class At(NamedTuple):
-    """Where and when a rule is applied."""
+    """Where and when a rule is applied.
+
+    Attributes:
+        param: The parameter, if the rule sets `reads_params`.
+        step: The number of this step, k = 1, 2, ..., as a float.
+        common: What the rule's `common` returned for this step.
+        old_slots: Whether `emit` is given the slots from before this step.
+    """
 
     param: Any
-    """The parameter, if the rule sets `reads_params`."""
     step: Array
-    """The number of this step, k = 1, 2, ..., as a float."""
     common: Any = None
-    """What the rule's `common` returned for this step."""
     old_slots: bool = False
-    """Whether `emit` is given the slots from before this step."""
 
 
 class Rule(Stage):

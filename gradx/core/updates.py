@@ -1,5 +1,7 @@
 """Adding updates to params."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -14,6 +16,10 @@ def apply_updates(params: Tree, updates: Updates) -> Tree:
     """`params + updates`, leaf by leaf, in each param's own type.
 
     Leaves that are not floats, settings of Equinox modules, and leaves whose update is `None` stay as they are.
+
+    Args:
+        params: The tree to move. It is not changed.
+        updates: What `update` returned, which already has the rate and the sign.
     """
     return (_compiled if boundary.is_concrete((params, updates)) else _apply)(params, updates)
 

@@ -1,5 +1,7 @@
 """Which leaves a matrix method takes, and how each is seen as a batch of matrices."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math
@@ -26,7 +28,7 @@ _ENDS = r"embed|^(emb|wte|wpe|tokens|positions|classifier|logits|readout)(?![a-z
 class MatrixAxes:
     """The roles of a leaf's axes. Those not named are batch axes, such as layers or experts.
 
-    Attributes:
+    Args:
         reduction_axis: The axis or axes of the inputs.
         output_axis: The axis or axes of the outputs.
         parts: The number of matrices side by side along the outputs: 3 for a fused query, key and value.

@@ -9,9 +9,11 @@ _CALL_SECONDS = 0.25
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C during `fit`, `sweep` or `map_trials`. `result` holds the work that was finished.
+    """Ctrl-C during `fit`, `sweep` or `map_trials`.
 
-    At a prompt or in a notebook, it is `sys.last_value.result`.
+    Args:
+        message: What the exception prints.
+        result: The work that was finished. At a prompt or in a notebook, it is `sys.last_value.result`.
     """
 
     def __init__(self, message: str = "", result: Any = None) -> None:

@@ -21,6 +21,12 @@ class scale_by_adam_atan2(Moments):
     """Adam without `eps`: `a * atan2(mu, b * √nu)`, with both moments corrected (Everett et al., 2024).
 
     Steps do not depend on the gradients' scale while float32 can square them, and never exceed `a * π / 2`.
+
+    Args:
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn.
+        b2: How much of `nu` survives a step. It remembers about 1 / (1 − b2) steps.
+        a: Scales every step. At 1.27, about 4 / π, a steady gradient steps as far as under Adam.
+        b: Scales the root. Raising `a` and `b` together comes closer to Adam, and allows longer steps.
     """
 
     b1: Hyper = decay(default=0.9)
@@ -47,5 +53,24 @@ def adam_atan2(
     weight_decay: ScalarOrSchedule = 0.0,
     mask: MaskOrFn = None,
 ) -> Stage:
-    """AdamW with no `eps` to tune as the model grows: see `scale_by_adam_atan2`."""
+    """AdamW with no `eps` to tune as the model grows, and with bounded steps (Everett et al., 2024).
+
+        mu ← b1 · mu + (1 − b1) · g
+        nu ← b2 · nu + (1 − b2) · g²
+        θ  ← θ − learning_rate · (a · atan2(m, b · √v) + weight_decay · θ)
+
+    At step k, m = mu / (1 − b1ᵏ) and v = nu / (1 − b2ᵏ).
+
+    Start from a rate of 1e-3. It keeps 8 bytes a parameter.
+
+    Args:
+        learning_rate: About how far an entry with a steady gradient moves in a step.
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn.
+        b2: How much of `nu` survives a step. It remembers about 1 / (1 − b2) steps.
+        a: Scales every step. At 1.27, about 4 / π, a steady gradient steps as far as under Adam.
+        b: Scales the root. Raising `a` and `b` together comes closer to Adam, and allows longer steps.
+        weight_decay: Each step takes `learning_rate * weight_decay` of a param away. Try 0.01 to 0.1.
+        mask: The leaves to decay, by default all: path globs, a tree of bools, or a function from the params to
+            one.
+    """
     return chain(scale_by_adam_atan2(b1, b2, a, b), decayed(weight_decay, mask), rate(learning_rate))

@@ -36,8 +36,18 @@ _FOURTH_ROOT = fourth_root()
 class scale_by_adopt(Moments):
     """ADOPT: momentum of gradients that were divided by the previous second moment (Taniguchi et al., 2024).
 
-    The first gradient only starts the second moment. With `use_clipping`, each quotient is limited to
-    `clip_value_fn(count)`.
+    The first gradient only starts the second moment, so the first update is zero.
+
+    Args:
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn.
+        b2: How much of `nu` survives a step. It remembers about 1 / (1 − b2) steps.
+        eps: The least that a gradient is divided by.
+        mu_dtype: The type that stores `mu`. `jnp.bfloat16` saves 2 bytes a parameter, but rounds each step.
+        nesterov: Whether to step by the next `mu` that the same quotient would give, which reacts sooner.
+        use_clipping: Whether to limit each quotient. Without that, an entry whose gradients were tiny so far
+            can jump.
+        clip_value_fn: That limit, as a number or a schedule. By default it is the fourth root of the step
+            count.
     """
 
     b1: Hyper = decay(default=0.9)
@@ -84,7 +94,28 @@ def adopt(
     use_clipping: bool = True,
     clip_value_fn: ScalarOrSchedule = _FOURTH_ROOT,
 ) -> Stage:
-    """A reordered Adam that converges with any `b2`: see `scale_by_adopt`."""
+    """ADOPT: Adam, reordered so that it converges with any `b2` (Taniguchi et al., 2024).
+
+        mu ← b1 · mu + (1 − b1) · clip(g / max(√nu, eps))
+        nu ← b2 · nu + (1 − b2) · g²
+        θ  ← θ − learning_rate · mu
+
+    The first step moves nothing, and only sets nu to g².
+
+    Start from a rate of 1e-3. It keeps 8 bytes a parameter.
+
+    Args:
+        learning_rate: About how far an entry with a steady gradient moves in a step.
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn.
+        b2: How much of `nu` survives a step. It remembers about 1 / (1 − b2) steps.
+        eps: The least that a gradient is divided by.
+        mu_dtype: The type that stores `mu`. `jnp.bfloat16` saves 2 bytes a parameter, but rounds each step.
+        nesterov: Whether to step by the next `mu` that the same quotient would give, which reacts sooner.
+        use_clipping: Whether to limit each quotient. Without that, an entry whose gradients were tiny so far
+            can jump.
+        clip_value_fn: That limit, as a number or a schedule. By default it is the fourth root of the step
+            count.
+    """
     direction = scale_by_adopt(
         b1, b2, eps, mu_dtype, nesterov=nesterov, use_clipping=use_clipping, clip_value_fn=clip_value_fn
     )

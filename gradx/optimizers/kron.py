@@ -160,7 +160,36 @@ def kron(
     adam_weight_decay: ScalarOrSchedule = 0.0,
     adam_learning_rate: ScalarOrSchedule | None = None,
 ) -> Stage:
-    """PSGD Kron, which whitens momentum: see `scale_by_kron`. Start from a third of AdamW's rate."""
+    """PSGD Kron: whiten each matrix's momentum with two triangular factors, fitted as it goes (Li, 2015).
+
+        mu   ← b1 · mu + (1 − b1) · g
+        P, Q ← one step of a fit that whitens m = mu / (1 − b1ᵏ), on a share of the steps
+        D    ← Pᵀ P · m · Qᵀ Q, shrunk to a root mean square of at most 1.1
+        θ    ← θ − learning_rate · (D + weight_decay · θ)
+
+    P and Q start as identities. Do not use it for short runs or where the model's own step is cheap: by default it fits
+    on each of the first 500 steps, and a step that fits is several times as slow as one that does not.
+
+    Start from a rate of 3e-4, a third of AdamW's. It keeps 12 bytes a parameter for a square matrix, 4 + 4 (n/m + m/n)
+    for one of n × m, and 8 for other leaves.
+
+    Args:
+        learning_rate: About the root mean square of a step, once the factors have settled.
+        b1: How much of `mu` survives a step. Higher is smoother but slower to turn.
+        weight_decay: Each step takes `learning_rate * weight_decay` of a matrix away. It leaves AdamW's leaves
+            alone.
+        weight_decay_mask: The matrices to decay, by default all: path globs, a tree of bools, or a function
+            from the params to one.
+        precond_lr: The step size of the fit. Higher adapts sooner, but leaves noisier factors.
+        fit_share: The share of steps on which to fit. By default it falls from 1 at step 500 to 0.03.
+        max_dim: A longer side, such as a vocabulary, gets a diagonal factor.
+        key: A JAX key or an integer seed, for the noise that the fit uses.
+        matrices: The leaves to take, as in `matrix_shapes`. The others get AdamW.
+        adam_b1: AdamW's `b1`, for the other leaves.
+        adam_b2: AdamW's `b2`, for the other leaves.
+        adam_weight_decay: The weight decay of the other leaves.
+        adam_learning_rate: The rate of the other leaves, by default `learning_rate`.
+    """
     share = fading_fits() if fit_share is None else fit_share
     direction = chain(
         rules.ema(named("b1", b1)),

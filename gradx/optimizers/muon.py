@@ -230,11 +230,48 @@ def muon(
     consistent_rms: ScalarOrSchedule | None = None,
     matrices: MaskOrFn = None,
 ) -> Stage:
-    """Muon: momentum of decay `beta`, made nearly orthogonal. See `orthogonalize` for its arguments.
+    """Muon: step each matrix by its momentum, made nearly orthogonal (Jordan et al., 2024).
 
-    As in Optax, it takes every leaf with two axes, embeddings too, and no others. For a whole model, prefer
-    `matrices="hidden"` and `consistent_rms=0.2`, with which AdamW's rate suits every leaf.
-    `muon_weight_dimension_numbers` is Optax's name for `matrices`. `eps` also sets "adam_eps".
+        mu ← beta · mu + (1 − beta) · g
+        X  ← m / (‖m‖ + eps), where m is mu corrected for its start, or with `nesterov` its forecast
+        X  ← a · X + b · (X Xᵀ) X + c · (X Xᵀ)² X, `ns_steps` times
+        θ  ← θ − learning_rate · (√max(1, outputs / inputs) · X + weight_decay · θ)
+
+    As in Optax, it takes every leaf with two axes, embeddings too, and gives the others AdamW. It is meant for hidden
+    layers, so for a whole model pass `matrices="hidden"` and `consistent_rms=0.2`. Do not use it where the model's own
+    step is cheap, as with small batches: the iteration then costs more time than the fewer steps save.
+
+    Start from a rate of 1e-3 with `consistent_rms=0.2`, or else from 0.02 with a lower `adam_learning_rate`. It keeps
+    4 bytes a parameter for a matrix, square or not, and 8 for other leaves.
+
+    Args:
+        learning_rate: Multiplies the orthogonal step, and is AdamW's rate too unless that is given.
+        ns_coeffs: The iteration's coefficients: one row (a, b, c), a table of rows, or a name, as in
+            `orthogonalize`.
+        ns_steps: The number of iterations, which are most of what a step costs.
+        beta: How much of `mu` survives a step. Higher is smoother but slower to turn.
+        eps: Added to the norm that divides each matrix. It is also AdamW's `eps`, which `hyperparams` calls
+            "adam_eps".
+        weight_decay: Each step takes `learning_rate * weight_decay` of a matrix away. It leaves AdamW's leaves
+            alone.
+        weight_decay_mask: The matrices to decay, by default all: path globs, a tree of bools, or a function
+            from the params to one.
+        mu_dtype: The type that stores both momenta. `jnp.bfloat16` saves 2 bytes a parameter, but rounds each
+            step.
+        nesterov: Whether Muon and AdamW both step by a forecast of the next `mu`, which reacts sooner.
+        adaptive: Whether to multiply each leaf's step by its inner product with m, so that it shrinks with the
+            gradient.
+        preconditioning: What divides m first: "frobenius", "spectral", "schatten" or "aol", as in
+            `orthogonalize`.
+        adam_b1: AdamW's `b1`, for the other leaves.
+        adam_b2: AdamW's `b2`, for the other leaves.
+        adam_eps_root: AdamW's `eps_root`, for the other leaves.
+        adam_weight_decay: The weight decay of the other leaves.
+        adam_learning_rate: The rate of the other leaves, by default `learning_rate`.
+        muon_weight_dimension_numbers: Optax's name for `matrices`. Pass only one of them.
+        consistent_rms: The root mean square to aim for, in place of the factor above. With 0.2, AdamW's rate
+            and weight decay carry over.
+        matrices: The leaves to take, as in `matrix_shapes`. The default is "2d".
     """
     given = [choice for choice in (matrices, muon_weight_dimension_numbers) if choice is not None]
     if len(given) == 2:

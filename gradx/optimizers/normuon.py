@@ -30,7 +30,13 @@ class ScaleByNeuronRmsState(NamedTuple):
 
 
 class scale_by_neuron_rms(MatrixRule):
-    """Divide each output by its running root mean square, keeping the matrix's norm (Li et al., 2025)."""
+    """Divide each output by its running root mean square, keeping the matrix's norm (Li et al., 2025).
+
+    Args:
+        b2: How much of each output's mean square survives a step.
+        eps: Added to the root, so that an output whose updates are nearly zero is not blown up.
+        matrices: The leaves to take, as in `matrix_shapes`. Others pass unchanged.
+    """
 
     b2: Hyper = decay(default=0.95)
     eps: Hyper = hyper(default=1e-10)
@@ -64,10 +70,38 @@ def normuon(
     adam_weight_decay: ScalarOrSchedule = 0.0,
     adam_learning_rate: ScalarOrSchedule | None = None,
 ) -> Stage:
-    """Muon with even steps for all neurons, at AdamW's rate: see `scale_by_neuron_rms`.
+    """NorMuon: Muon, with steps of even size for all of a layer's outputs (Li et al., 2025).
 
-    The decays and each `eps` are the authors' defaults. Their code scales steps as `consistent_rms=None` does, and
-    then needs two rates: 0.02, and 3e-4 for Adam.
+        v  ← beta · v + g
+        X  ← orthogonalize(g + beta · v)
+        nu ← b2 · nu + (1 − b2) · the mean of X² over each output's inputs
+        θ  ← θ − learning_rate · (X / √nu, rescaled to the norm of X, + weight_decay · θ)
+
+    The decays and each `eps` are the authors' defaults. Their code scales steps as `consistent_rms=None` does, and then
+    needs two rates: 0.02, and 3e-4 for Adam. Like `muon`, it does not pay where the model's own step is cheap.
+
+    Start from a rate of 1e-3. It keeps 4 bytes a parameter for a matrix, square or not, and 4 more for each output.
+    Other leaves take 8.
+
+    Args:
+        learning_rate: Multiplies the step. At the default `consistent_rms`, AdamW's rate carries over.
+        beta: How much of the momentum `v` survives a step.
+        b2: How much of `nu` survives a step. It remembers about 1 / (1 − b2) steps.
+        weight_decay: Each step takes `learning_rate * weight_decay` of a matrix away. It leaves AdamW's leaves
+            alone.
+        weight_decay_mask: The matrices to decay, by default all: path globs, a tree of bools, or a function
+            from the params to one.
+        nesterov: Whether to orthogonalize g + beta · v, which reacts sooner, and not v itself.
+        ns_coeffs: The iteration's coefficients: one row (a, b, c), a table of rows, or a name, as in
+            `orthogonalize`.
+        ns_steps: The number of iterations, which are most of what a step costs.
+        consistent_rms: The root mean square that X aims for. With `None`, X is scaled by √max(1, outputs /
+            inputs).
+        matrices: The leaves to take, as in `matrix_shapes`. The others get AdamW.
+        adam_b1: AdamW's `b1`, for the other leaves.
+        adam_b2: AdamW's `b2`, for the other leaves.
+        adam_weight_decay: The weight decay of the other leaves.
+        adam_learning_rate: The rate of the other leaves, by default `learning_rate`.
     """
     direction = chain(
         rules.trace(named("beta", beta, BELOW_ONE), nesterov),

@@ -1,5 +1,7 @@
 """Prodigy: Adam that finds its own rate, from a growing lower bound on the distance to the solution."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -106,7 +108,19 @@ def prodigy(
     safeguard_warmup: bool = False,
     weight_decay_mask: MaskOrFn = None,
 ) -> Stage:
-    """AdamW with a rate that it estimates as it goes, for twice the state (Mishchenko and Defazio, 2023).
+    """Prodigy: AdamW with a rate d that it estimates as it goes (Mishchenko and Defazio, 2023).
+
+        t  ← learning_rate · d · √(1 − b2ᵏ) / (1 − b1ᵏ)
+        mu ← b1 · mu + (1 − b1) · d · g
+        nu ← b2 · nu + (1 − b2) · (d · g)²
+        r  ← beta3 · r + t · (d / d₀) · Σ g · (θ₀ − θ)
+        s  ← beta3 · s + t · (d / d₀) · g
+        d  ← max(d, estim_lr_coef · r / Σ |s|)
+        θ  ← θ − t · (mu / (√nu + d · eps) + weight_decay · θ)
+
+    θ₀ is the first params, d starts at d₀ = `estim_lr0`, and Σ sums over the whole tree.
+
+    Start from a rate of 1. It keeps 16 bytes a parameter.
 
     Args:
         learning_rate: Multiplies the estimate. Leave it at 1, or let a schedule fall from 1.

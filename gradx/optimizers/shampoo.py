@@ -164,7 +164,41 @@ def shampoo(
     adam_weight_decay: ScalarOrSchedule = 0.0,
     adam_learning_rate: ScalarOrSchedule | None = None,
 ) -> Stage:
-    """Shampoo's direction at Adam's step length, so AdamW's settings carry over: see `scale_by_shampoo`."""
+    """Shampoo: whiten both sides of each matrix's momentum, and step as far as Adam would (Gupta et al., 2018).
+
+        L ← shampoo_beta · L + (1 − shampoo_beta) · g gᵀ
+        R ← shampoo_beta · R + (1 − shampoo_beta) · gᵀ g
+        D ← L^(−1/4) · m · R^(−1/4), where m is Adam's first moment
+        θ ← θ − learning_rate · (D · ‖Adam's direction‖ / ‖D‖ + weight_decay · θ)
+
+    L, R and m are corrected for starting at zero. Until the first roots are ready, the steps are Adam's. Do not use it
+    where memory is short, or where the model's own step is too cheap to hide two eigendecompositions for each block.
+
+    Start from a rate of 1e-3. It keeps 24 bytes a parameter for a square matrix, 8 + 8 (n/m + m/n) for a block of
+    n × m, and 8 for other leaves.
+
+    Args:
+        learning_rate: Multiplies the step. With Adam's graft, AdamW's rate carries over.
+        b1: How much of the momentum survives a step.
+        b2: How much of Adam's second moment survives a step.
+        eps: Adam's `eps`, in the direction whose length is taken.
+        weight_decay: Each step takes `learning_rate * weight_decay` of a matrix away. It leaves AdamW's leaves
+            alone.
+        weight_decay_mask: The matrices to decay, by default all: path globs, a tree of bools, or a function
+            from the params to one.
+        graft: Whose step length each block takes: that of "adam", of "sgd", or with `None` its own. The last
+            two keep 4 bytes fewer.
+        shampoo_beta: How much of L and R survives a step, by default `b2`. With 1 they are sums, as in the
+            paper.
+        precondition_every: The steps between decompositions, and before the first. Raise it to save time.
+        matrix_eps: Eigenvalues are raised to this share of their matrix's norm. Below, they are noise.
+        block_size: Longer sides are cut into equal blocks, each with factors of its own.
+        matrices: The leaves to take, as in `matrix_shapes`. The others get AdamW.
+        adam_b1: AdamW's `b1`, for the other leaves.
+        adam_b2: AdamW's `b2`, for the other leaves.
+        adam_weight_decay: The weight decay of the other leaves.
+        adam_learning_rate: The rate of the other leaves, by default `learning_rate`.
+    """
     direction = scale_by_shampoo(
         b1,
         b2,

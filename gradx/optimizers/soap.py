@@ -150,7 +150,37 @@ def soap(
     adam_weight_decay: ScalarOrSchedule = 0.0,
     adam_learning_rate: ScalarOrSchedule | None = None,
 ) -> Stage:
-    """SOAP, which is AdamW in a rotated basis: see `scale_by_soap`. Start from a rate of 3e-3."""
+    """SOAP: AdamW, run in the eigenbasis of each matrix's row and column covariances (Vyas et al., 2024).
+
+        θ ← θ − learning_rate · (P · adam(Pᵀ g Q) · Qᵀ + weight_decay · θ)
+        L ← shampoo_beta · L + (1 − shampoo_beta) · g gᵀ
+        R ← shampoo_beta · R + (1 − shampoo_beta) · gᵀ g
+
+    P and Q follow the eigenvectors of L and R. The first gradient only finds them. Do not use it where memory is short
+    or the model's own step is cheap, nor under `jax.grad`: it cannot be differentiated.
+
+    Start from a rate of 3e-3. It keeps 24 bytes a parameter for a square matrix, 8 + 8 (n/m + m/n) for one of n × m,
+    and 8 for other leaves.
+
+    Args:
+        learning_rate: About how far a steady gradient moves each entry in a step, in the rotated basis.
+        b1: How much of Adam's first moment survives a step.
+        b2: How much of Adam's second moment survives a step.
+        eps: Added to the root of the second moment, before bias correction.
+        weight_decay: Each step takes `learning_rate * weight_decay` of a matrix away. It leaves AdamW's leaves
+            alone.
+        weight_decay_mask: The matrices to decay, by default all: path globs, a tree of bools, or a function
+            from the params to one.
+        shampoo_beta: How much of L and R survives a step, by default `b2`.
+        precondition_every: The steps between refreshes of P and Q, each a QR decomposition. Raise it to save
+            time.
+        max_dim: A longer side, such as a vocabulary, is not rotated, and costs no factor.
+        matrices: The leaves to take, as in `matrix_shapes`. The others get AdamW.
+        adam_b1: AdamW's `b1`, for the other leaves.
+        adam_b2: AdamW's `b2`, for the other leaves.
+        adam_weight_decay: The weight decay of the other leaves.
+        adam_learning_rate: The rate of the other leaves, by default `learning_rate`.
+    """
     direction = scale_by_soap(
         b1,
         b2,

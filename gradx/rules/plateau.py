@@ -1,5 +1,7 @@
 """Shortening steps when the loss stops falling."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax

@@ -66,10 +66,18 @@ def learning_rate_range_test(
     high: float = 10.0,
     **options: Any,
 ) -> RangeTest:
-    """Trains for `steps` while the rate grows from `low` to `high`, to find where to centre a sweep.
+    """Trains for `steps` while the rate grows from `low` to `high`, to find where to centre a sweep (Smith, 2017).
 
-    `optimizer(learning_rate=schedule)` gives the optimizer, so pass `gradx.adam` itself. The other
-    arguments are those of `fit`.
+    Args:
+        loss_fn: `loss_fn(params, batch)` gives a scalar, as in `fit`.
+        params: A pytree or a whole model, which is not changed.
+        optimizer: `optimizer(learning_rate=schedule)` gives the optimizer, so pass `gradx.adam` itself.
+        data: Arrays or an iterable of batches, as in `fit`.
+        steps: The length of the run, at least 10. It ends sooner if it diverges.
+        batch_size: The rows in a shuffled minibatch. None means all of them.
+        low: The first rate, which should be too small to matter.
+        high: The last rate, which should be too large to work.
+        **options: Further arguments of `fit`, such as `has_key`.
     """
     require_function("optimizer", optimizer, "such as gradx.adam")
     steps = whole("steps", steps, at_least=10)

@@ -26,7 +26,14 @@ class Best(NamedTuple):
 
 
 class FitState(NamedTuple):
-    """All that `fit` needs, beside the params, to carry on."""
+    """All that `fit` needs, beside the params, to carry on.
+
+    Attributes:
+        step: The number of steps taken, which decides the next batch and the next key.
+        opt_state: The optimizer's state.
+        model_state: The model state as training left it, if there is one.
+        best: With `patience`, the best evaluation so far, its weights, and how long the run has waited.
+    """
 
     step: Any
     opt_state: Any
@@ -35,7 +42,16 @@ class FitState(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What a callback receives. `loss` and `metrics` are means over the steps since the last report."""
+    """What a callback of `fit` receives.
+
+    Attributes:
+        step: The number of steps taken.
+        loss: The mean loss over the steps since the last report.
+        metrics: With `has_aux`, the mean of each metric over those steps.
+        evaluation: The result of `evaluate` at this step, or `None` if it was not due.
+        params: The current params, or the whole model.
+        state: With `params`, the point to resume from.
+    """
 
     step: int
     loss: float

@@ -1,5 +1,7 @@
 """Two ways to leave out the entries of a step that disagree: with the gradient, or with weight decay."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
@@ -37,6 +39,10 @@ class cautious(Wrapper):
 
     The mask acts before decoupled weight decay, and leaves the moments alone. Put it directly around the
     optimizer, inside `partition`, `MultiSteps` or `inject_hyperparams`. Optax's optimizers are masked whole.
+
+    Args:
+        inner: The optimizer whose steps to mask. What is left of each leaf is divided by the share that was
+            kept.
     """
 
     inner: Stage = child()
@@ -114,6 +120,9 @@ def cautious_weight_decay(tx: GradientTransformation) -> Stage:
     """`tx`, decaying only the weights that its step does not move away from zero (Chen et al., 2025).
 
     The state and the hyperparameters stay as they are.
+
+    Args:
+        tx: A gradx optimizer that has a weight decay, such as `adamw`. Any other is refused.
     """
 
     def careful(stage: add_decayed_weights) -> Stage:

@@ -1,5 +1,7 @@
 """Keeping the slots of elementwise rules as small integers, where that leaves their steps accurate."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -142,6 +144,11 @@ def quantized(tx: GradientTransformation, bits: int = 8, *, strict: bool = True)
 
     A rule that so few bits would lead astray is refused. Adadelta, AdaBelief, AdEMAMix, AMSGrad and Lion need 16.
     Centred RMSProp and rules of your own are taken only with `strict=False`, which promises no accuracy.
+
+    Args:
+        tx: A gradx optimizer with at least one elementwise rule that keeps slots.
+        bits: The width of a code, 8 or 16. Each 32 codes share a float32 scale.
+        strict: Whether to refuse a rule that this width cannot keep near float32.
     """
     check_choice(bits, (8, 16), "quantized: bits")
 

@@ -1,5 +1,7 @@
 """Sharpness-aware minimisation: climb a little, and descend from the start along the gradient found there."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any, NamedTuple, cast
 

@@ -3,6 +3,8 @@
 The params are y = b1 x + (1 - b1) z and the state holds z, so x needs no memory (Defazio et al., 2024).
 """
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -102,7 +104,12 @@ def _averages(params: Leaves, z: Leaves, b1: Array) -> Leaves:
 
 
 def schedule_free_eval_params(state: OptState, params: Params) -> Params:
-    """The weights to evaluate under a Schedule-Free optimizer. `eval_params` does this for any optimizer."""
+    """The weights to evaluate under a Schedule-Free optimizer. `eval_params` does this for any optimizer.
+
+    Args:
+        state: The optimizer's state, which holds z and `b1`.
+        params: The params that go with that state.
+    """
 
     def is_ours(node: Any) -> bool:
         return isinstance(node, ScheduleFreeState)
