@@ -13,6 +13,8 @@ plugins:
         python:
           options:
             show_root_heading: true
+            show_root_full_path: false
+            heading_level: 3
             show_source: false
             show_bases: false
             merge_init_into_class: true
@@ -37,13 +39,16 @@ nav:
   - Writing your own: custom.md
   - Architecture: architecture.md
   - Reference:
-      - api/core.md
       - api/optimizers.md
-      - api/rules.md
-      - api/wrappers.md
+      - api/training.md
+      - api/sweeps.md
+      - api/minimize.md
+      - api/steps.md
       - api/schedules.md
-      - api/conventions.md
+      - api/wrappers.md
       - api/losses.md
-      - api/trees.md
-      - api/drivers.md
+      - api/rules.md
+      - api/conventions.md
       - api/plots.md
+      - api/trees.md
+      - api/custom.md

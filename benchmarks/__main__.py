@@ -1,14 +1,9 @@
 """Run benchmarks and print their Markdown tables. All of them take about an hour and a half on 2 cores."""
 
 import argparse
-import os
-import platform
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
-
-import jax
 
 from benchmarks import report
 
@@ -28,22 +23,17 @@ def run(name):
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(NAMES)}")
-parser.add_argument("--update", action="store_true", help="write the tables and the chart into BENCHMARKS.md")
+parser.add_argument("--update", action="store_true", help="rewrite benchmarks/results and the chart")
 options = parser.parse_args()
 if unknown := sorted(set(options.names) - set(NAMES)):
     parser.error(f"There is no benchmark {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
 
-setting = (
-    f"Python {platform.python_version()}, jax {version('jax')}, Optax {version('optax')}; "
-    f"{os.cpu_count()} {platform.machine()} cores; device: {jax.devices()[0].device_kind}."
-)
-print(setting, flush=True)
+print(report.setting(), flush=True)
 failed = []
 for name in options.names or NAMES:
     if (tables := run(name)) is None:
         failed.append(name)
     elif options.update:
-        report.publish("setting", setting)
         report.publish(name, tables)
         if name == "steps":
             report.draw_chart()

@@ -1,27 +1,40 @@
-"""Writing tables into BENCHMARKS.md, and drawing its chart from the tables that it holds."""
+"""Writing tables into benchmarks/results, and drawing the chart from the tables there."""
 
+import os
+import platform
 import re
+from importlib.metadata import version
 from pathlib import Path
 
+import jax
 import numpy as np
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
-PAGE, CHART = ROOT / "BENCHMARKS.md", ROOT / "docs" / "images" / "speed.png"
+RESULTS, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "images" / "speed.png"
 CHARTED = ("resnet-50, jit", "gpt-2, jit", "small-300, jit", "small-300, packed")
 
 
+def setting():
+    return (
+        f"Python {platform.python_version()}, jax {version('jax')}, Optax {version('optax')}; "
+        f"{os.cpu_count()} {platform.machine()} cores; device: {jax.devices()[0].device_kind}."
+    )
+
+
 def publish(name, text):
-    """Replaces what stands between the benchmark's two markers."""
-    before, opening, rest = PAGE.read_text(encoding="utf-8").partition(f"<!-- {name} -->")
-    _, closing, after = rest.partition("<!-- end -->")
-    if not closing:
-        raise ValueError(f"{PAGE.name} has no place for {name}. Add <!-- {name} --> and <!-- end --> to it.")
-    PAGE.write_text(f"{before}{opening}\n\n{text.strip()}\n\n{closing}{after}", encoding="utf-8")
+    """Replaces the first line of the benchmark's file with the setting, and what stands between its two markers."""
+    path, opening, closing = RESULTS / f"{name}.md", f"<!-- {name} -->", "<!-- end -->"
+    page = path.read_text(encoding="utf-8") if path.exists() else f"\n\n# {name}\n\n{opening}{closing}\n"
+    before, _, rest = page.partition("\n")[2].partition(opening)
+    _, found, after = rest.partition(closing)
+    if not found:
+        raise ValueError(f"{path} has no place for its tables. Add {opening} and {closing} to it.")
+    path.write_text(f"{setting()}\n{before}{opening}\n\n{text.strip()}\n\n{closing}{after}", encoding="utf-8")
 
 
 def draw_chart():
-    page = PAGE.read_text(encoding="utf-8")
+    page = (RESULTS / "steps.md").read_text(encoding="utf-8")
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     for index, title in enumerate(CHARTED):

@@ -66,11 +66,16 @@ def compare(case, tree, form):
 def table(tree, cases, form="jit", title=""):
     columns = [] if form == "eager" else ["first call, s", "temporaries, MB", "state, MB"]
     timing.header(f"{title}{tree}, {form}", "case", "Optax, ms", "gradx, ms", "speed-up", *columns)
-    ratios = [compare(case, tree, form) for case in cases]
-    step, first_call = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    timing.row(
-        "geometric mean", "", "", f"**{step:.2f}**", *([f"**{first_call:.2f}**", "", ""] if columns else [])
-    )
+    ratios = {case: compare(case, tree, form) for case in cases}
+
+    def mean_row(label):
+        step, first_call = map(statistics.geometric_mean, zip(*ratios.values(), strict=True))
+        timing.row(label, "", "", f"**{step:.2f}**", *([f"**{first_call:.2f}**", "", ""] if columns else []))
+
+    mean_row("geometric mean")
+    # On large trees this one case gains so much that it would flatter the others.
+    if ratios.pop("MultiSteps", None) and ratios:
+        mean_row("the same, without MultiSteps")
 
 
 def main(argv=None):
