@@ -22,7 +22,7 @@ def run(name):
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(NAMES)}")
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all but gpu: {', '.join(NAMES)}")
 parser.add_argument("--update", action="store_true", help="rewrite benchmarks/results and the chart")
 options = parser.parse_args()
 if unknown := sorted(set(options.names) - set(NAMES)):
@@ -30,7 +30,7 @@ if unknown := sorted(set(options.names) - set(NAMES)):
 
 print(report.setting(), flush=True)
 failed = []
-for name in options.names or NAMES:
+for name in options.names or [name for name in NAMES if name != "gpu"]:
     if (tables := run(name)) is None:
         failed.append(name)
     elif options.update:

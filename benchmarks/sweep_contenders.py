@@ -16,6 +16,7 @@ import numpy as np
 import optax
 
 import gradx
+from benchmarks import timing
 from benchmarks.sweep_tasks import TASKS
 from gradx.drivers.batches import Shuffle
 
@@ -39,7 +40,7 @@ def one_vmap(task, space, order):
         return task.evaluate(params)
 
     trials = jax.jit(jax.vmap(trial, (0, None, None, None)))
-    return {"scores": trials(space.columns, jax.random.key(0), task.train, order).tolist()}
+    return lambda: {"scores": trials(space.columns, jax.random.key(0), task.train, order).tolist()}
 
 
 def with_optuna(task, space, order):
@@ -91,19 +92,28 @@ def with_gradx(task, space, order, strategy=None):
 
 CONTENDERS = {
     "vmap": one_vmap,
-    "optuna": with_optuna,
-    "exhaustive": with_gradx,
-    "halving": lambda *arguments: with_gradx(*arguments, gradx.halving()),
+    "optuna": lambda *problem: lambda: with_optuna(*problem),
+    "exhaustive": lambda *problem: lambda: with_gradx(*problem),
+    "halving": lambda *problem: lambda: with_gradx(*problem, gradx.halving()),
 }
 
 
-def measure(contender, task, trials, steps):
-    """The contender's result, with its wall time in seconds and its peak memory in MB."""
-    command = [sys.executable, "-m", __spec__.name, contender, task, str(trials), str(steps)]
+def measure(contender, task, trials, steps, again=False):
+    """The contender's result, with its seconds, its peak memory in MB, and the seconds that it takes `again`."""
+    command = [
+        sys.executable,
+        "-m",
+        __spec__.name,
+        contender,
+        task,
+        str(trials),
+        str(steps),
+        *["again"] * again,
+    ]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def _run(contender, name, trials, steps):
+def _run(contender, name, trials, steps, again=False):
     task = TASKS[name]()
     space = gradx.sample(int(trials), **task.ranges)
     order = Shuffle((0, 0), len(task.train[0]), task.batch_size).table(0, int(steps))
@@ -112,8 +122,11 @@ def _run(contender, name, trials, steps):
     jax.jit(lambda key: key)(jax.random.key(0)).block_until_ready()  # Imports and start-up are not timed.
     gc.collect()
     began = time.perf_counter()
-    result = CONTENDERS[contender](task, space, order)
+    run = CONTENDERS[contender](task, space, order)
+    result = run()
     seconds = time.perf_counter() - began
+    if again:
+        result["again"] = timing.seconds(run)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         1e6 if sys.platform == "darwin" else 1e6 / 1024
     )

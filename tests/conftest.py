@@ -9,14 +9,37 @@ if version("jaxlib").startswith("0.10."):
 # `run.py test` sets this for a pass of its own over the tests that optimised code could change.
 if not os.environ.get("GRADX_DEFAULT_XLA_FLAGS"):
     os.environ["XLA_FLAGS"] = f"{FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+# Otherwise the first test process would claim most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["MPLBACKEND"] = "agg"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin, which starves tests that run side by side.
 
 import jax
 import pytest
 
+from gradx.core.xla import forced_platform
+
 
 @pytest.fixture
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def platform(request):
+    """Runs a test on each platform's code, whatever the device."""
+    with forced_platform(request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def as_exact_as_a_cpu(request):
+    """A GPU multiplies in TensorFloat-32 by default, and tolerances here are float32's."""
+    if jax.default_backend() == "cpu" or "platform" in request.fixturenames:
+        yield
+    elif request.node.get_closest_marker("cpu_only"):
+        pytest.skip("It checks what XLA or LAPACK does on a CPU.")
+    else:
+        with jax.default_matmul_precision("highest"):
+            yield

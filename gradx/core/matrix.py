@@ -19,9 +19,12 @@ from gradx.core.rule import At, Rule
 from gradx.core.sharding import divided, known_sharding, replicated, resharded
 from gradx.core.types import Array, Leaves
 from gradx.core.views import Matrices, View
+from gradx.core.xla import by_platform
 
-# Batching saves kernel launches and compile time, but copies. Past this many entries only the copy is left.
-_BATCH_ENTRIES = 2**17
+# Batching saves kernel launches and compile time, but copies. On a CPU, past this many entries only the copy is left.
+_CPU_ENTRIES = 2**17
+# An accelerator decomposes a batch in little more time than one matrix, so only its memory sets a limit.
+_ACCELERATOR_ENTRIES = 2**25
 
 
 class MatrixRule(Rule):
@@ -78,16 +81,27 @@ class MatrixRule(Rule):
             sharding = split or known_sharding(grads[index])
             return sharding and (views[index].shape[1:], sharding)
 
-        def most(members: list[int]) -> int:
-            return len(members) if split else _BATCH_ENTRIES // max(grads[index].size for index in members)
-
         def run(dtype: Any, grads: Leaves, views: list[View], rows: list[Any]) -> Any:
             rule = self.resolved(ctx.count, dtype)
-            return cached_if_safe(_apply, rule)(
-                tuple(views), split, rule, tuple(grads), tuple(rows), ctx.count
+
+            def in_batches(size: int, grads: Leaves) -> list[Any]:
+                batches = (slice(first, first + size) for first in range(0, len(grads), size))
+                apply = cached_if_safe(_apply, rule)
+                return [
+                    result
+                    for at in batches
+                    for result in apply(tuple(views[at]), split, rule, grads[at], rows[at], ctx.count)
+                ]
+
+            largest = max(grad.size for grad in grads)
+            few, many = (max(1, most // largest) for most in (_CPU_ENTRIES, _ACCELERATOR_ENTRIES))
+            if split or len(grads) <= few:
+                return in_batches(len(grads), grads)
+            return by_platform(
+                grads, cpu=functools.partial(in_batches, few), accelerator=functools.partial(in_batches, many)
             )
 
-        results, slots = self._stepped(lift(run, groups(grads, kind, most), grads, views, rows), slots, ctx)
+        results, slots = self._stepped(lift(run, groups(grads, kind), grads, views, rows), slots, ctx)
         return overlay(results, updates), slots
 
     def _check_row(self, row: Any, grad: Array, view: View, where: str) -> None:

@@ -17,6 +17,7 @@ from gradx.core.selectors import Mask
 from gradx.core.state import State
 from gradx.core.traits import Traits
 from gradx.core.types import Array, Leaves
+from gradx.core.xla import by_platform
 
 
 class Part(NamedTuple):
@@ -201,21 +202,49 @@ class Pipeline:
         return updates, State(None if state.count is None else safe_increment(state.count), stages)
 
     def step_if(
-        self, go: Array, updates: Leaves, state: State, ctx: Context, otherwise: Leaves | None = None
+        self,
+        go: Array,
+        updates: Leaves,
+        state: State,
+        ctx: Context,
+        otherwise: Leaves | None = None,
+        likely: bool = False,
     ) -> tuple[Leaves, State]:
-        """`step`, on the state's own clock, if `go`. If not, the state stays and the result is `otherwise` or zeros."""
+        """`step`, on the state's own clock, if `go`. If not, the state stays and the result is `otherwise` or zeros.
+
+        `likely` says that few steps are skipped.
+        """
         fallback = (
             each(lambda update: jnp.full_like(update, -0.0), updates) if otherwise is None else otherwise
         )
+        step = functools.partial(self.step, updates, state)
         if not all(stage.traits.replayable for stage in self.descendants()):
-            return _either(go, lambda: self.step(updates, state, ctx.but()), fallback, state)
-        # A `cond` that returned updates would write out a whole tree of zeros. So only the state goes through
-        # it, and the updates are emitted afterwards, in the same pass that applies them.
-        if not ctx.replay:
-            state = _cond(go, lambda: self.step(updates, state, ctx.but())[1], lambda: state)
-        before = state._replace(count=jnp.maximum(state.count - 1, 0))
-        emitted, _ = self.step(updates, before, ctx.but(replay=True))
-        return each(lambda update, other: jnp.where(go, update, other), emitted, fallback), state
+            return either(go, lambda: step(ctx.but()), fallback, state)
+
+        def emitted(state: State) -> tuple[Leaves, State]:
+            before = state._replace(count=jnp.maximum(state.count - 1, 0))
+            results, _ = self.step(updates, before, ctx.but(replay=True))
+            return each(functools.partial(jnp.where, go), results, fallback), state
+
+        if ctx.replay:
+            return emitted(state)
+        if not is_traced(go):
+            return either(go, lambda: step(ctx.but()), fallback, state)
+        once = jax.jit(lambda: step(ctx.but()))  # So that both forms share one trace.
+
+        def on_cpu() -> tuple[Leaves, State]:
+            # A `cond` that returned updates would write out a whole tree of zeros. So only the state goes through
+            # it, and the updates are emitted afterwards, in the same pass that applies them.
+            return emitted(jax.lax.cond(go, lambda: once()[1], lambda: state))
+
+        def on_accelerator() -> tuple[Leaves, State]:
+            # There that would be a second pass, whereas a selection joins the first.
+            if not likely:
+                return either(go, once, fallback, state)
+            (results, new), choose = once(), functools.partial(jnp.where, go)
+            return each(choose, results, fallback), jax.tree.map(choose, new, state)
+
+        return by_platform(cpu=on_cpu, accelerator=on_accelerator)
 
     def report(self, params: Leaves, state: State, ctx: Context) -> Leaves:
         """The point to evaluate."""
@@ -255,9 +284,10 @@ def _cond(go: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) ->
     return jax.lax.cond(go, if_true, if_false) if is_traced(go) else (if_true if go else if_false)()
 
 
-def _either(
+def either(
     go: Array, step: Callable[[], tuple[Leaves, State]], fallback: Leaves, state: State
 ) -> tuple[Leaves, State]:
+    """`step()` if `go`, and otherwise `fallback` and the old `state`."""
     still: list[bool] = []
 
     def take() -> tuple[Leaves, State]:

@@ -203,7 +203,7 @@ def _apply(
     new = old
     if not replay:
         advanced = rule.advance(grad, jax.tree.map(precision.widen, old), at)
-        if rule.squares_gradient:
+        if rule.squares_gradient and advanced is not None:
             # An infinite gradient must show. Marking one slot is free, whereas marking the gradient makes XLA
             # write out a copy of it.
             *others, last = advanced

@@ -10,15 +10,70 @@ import jax.numpy as jnp
 
 from gradx.core.types import Array
 
+forced_platform = jax.make_user_context(None)
+"""Under `with forced_platform("gpu")`, every choice by platform is made as for that one, so that a CPU can test it."""
+
 
 def by_platform(*arguments: Any, cpu: Callable[..., Any], accelerator: Callable[..., Any]) -> Any:
-    """One of two forms of a function, chosen when the program is compiled for a device."""
+    """One of two forms of a function, chosen when the program is compiled for a device. Both are traced."""
+    known, leaves = forced_platform.value, jax.tree.leaves(arguments)
+    if (
+        not known
+        and leaves
+        and all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in leaves)
+    ):
+        known = next(
+            iter(leaves[0].devices())
+        ).platform  # Run eagerly, a choice would be compiled at each call.
+    if known:
+        return (cpu if known == "cpu" else accelerator)(*arguments)
     return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
+
+
+def platform_of(device: Any) -> str:
+    """For a driver, which knows its devices before it compiles."""
+    return forced_platform.value or device.platform
+
+
+def quick_compilation(device: Any) -> dict[str, Any] | None:
+    """Options for a program that runs too briefly to repay its tuning, if this XLA knows them.
+
+    On a CPU they turn LLVM's optimisation off. On a GPU they skip the tuning of matrix products, which is most of a
+    small study's time, and steps are then up to 1.8 times slower. See `drivers.compiling` for when.
+    """
+    return _QUICK.get(device.platform) if _accepts_quick_options(device) else None
+
+
+_QUICK: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_backend_optimization_level": 0},
+    "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0},
+}
+
+
+@functools.cache
+def _accepts_quick_options(device: Any) -> bool:
+    options, here = _QUICK.get(device.platform), jax.sharding.make_single_device_sharding(device)
+    try:
+        with jax.set_mesh(None):
+            jax.jit(lambda x: x, compiler_options=options).lower(
+                jax.ShapeDtypeStruct((), "f", sharding=here)
+            ).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def opaque(x: Array) -> Array:
     """`x`, hidden from algebra. For a constant x, XLA would turn (x * s)**2 into x**2 * s**2, and undo a scaling."""
     return jax.lax.optimization_barrier(x)
+
+
+def recomputed(result: Any, function: Callable[[Any], Any], inputs: Any) -> Any:
+    """`result`, which is `function(inputs)`, for a second kernel to read. An accelerator would write it out for that.
+
+    So there it is computed again, from inputs that XLA cannot tell are the same.
+    """
+    return by_platform(cpu=lambda: result, accelerator=lambda: function(jax.tree.map(opaque, inputs)))
 
 
 def add_up(parts: Iterable[Any]) -> Array:
@@ -34,9 +89,11 @@ def add_up(parts: Iterable[Any]) -> Array:
 def after(x: Array, earlier: Array) -> Array:
     """`x`, computed only once the non-negative scalar `earlier` has been.
 
-    The divisor is always 1. XLA would rewrite a scalar one, and so lose the order.
+    The divisor is always 1. XLA would rewrite a scalar one, and so lose the order. An accelerator needs no order.
     """
-    return x / jnp.where(earlier < 0, x, 1)
+    return by_platform(
+        x, earlier, cpu=lambda x, first: x / jnp.where(first < 0, x, 1), accelerator=lambda x, _: x
+    )
 
 
 @functools.partial(jax.jit, static_argnums=3)

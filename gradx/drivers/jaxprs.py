@@ -24,13 +24,20 @@ def inner_programs(equation: Any) -> Iterator[tuple[str, Any]]:
                 yield name, opened(member)
 
 
-def equations(jaxpr: Any, into_platform_code: bool = True) -> Iterator[Any]:
-    """Every equation, at any depth. A program that is called many times is walked each time."""
+def equations(jaxpr: Any, platform: str | None = None, except_in: str = "") -> Iterator[Any]:
+    """Every equation, at any depth. A program that is called many times is walked each time.
+
+    With a `platform`, code for others is left out. So is the inside of any primitive named `except_in`.
+    """
     for equation in jaxpr.eqns:
         yield equation
-        if into_platform_code or not equation.params.get("branches_platforms"):
-            for _, inner in inner_programs(equation):
-                yield from equations(inner, into_platform_code)
+        inner = [program for _, program in inner_programs(equation) if equation.primitive.name != except_in]
+        if platform and (platforms := equation.params.get("branches_platforms")):
+            inner = [
+                one for one, names in zip(inner, platforms, strict=True) if not names or platform in names
+            ][:1]
+        for program in inner:
+            yield from equations(program, platform, except_in)
 
 
 def dtypes(jaxpr: Any) -> set[Any]:

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
+_BLOCK = 16
+
 
 def take_steps(
     step: Callable[[Any, Array], tuple[Any, Any]],
@@ -15,10 +17,14 @@ def take_steps(
     bounds: tuple[Array, Array],
     origin: Any = 0,
     stride: int = 1,
+    in_blocks: bool = False,
 ) -> tuple[Any, Any]:
     """Runs `carry, record = step(carry, index)` between two steps, and returns the carry and the log.
 
     Each row of `log` gathers the mean of `stride` records, and its first row begins at step `origin`.
+
+    An accelerator asks the host whether to go on after each turn of a loop, unless it knows the number of turns. So
+    it should run `in_blocks` of a fixed length.
     """
 
     def body(index: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -37,4 +43,12 @@ def take_steps(
 
         return carry, jax.tree.map(write, loop[1], record)
 
-    return jax.lax.fori_loop(bounds[0], bounds[1], body, (carry, log))
+    def block(number: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
+        first = bounds[0] + number * _BLOCK
+        return jax.lax.fori_loop(np.int32(0), np.int32(_BLOCK), lambda i, loop: body(first + i, loop), loop)
+
+    (start, stop), loop = bounds, (carry, log)
+    if in_blocks:
+        blocks = (stop - start) // _BLOCK
+        start, loop = start + blocks * _BLOCK, jax.lax.fori_loop(np.int32(0), blocks, block, loop)
+    return jax.lax.fori_loop(start, stop, body, loop)

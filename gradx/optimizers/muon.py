@@ -7,7 +7,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,7 +19,7 @@ from gradx.core.numerics import (
     sqrt,
 )
 from gradx.core.precision import slot_like
-from gradx.core.products import along, gram, size
+from gradx.core.products import along, exact_product, gram, quick_product, size
 from gradx.core.ranges import check_choice, check_size
 from gradx.core.rule import At
 from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
@@ -59,8 +58,6 @@ _CONVERGED = (1.875, -1.25, 0.375)
 # Polar Express diverges just past the range that it was fitted to, so each row's input is shrunk by this.
 _SAFETY = 1.05
 
-_FULL_PRECISION = "highest", "float32", "F32_F32_F32", "F64_F64_F64", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"
-
 
 def coefficient_rows(ns_coeffs: Any, ns_steps: int) -> Rows:
     """One row (a, b, c) for each iteration."""
@@ -85,46 +82,54 @@ def coefficient_rows(ns_coeffs: Any, ns_steps: int) -> Rows:
 
 
 def newton_schulz(x: Array, rows: Rows, side: int) -> Array:
-    """Map each singular value s of `x` to a s + b s³ + c s⁵, once for each row. `side` is the shorter one."""
-    if x.shape[3 - side] <= 1.5 * x.shape[side]:
-        identity = jnp.eye(x.shape[side], dtype=x.dtype)
-        for a, b, c in rows:
-            x = along(a * identity + _even_terms(gram(x, side, None), b, c, None), x, side, None)
-        return x
-    if len(rows) > 5 or set(rows) != {STANDARD}:
-        return restarting(x, rows, side)
-    # These gentle rows keep three digits with no restart, given full float32, as only a CPU is sure to use.
+    """Map each singular value s of `x` to a s + b s³ + c s⁵, once for each row. `side` is the shorter one.
+
+    No singular value may be above 1.
+    """
+    is_square, plain = (
+        x.shape[3 - side] <= 1.5 * x.shape[side],
+        functools.partial(_iterated, rows=rows, side=side),
+    )
     return by_platform(
-        x, cpu=lambda x: _through_gram(x, rows, side), accelerator=lambda x: restarting(x, rows, side)
+        x,
+        cpu=plain if is_square else functools.partial(_restarting, rows=rows, side=side),
+        accelerator=functools.partial(plain, times=quick_product),
     )
 
 
-def restarting(x: Array, rows: Rows, side: int) -> Array:
+def _iterated(x: Array, rows: Rows, side: int, times: Any = exact_product) -> Array:
+    for a, b, c in rows:
+        adjoint = x.conj().mT
+        square = times(x, adjoint) if side == 1 else times(adjoint, x)
+        terms = _even_terms(square, b, c, times)
+        x = a * x + (times(terms, x) if side == 1 else times(x, terms))
+    return x
+
+
+def _restarting(x: Array, rows: Rows, side: int) -> Array:
     """The Gram form, begun afresh every few rows, since its rounding errors grow with each."""
-    starts = [0, *range(2, len(rows), 3)]
+    is_gentle = len(rows) <= 5 and set(rows) == {STANDARD}  # These keep three digits with no restart.
+    starts = [0] if is_gentle else [0, *range(2, len(rows), 3)]
     for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
         x = _through_gram(x, rows[start:end], side)
     return x
 
 
-def _even_terms(square: Array, b: float, c: float, precision: Any) -> Array:
-    return b * square + c * jnp.matmul(square, square, precision=precision)
+def _even_terms(square: Array, b: float, c: float, times: Any) -> Array:
+    return b * square + c * times(square, square)
 
 
 def _through_gram(x: Array, rows: Rows, side: int) -> Array:
     """The same map, iterating on the small Gram matrix and touching `x` only twice (Zhang et al., 2026)."""
-    # This form needs at least float16's digits, so JAX's setting may raise the precision but not lower it.
-    setting = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    precision = None if setting in _FULL_PRECISION else jax.lax.Precision.HIGH
-    times = functools.partial(jnp.matmul, precision=precision)
-    square, total = gram(x, side, precision), jnp.eye(x.shape[side], dtype=x.dtype)
+    times = exact_product
+    square, total = gram(x, side), jnp.eye(x.shape[side], dtype=x.dtype)
     for index, (a, b, c) in enumerate(rows):
-        terms = _even_terms(square, b, c, precision)
+        terms = _even_terms(square, b, c, times)
         total = a * total + (times(total, terms) if index else terms)
         if index < len(rows) - 1:
             half = a * square + times(square, terms)
             square = a * half + times(terms, half)
-    return along(total, x, side, precision)
+    return along(total, x, side)
 
 
 class orthogonalize(MatrixRule):

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from gradx.core import lapack
+from gradx.core import lapack, xla
 from gradx.core.sharding import automatic
 from gradx.drivers.arguments import optional_whole
 from gradx.drivers.contexts import ambient_mesh
@@ -25,9 +25,9 @@ from gradx.sweeps.memory import Footprint, device_memory, require_memory
 
 Result = TypeVar("Result")
 _CACHE_BYTES = 2**21
-# Fixed costs, as the bytes that a step would go through in the same time.
-_STEP_OVERHEAD = 50_000
-_CHUNK_OVERHEAD = 3_000_000
+# The fixed costs of a step and of a chunk, as the bytes that a step would go through in the same time. The
+# accelerator's come from an H100, where a lone trial's step took 24 µs and a full chunk went through 0.9 TB a second.
+_OVERHEADS = {"cpu": (50_000, 3_000_000), "accelerator": (22_000_000, 1_000_000_000)}
 _COMPILING_VMAP = 2_000_000_000  # With a margin, since batched products run no faster than lone ones.
 
 
@@ -73,6 +73,10 @@ class Machine:
             mesh=mesh,
         )
 
+    @property
+    def on_cpu(self) -> bool:
+        return xla.platform_of(self.devices[0]) == "cpu"
+
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         """JAX computes only on the mesh of `jax.set_mesh`, so that is set aside unless the study runs on it."""
         return jax.set_mesh(self.mesh)
@@ -108,7 +112,7 @@ class Machine:
     def within_memory(self, footprint: Footprint, kept: int, remedy: str) -> tuple["Machine", int]:
         """This machine with as many workers as fit beside `kept` bytes, and the most trials for each."""
         trial = footprint.peak * (self.chunk_size or 1) * len(self.devices)
-        if self.devices[0].platform == "cpu":
+        if self.on_cpu:
             require_memory("This study", kept + trial, remedy, self.memory_limit)
             room = self.memory_limit - kept
         else:
@@ -138,8 +142,7 @@ class Machine:
             mesh = automatic(Mesh(np.array(devices), ("gradx_points",)))
         if footprint.alone:
             return Chunk(1, 1, devices, mesh)
-        on_cpu = devices[0].platform == "cpu"
-        most = self.chunk_size or (max(1, min(most, _CACHE_BYTES // footprint.hot)) if on_cpu else most)
+        most = self.chunk_size or (max(1, min(most, _CACHE_BYTES // footprint.hot)) if self.on_cpu else most)
         points = math.ceil(rounds[0][0] / len(devices))
         # Points come first, because those under one seed share their minibatch and their initial draws.
         widths = [min(points, most)] if self.chunk_size else _even_splits(points, most)
@@ -151,13 +154,13 @@ class Machine:
             )
             if height == 1 or width == points
         ] or [(1, widths[0])]
-        overhead = _STEP_OVERHEAD if on_cpu else 2000 * _STEP_OVERHEAD
+        per_step, per_chunk = _OVERHEADS["cpu" if self.on_cpu else "accelerator"]
 
         def cost(shape: tuple[int, int]) -> float:
-            step = overhead + math.prod(shape) * footprint.hot
+            step = per_step + math.prod(shape) * footprint.hot
             chunks = [math.ceil(seeds / shape[0]) * math.ceil(n / shape[1] / len(devices)) for n, _ in rounds]
-            return _COMPILING_VMAP * (on_cpu and shape != (1, 1)) + sum(
-                math.ceil(count / self.workers) * (_CHUNK_OVERHEAD + steps * step)
+            return _COMPILING_VMAP * (self.on_cpu and shape != (1, 1)) + sum(
+                math.ceil(count / self.workers) * (per_chunk + steps * step)
                 for count, (_, steps) in zip(chunks, rounds, strict=True)
             )
 

@@ -38,7 +38,7 @@ def decompositions(*jaxprs: Any) -> tuple[int, int]:
     calls = [
         (math.prod(shape[:-2]), max(shape[-2:]) ** 3)
         for jaxpr in jaxprs
-        for equation in equations(jaxpr, into_platform_code=False)  # `core.lapack` has made its own safe.
+        for equation in equations(jaxpr, "cpu", "custom_vmap_call")  # `core.lapack` has made its own safe.
         if equation.primitive.name in _LAPACK
         for shape in (var.aval.shape for var in equation.invars if var.aval.ndim > 1)
     ]
@@ -48,7 +48,7 @@ def decompositions(*jaxprs: Any) -> tuple[int, int]:
 def intermediates(jaxpr: Any) -> tuple[int, int]:
     """The bytes of the intermediate results that a program must store, and of its largest."""
     stored = largest = 0
-    for equation in equations(jaxpr):
+    for equation in equations(jaxpr, "cpu"):  # One form of each choice by platform is estimate enough.
         shaped = [var.aval for var in equation.outvars if hasattr(var.aval, "dtype")]
         sizes = [math.prod(aval.shape) * aval.dtype.itemsize for aval in shaped]
         stored += sum(sizes) * (equation.primitive.name in _STORED)

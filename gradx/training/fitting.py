@@ -138,7 +138,7 @@ def fit(
             batches = Prefetcher(source, placement.put_batch, depth, end - first)
             loop = StreamLoop(objective, placement, tx.as_argument(), key, batches, _packing(plan, carry))
         else:
-            loop = ArrayLoop(objective, placement, tx.as_argument(), key, data, batch_size)
+            loop = ArrayLoop(objective, placement, tx.as_argument(), key, data, batch_size, end - first)
         stack.callback(loop.close)
         trainer = Trainer(plan, loop, at, loop.record(carry) if first < end else None)
         if checkpoint_dir is not None and first < end:

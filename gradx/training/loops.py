@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradx.core import Stage
-from gradx.drivers import cache
+from gradx.core import Stage, xla
+from gradx.drivers import cache, compiling
 from gradx.drivers.arguments import key_words
 from gradx.drivers.batches import Shuffle, rows_at, take_rows, window_length
 from gradx.drivers.data import Dataset
@@ -72,7 +72,9 @@ class ArrayLoop:
         key: Array,
         dataset: Dataset,
         batch_size: int | None,
+        steps: int,
     ) -> None:
+        self._steps = steps
         self._objective, self._placement, self._tx, self._key = objective, placement, tx, key
         self._dataset, self._arrays, self._batch_size = dataset, placement.put(dataset.arrays), batch_size
         self._shuffle = (
@@ -100,7 +102,11 @@ class ArrayLoop:
         record = self._step.shapes[1:]
         self._window = max(1, min(window_length(self._batch_size), _HISTORY_BYTES // size_in_bytes(record)))
         params = len(jax.tree.leaves(carry.params))
-        self._train = cache.jitted(train, self._step.program, self._window, params)
+        device = next(iter(jax.tree.leaves(carry)[0].devices()))
+        is_brief = compiling.is_brief(device, self._steps, size_in_bytes(carry.params))
+        options = compiling.untuned(device, self._step) if is_brief else None
+        static = self._step.program, self._window, params, xla.platform_of(device) != "cpu"
+        self._train = cache.jitted(train, *static, compiler_options=options)
         return record
 
     def advance(self, carry: Carry, start: int, stop: int) -> Stretch:
@@ -135,6 +141,7 @@ def train(
     step: Program,
     window: int,
     params: int,
+    in_blocks: bool,
     carry: list[Array],
     constants: Any,
     inputs: Any,
@@ -149,7 +156,7 @@ def train(
         return results[: len(carry)], list(map(_whole, results[len(carry) :]))
 
     log = [jnp.zeros((window, *var.aval.shape), var.aval.dtype) for var in step.jaxpr.outvars[len(carry) :]]
-    carry, history = take_steps(one_step, carry, log, (start, stop), origin=start)
+    carry, history = take_steps(one_step, carry, log, (start, stop), origin=start, in_blocks=in_blocks)
     return carry, history, all_finite(carry[:params])
 
 

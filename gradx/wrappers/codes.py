@@ -105,9 +105,9 @@ def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)  # Or one entry would spoil its block, through the scale.
 
 
-def _to_roots(values: Array, seed: Array, dtype: Any) -> tuple[Array, Array]:
-    top, x = jnp.iinfo(dtype).max, _finite(_checked(values))
-    high, low = _highest([x, -x])
+def _to_roots(values: Array, twin: Array, seed: Array, dtype: Any) -> tuple[Array, Array]:
+    top, x, surveyed = jnp.iinfo(dtype).max, _finite(_checked(values)), _finite(_checked(twin))
+    high, low = _highest([surveyed, -surveyed])
     scales = jnp.sqrt(jnp.maximum(high, low)) * jnp.where(low > 0, np.float32(1 / top), -1 / (2 * top + 1))
     inverse = _by_entry(divide(1.0, scales), x.shape)
     exact = jnp.sqrt(jnp.abs(x)) * jnp.abs(inverse)
@@ -165,13 +165,19 @@ def _to_heights(x: Array, floors: Array, noise: Array, width: Any) -> Array:
     return jnp.maximum(_rounded(strides, noise), 0) + 1
 
 
-def _to_planned(values: Slots, seeds: Slots, plan: Plan, dtype: Any) -> tuple[Slots, Slots]:
-    values, width, first = jax.tree.map(_checked, values), jnp.iinfo(dtype).bits, plan.divisors[0]
-    shape, unit = values[first].shape, _unit(values[first], plan.power)
+def _sorted_out(values: Slots, plan: Plan) -> tuple[Slots, Slots, Slots, Array]:
+    """The divisors' bits; the means; where each divisor is positive and finite; and the means' unit."""
     divisors = {f: _bits(values[f]) for f in plan.divisors if f in values}
     means = {f: _finite(x) for f, x in values.items() if f not in divisors}
-    # Positive and finite. Where the first is not, its means become zero with it.
+    # Where the first is not valid, its means become zero with it.
     valid = {f: (x - _OCTAVE).astype(jnp.uint32) < _INFINITY - _OCTAVE for f, x in divisors.items()}
+    return divisors, means, valid, _unit(values[plan.divisors[0]], plan.power)
+
+
+def _to_planned(values: Slots, twin: Slots, seeds: Slots, plan: Plan, dtype: Any) -> tuple[Slots, Slots]:
+    values, twin = jax.tree.map(_checked, (values, twin))
+    width, first = jnp.iinfo(dtype).bits, plan.divisors[0]
+    shape, (divisors, means, valid, unit) = values[first].shape, _sorted_out(twin, plan)
     highs, depths, largest = _highest([
         {f: jnp.where(valid[f], x, 0) for f, x in divisors.items()},
         {f: jnp.where(valid[f], _INFINITY - x, 0) for f, x in divisors.items()},
@@ -181,6 +187,7 @@ def _to_planned(values: Slots, seeds: Slots, plan: Plan, dtype: Any) -> tuple[Sl
     scales = {
         f: _floors(highs[f], _INFINITY - depths[f], f == first and plan.lender in means) for f in divisors
     }
+    _, means, valid, unit = _sorted_out(values, plan)
     # The lender's kernel rounds the first divisor too, and uses the other half of that hash.
     noise = {f: _noise(shape, seed) for f, seed in seeds.items() if f != plan.lender}
     codes, lent = {}, _borrowed(scales[first])
@@ -234,10 +241,15 @@ def _scales_like(values: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding.update(spec=PartitionSpec(*names)))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def encode(values: Array, seed: Array, dtype: Any) -> tuple[Array, Array]:
-    """Integer codes shaped like `values`, and their blocks' scales. Entries that are not finite become 0."""
-    return resharded(functools.partial(_to_roots, dtype=dtype), (values, _scales_like(values)), values, seed)
+@functools.partial(jax.jit, static_argnums=3)
+def encode(values: Array, twin: Array, seed: Array, dtype: Any) -> tuple[Array, Array]:
+    """Integer codes shaped like `values`, and their blocks' scales. Entries that are not finite become 0.
+
+    The scales are found from `twin`, which holds the same numbers: see `xla.recomputed`.
+    """
+    return resharded(
+        functools.partial(_to_roots, dtype=dtype), (values, _scales_like(values)), values, twin, seed
+    )
 
 
 @jax.jit
@@ -251,14 +263,14 @@ def decode(codes: Array, scales: Array) -> Array:
     return resharded(values, codes, codes, scales)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def encode_slots(values: Slots, seeds: Slots, plan: Plan, dtype: Any) -> tuple[Slots, Slots]:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def encode_slots(values: Slots, twin: Slots, seeds: Slots, plan: Plan, dtype: Any) -> tuple[Slots, Slots]:
     """The codes and the scales of one leaf's slots."""
     if not plan.divisors:
-        pairs = {f: encode(x, seeds[f], dtype) for f, x in values.items()}
+        pairs = {f: encode(x, twin[f], seeds[f], dtype) for f, x in values.items()}
         return {f: pair[0] for f, pair in pairs.items()}, {f: pair[1] for f, pair in pairs.items()}
     like = values, jax.tree.map(_scales_like, values)
-    return resharded(functools.partial(_to_planned, plan=plan, dtype=dtype), like, values, seeds)
+    return resharded(functools.partial(_to_planned, plan=plan, dtype=dtype), like, values, twin, seeds)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import GradientTransformation, Stage, as_stage, precision
+from gradx.core import GradientTransformation, Stage, as_stage, precision, xla
 from gradx.core.context import Context, each
 from gradx.core.layout import Layout
 from gradx.core.module import child
@@ -80,7 +80,7 @@ class _Quantized(Stage):
         slots = self.rule.start(ctx.but(layout=Layout(param), like=[param]))
         own = {field: slot for field in self._own(slots) if (slot := getattr(slots, field)) is not None}
         real = {field: x for field, x in own.items() if x.size and jnp.issubdtype(x.dtype, jnp.floating)}
-        pairs = {field: encode(x, np.uint32(0), self._dtype) for field, x in real.items()}
+        pairs = {field: encode(x, x, np.uint32(0), self._dtype) for field, x in real.items()}
         return own | {f: pair[0] for f, pair in pairs.items()}, {f: pair[1] for f, pair in pairs.items()}
 
     def start(self, ctx: Context) -> QuantizedState:
@@ -119,7 +119,11 @@ class _Quantized(Stage):
         def write(tree: Any, rows: list[Slots]) -> dict[str, Any]:
             return {f: ctx.layout.write(getattr(tree, f), [row.get(f) for row in rows]) for f in fields}
 
-        results, new = self.rule.step(updates, self._decoded(slots, ctx), ctx)
+        def advance(slots: QuantizedState) -> tuple[Leaves, Any]:
+            return self.rule.step(updates, self._decoded(slots, ctx), ctx)
+
+        results, new = advance(slots)
+        twins = self._rows(xla.recomputed(new, lambda slots: advance(slots)[1], slots), ctx)
         rows = [
             {} if update is None else row for update, row in zip(updates, self._rows(new, ctx), strict=True)
         ]
@@ -127,8 +131,10 @@ class _Quantized(Stage):
         # The same for every leaf, so that leaves of one shape share their kernels.
         seeds = {field: clock + np.uint32(salt * 0x27D4EB2F % 2**32) for salt, field in enumerate(fields)}
         for index, row in enumerate(rows):
-            values = {field: row[field] for field in scales[index] if row}
-            codes, scales[index] = encode_slots(values, seeds, plan, self._dtype) if values else ({}, {})
+            values, twin = ({f: source[f] for f in scales[index] if row} for source in (row, twins[index]))
+            codes, scales[index] = (
+                encode_slots(values, twin, seeds, plan, self._dtype) if values else ({}, {})
+            )
             row |= codes
         return results, QuantizedState(
             new._replace(**write(slots.codes, rows)), slots.scales._replace(**write(slots.scales, scales))

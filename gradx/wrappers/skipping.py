@@ -55,7 +55,7 @@ class apply_if_finite(Wrapper):
                 ),
             )
         go = slots.last_finite | (slots.notfinite_count > value_at(self.max_consecutive_errors, ctx.count))
-        updates, inner_state = self.wrapped.step_if(go, updates, slots.inner_state, ctx)
+        updates, inner_state = self.wrapped.step_if(go, updates, slots.inner_state, ctx, likely=True)
         return updates, slots._replace(inner_state=inner_state)
 
 

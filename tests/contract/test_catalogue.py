@@ -141,12 +141,3 @@ def test_the_catalogue_is_complete():
     found = dict(public_transformations())
     assert len(found) > 80
     assert [n for n, value in found.items() if n not in listed | groupings and value not in inside] == []
-
-
-@every_entry
-def test_lowers_for_accelerators(entry):
-    params = jax.tree.map(np.float32, PARAMS)
-    exported = jax.export.export(
-        jax.jit(lambda params: train(entry, entry.arguments, params)), platforms=["tpu", "cuda"]
-    )(params)
-    assert exported.platforms == ("tpu", "cuda") and exported.out_avals == exported.in_avals

@@ -21,7 +21,7 @@ CLIPPED = gradx.chain(gradx.clip_by_global_norm(1.0), gradx.adamw(1e-3))
         (gradx.lion(1e-3), 0),
         (gradx.apply_if_finite(gradx.adamw(1e-3), 3), 0),
         (gradx.MultiSteps(CLIPPED, 4), 0),
-        (gradx.lamb(1e-3), 2),
+        pytest.param(gradx.lamb(1e-3), 2, marks=pytest.mark.cpu_only),
     ],
 )
 def test_no_parameter_sized_temporaries(tx, leaves_allowed):

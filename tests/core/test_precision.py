@@ -70,7 +70,7 @@ def test_without_params():
 
 
 @pytest.mark.parametrize("size", [1e-37, 1e-30, 1e-20, 1e-11, 1, 1e18, 1e19, 1e30, 1e36])
-def test_norms_are_accurate_over_the_whole_range(size):
+def test_norms_are_accurate_over_the_whole_range(size, platform):
     values = np.float32(size * np.random.default_rng(0).uniform(1, 2, size=(3, 500)))
     exact = np.linalg.norm(np.float64(values))
     assert_close((gradx.tree.norm(list(values)), norms.norm(jnp.asarray(values))), (exact, exact), 1e-6, 0)
@@ -79,7 +79,7 @@ def test_norms_are_accurate_over_the_whole_range(size):
     assert_close(np.array(jax.grad(gradx.tree.norm)(list(values))), values / exact)
 
 
-def test_norms_under_vmap_rescale_only_the_lanes_that_need_it():
+def test_norms_under_vmap_rescale_only_the_lanes_that_need_it(platform):
     sizes = np.array([0, 1e-30, 1, 1e30, np.inf, np.nan], np.float32)
     np.testing.assert_allclose(jax.vmap(gradx.tree.norm)([3 * sizes, 4 * sizes]), 5 * sizes, rtol=1e-6)
 

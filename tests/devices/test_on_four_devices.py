@@ -24,6 +24,9 @@ def test_on_four_devices(selection):
         selection,
     ]
     result = subprocess.run(
-        command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, capture_output=True, text=True
+        command,
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stdout[-8000:]

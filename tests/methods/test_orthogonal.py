@@ -1,10 +1,10 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import gradx
-from gradx.optimizers.muon import coefficient_rows, newton_schulz, restarting
+from gradx.core.xla import forced_platform
+from gradx.optimizers.muon import STANDARD, coefficient_rows
 from tests.methods.running import first_update, noise
 
 
@@ -48,50 +48,47 @@ def test_polar_express_converges_to_the_polar_factor():
     )
 
 
-@pytest.mark.parametrize("setting", [None, "bfloat16", "BF16_BF16_F32"])
-@pytest.mark.parametrize(
-    ("iterate", "coefficients", "columns"),
-    [
-        (restarting, "standard", 256),
-        (newton_schulz, "polar_express", 256),
-        (newton_schulz, "polar_express", 64),
-    ],
-)
-def test_it_is_stable_when_products_round_as_on_an_accelerator(
-    iterate, coefficients, columns, setting, monkeypatch
-):
-    def rounding(product):
-        def rounded(*arguments, precision):
-            digits = {None: 7, jax.lax.Precision.HIGH: 10}[precision]  # bfloat16, and TensorFloat-32.
-            return product(
-                *(x if isinstance(x, str) else jax.lax.reduce_precision(x, 8, digits) for x in arguments)
-            )
+@pytest.mark.parametrize("shape", [(128, 128), (128, 512), (384, 96)])
+def test_muon_is_within_three_thousandths_of_float64(platform, shape):
+    matrix = with_spectrum(shape, np.logspace(0, -4, min(shape)))
+    expected = by_svd(matrix, [STANDARD] * 5)
+    error = first_update(gradx.orthogonalize(), matrix) - expected
+    assert np.linalg.norm(error) < 3e-3 * np.linalg.norm(expected)
 
-        return rounded
 
-    monkeypatch.setattr(jnp, "einsum", rounding(jnp.einsum))
-    monkeypatch.setattr(jnp, "matmul", rounding(jnp.matmul))
+@pytest.mark.parametrize("columns", [64, 256])
+def test_polar_express_is_stable_on_float16_operands(columns):
     matrix = with_spectrum((64, columns), np.exp(-np.arange(64) / 2))
-    with jax.default_matmul_precision(setting):
-        result = jax.jit(lambda x: iterate(x, coefficient_rows(coefficients, 5), 1))(
-            matrix[None] / np.linalg.norm(matrix)
-        )
-    assert 1 < np.linalg.norm(result[0], 2) < 1.25
+    with forced_platform("gpu"):
+        result = first_update(gradx.orthogonalize("polar_express"), matrix)
+    assert 1 < np.linalg.norm(result, 2) / (columns / 64) ** 0.5 < 1.25
 
 
-@pytest.mark.parametrize(("setting", "used"), [("bfloat16", "HIGH,"), ("float32", "HIGHEST,")])
-def test_jax_s_setting_only_raises_the_gram_form_s_precision(setting, used):
+def test_tiny_tangents_survive_float16_operands():
+    matrix, tangent = noise(6, 9), 1e-20 * noise(9, 6).T
+
+    def slope():
+        return jax.jvp(lambda x: first_update(gradx.orthogonalize(), x), (matrix,), (tangent,))[1] * 1e20
+
+    with forced_platform("gpu"):
+        found = slope()
+    np.testing.assert_allclose(found, slope(), atol=0.05 * np.abs(slope()).max())
+
+
+@pytest.mark.parametrize(("setting", "narrow"), [("bfloat16", True), ("float32", False)])
+def test_jax_s_setting_only_raises_the_precision(setting, narrow):
     tx, grad = gradx.orthogonalize("polar_express"), noise(4, 32)
     with jax.default_matmul_precision(setting):
         traced = jax.jit(lambda grad: tx.update(grad, tx.init(grad))[0]).trace(grad)
-        lines = traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()
-    assert {used in line for line in lines if "stablehlo.dot_general" in line} == {True}
+        lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    products = [line for line in lines if "stablehlo.dot_general" in line]
+    assert {("HIGHEST" in line, "xf16" in line) for line in products} == {(True, narrow)}
 
 
-def test_a_long_matrix_is_multiplied_twice_on_a_cpu_and_four_times_elsewhere():
+def test_a_long_matrix_is_multiplied_twice_on_a_cpu_and_twice_a_row_elsewhere():
     tx, grad = gradx.orthogonalize(), noise(4, 32)
     traced = jax.jit(lambda grad: tx.update(grad, tx.init(grad))[0]).trace(grad)
-    for platform, count in {"cpu": 2, "cuda": 4}.items():
+    for platform, count in {"cpu": 2, "cuda": 10}.items():
         lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
         assert sum("dot_general" in line and "x32x" in line for line in lines) == count
 

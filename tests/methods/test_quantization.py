@@ -16,7 +16,8 @@ from tests.methods.running import at, noise, noise_like, run
 
 
 def round_trip(values, seed=0, dtype=jnp.int8):
-    return np.asarray(decode(*encode(np.asarray(values, np.float32), np.uint32(seed), dtype)))
+    values = np.asarray(values, np.float32)
+    return np.asarray(decode(*encode(values, values, np.uint32(seed), dtype)))
 
 
 @pytest.mark.parametrize(("dtype", "top"), [(jnp.int8, 127), (jnp.int16, 32767)])
@@ -30,7 +31,7 @@ def test_the_error_is_at_most_one_code_at_any_scale(dtype, top):
 def test_rounding_has_no_bias():
     values = np.geomspace(1e-4, 1, 32) * np.sign(noise(32))
     across_entries = round_trip(np.tile(values, (4000, 1))).mean(0, np.float64)
-    over_time = jax.vmap(lambda seed: decode(*encode(jnp.asarray(values), seed, jnp.int8)))(
+    over_time = jax.vmap(lambda seed: decode(*encode(values, values, seed, jnp.int8)))(
         np.arange(4000, dtype=np.uint32)
     )
     np.testing.assert_allclose(
@@ -63,7 +64,8 @@ def test_one_bad_entry_spares_its_block(bad):
 @jax.jit
 def moments_after_a_round_trip(mu, nu):
     plan, seeds = Plan(("nu",), "mu"), {"mu": np.uint32(1), "nu": np.uint32(2)}
-    return decode_slots(*encode_slots({"mu": mu, "nu": nu}, seeds, plan, jnp.int8), plan)
+    slots = {"mu": mu, "nu": nu}
+    return decode_slots(*encode_slots(slots, slots, seeds, plan, jnp.int8), plan)
 
 
 @pytest.mark.parametrize(("octaves", "error"), [(0, 0.004), (3, 0.02), (19, 0.04), (46, 0.05)])
@@ -115,6 +117,7 @@ ACCEPTED = {
     "pytorch adagrad": (pytorch.adagrad(1), 8, 0.1),
     "rmsprop": (gradx.rmsprop(1, momentum=0.9), 8, 0.05),
     "textbook rmsprop": (textbook.rmsprop(1), 8, 0.1),
+    "pytorch rmsprop": (pytorch.rmsprop(1), 8, 0.1),
     "rprop": (gradx.rprop(1), 8, 0.05),
     "pytorch sgd": (pytorch.sgd(1, 0.9), 8, 0.02),
     "keras sgd": (keras.sgd(1, 0.9), 8, 0.02),
@@ -124,6 +127,7 @@ ACCEPTED = {
     "optimistic": (gradx.scale_by_optimistic_gradient(), 8, 0.02),
     "apply_every": (gradx.apply_every(4), 8, 0.02),
     "adadelta": (gradx.adadelta(1), 16, 0.02),
+    "pytorch adadelta": (pytorch.adadelta(1), 16, 0.02),
     "adabelief": (gradx.adabelief(1), 16, 0.02),
     "ademamix": (gradx.ademamix(1), 16, 0.02),
     "amsgrad": (gradx.amsgrad(1), 16, 0.02),
@@ -169,8 +173,16 @@ def test_every_rule_that_is_accepted_is_held_to_those_bounds():
         for kind in below(gradx.Elementwise) - held
         if kind.__module__.startswith("gradx.") and kind.init_slots is not gradx.Elementwise.init_slots
     }
-    bases = {"Moments", "AdamArguments", "RawMaximum", "WarmingNadam", "_PairedBetas"}
-    assert others <= bases | {"scale_by_stddev", "stddev_from_zero"}
+    bases = {
+        "Moments",
+        "AdamArguments",
+        "RawMaximum",
+        "WarmingNadam",
+        "_PairedBetas",
+        "_ByParts",
+        "_DecayingRss",
+    }
+    assert others <= bases | {"scale_by_stddev", "stddev_from_zero", "_centered_rmsprop"}
 
 
 def test_the_smallest_entries_move_as_far_as_in_float32():
@@ -252,6 +264,7 @@ def test_any_rule_stays_near_float32(tx):
     assert 0 < np.linalg.norm(ends[0] - ends[1]) < 0.02 * np.linalg.norm(ends[1] - start)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("shape", [(256, 512), (301, 403)])
 def test_adamw_takes_2_3_bytes_and_makes_no_float32_copy(shape):
     tx, params = gradx.quantized(gradx.adamw(0.1)), jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -62,6 +62,7 @@ def test_errors_reach_the_caller():
         gradx.map_trials(lambda a, b: 1 / 0, {"a": [1, 2], "b": [0.1, 0.2]})
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(("matrices", "chunk_size", "threads"), [(1, None, 3), (1, 4, 1), (4, None, 1)])
 def test_large_batches_of_decompositions_never_run_side_by_side(matrices, chunk_size, threads, monkeypatch):
     def log_determinant(size):

@@ -29,7 +29,7 @@ def unbroken():
 def child(*arguments, devices=1):
     command = [sys.executable, "-m", "tests.sweeps.child", *map(str, arguments)]
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    environment["JAX_NUM_CPU_DEVICES"] = str(devices)
+    environment |= {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process

@@ -80,6 +80,7 @@ def test_layerwise_decay():
     assert one_update(tx) == {"embed": -0.125, "blocks": blocks, "head": -1}
 
 
+@pytest.mark.cpu_only
 def test_norms_for_logging_share_the_clips_pass():
     params, tx = random_tree(0), gradx.with_norms(gradx.chain(gradx.clip_by_global_norm(2), gradx.sgd(0.25)))
     _, state = tx.update(params, tx.init(params))
