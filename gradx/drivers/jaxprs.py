@@ -24,20 +24,22 @@ def inner_programs(equation: Any) -> Iterator[tuple[str, Any]]:
                 yield name, opened(member)
 
 
-def equations(jaxpr: Any, platform: str | None = None, except_in: str = "") -> Iterator[Any]:
+def equations(jaxpr: Any, platform: str | None = None, except_scope: str | None = None) -> Iterator[Any]:
     """Every equation, at any depth. A program that is called many times is walked each time.
 
-    With a `platform`, code for others is left out. So is the inside of any primitive named `except_in`.
+    With a `platform`, code for others is left out. So is all that `jax.named_scope(except_scope)` holds.
     """
     for equation in jaxpr.eqns:
+        if except_scope and except_scope in str(equation.source_info.name_stack):
+            continue
         yield equation
-        inner = [program for _, program in inner_programs(equation) if equation.primitive.name != except_in]
+        inner = [program for _, program in inner_programs(equation)]
         if platform and (platforms := equation.params.get("branches_platforms")):
             inner = [
                 one for one, names in zip(inner, platforms, strict=True) if not names or platform in names
             ][:1]
         for program in inner:
-            yield from equations(program, platform, except_in)
+            yield from equations(program, platform, except_scope)
 
 
 def dtypes(jaxpr: Any) -> set[Any]:

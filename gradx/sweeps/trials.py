@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from gradx.core import lapack
 from gradx.drivers.jaxprs import dtypes, equations, inner_programs
 from gradx.drivers.tracing import Traced, trace
 
@@ -35,7 +36,7 @@ def trace_trial(function: Callable[..., Any], *examples: Any) -> Traced:
     """`function` as it is now, fit to be run under `vmap`."""
     traced = trace(function, *examples)
     # A rule for `vmap` is Python code that runs later, and may read anything. Those of `core.lapack` read nothing.
-    steps = equations(traced.program.jaxpr, into_platform_code=False)
+    steps = equations(traced.program.jaxpr, except_scope=lapack.SCOPE)
     return (
         traced.keyed_by(object())
         if any(step.primitive.name == "custom_vmap_call" for step in steps)
