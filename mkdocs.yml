@@ -34,6 +34,7 @@ nav:
   - Choosing an optimizer: choosing.md
   - Losses and projections: losses.md
   - Plots: plots.md
+  - On a GPU: gpu.md
   - Several devices: devices.md
   - Guarantees: guarantees.md
   - Writing your own: custom.md

@@ -50,6 +50,10 @@ class MatrixRule(Rule):
         return [view and view.cut(side) for view in views] if side else views
 
     def validate(self) -> None:
+        if self.reads_params:
+            raise TypeError(
+                f"{self.title}: a MatrixRule cannot read the params. Chain a PerLeaf rule that does."
+            )
         self.assign(matrices=Matrices.of(self.matrices))
 
     def parts(self) -> Iterator[Part]:

@@ -10,6 +10,19 @@ import jax.numpy as jnp
 
 from gradx.core.types import Array
 
+__all__ = [
+    "Decay",
+    "abs_square",
+    "debiased",
+    "divide",
+    "divide_by_root",
+    "ema",
+    "safe_increment",
+    "sign",
+    "sqrt",
+    "zero_count",
+]
+
 
 class Decay(NamedTuple):
     """The decay of a moving average, with the quantities that lose digits if derived in float32.

@@ -219,7 +219,7 @@ class Pipeline:
         )
         step = functools.partial(self.step, updates, state)
         if not all(stage.traits.replayable for stage in self.descendants()):
-            return either(go, lambda: step(ctx.but()), fallback, state)
+            return _either(go, lambda: step(ctx.but()), fallback, state)
 
         def emitted(state: State) -> tuple[Leaves, State]:
             before = state._replace(count=jnp.maximum(state.count - 1, 0))
@@ -229,7 +229,7 @@ class Pipeline:
         if ctx.replay:
             return emitted(state)
         if not is_traced(go):
-            return either(go, lambda: step(ctx.but()), fallback, state)
+            return _either(go, lambda: step(ctx.but()), fallback, state)
         once = jax.jit(lambda: step(ctx.but()))  # So that both forms share one trace.
 
         def on_cpu() -> tuple[Leaves, State]:
@@ -240,7 +240,7 @@ class Pipeline:
         def on_accelerator() -> tuple[Leaves, State]:
             # There that would be a second pass, whereas a selection joins the first.
             if not likely:
-                return either(go, once, fallback, state)
+                return _either(go, once, fallback, state)
             (results, new), choose = once(), functools.partial(jnp.where, go)
             return each(choose, results, fallback), jax.tree.map(choose, new, state)
 
@@ -284,7 +284,7 @@ def _cond(go: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) ->
     return jax.lax.cond(go, if_true, if_false) if is_traced(go) else (if_true if go else if_false)()
 
 
-def either(
+def _either(
     go: Array, step: Callable[[], tuple[Leaves, State]], fallback: Leaves, state: State
 ) -> tuple[Leaves, State]:
     """`step()` if `go`, and otherwise `fallback` and the old `state`."""

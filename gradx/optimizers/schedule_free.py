@@ -13,6 +13,10 @@ from gradx.wrappers import schedule_free
 
 
 def _warmed_rate(learning_rate: Any, warmup_steps: Scalar | None) -> Stage:
+    if warmup_steps is not None and callable(learning_rate):
+        raise ValueError(
+            "warmup_steps needs a constant learning_rate. Put the warm-up in your schedule instead."
+        )
     return rate(
         learning_rate if warmup_steps is None else warmup_constant_schedule(0, learning_rate, warmup_steps)
     )

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 
 from gradx.core import norms, precision
 from gradx.core.boundary import floats, lenient_promotion
-from gradx.core.context import Context, Withheld, each, overlay
+from gradx.core.context import Context, Withheld, each
 from gradx.core.gaps import pending_sums
 from gradx.core.module import child, hyper, value_at
 from gradx.core.numerics import divide, zero_count
-from gradx.core.pipeline import either
 from gradx.core.ranges import COUNT, NONNEGATIVE, check_range
 from gradx.core.rule import At, Elementwise
 from gradx.core.stage import Stage
@@ -125,16 +124,7 @@ class MultiSteps(Wrapper):
         go = jnp.logical_not(skip) & (mini_step >= value_at(self.every_k_schedule, slots.gradient_step))
         gathered = each(lambda acc, update: acc.astype(update.dtype), sums, updates)
         inner = ctx.but(extra=self._of_the_cycle(ctx.extra, total))
-        # A finished cycle's sums are not needed again, so its updates are written over them. That takes no
-        # temporary, and the other calls run nothing of the inner optimizer.
-        state = slots.inner_opt_state
-        results, inner_state = either(
-            go, lambda: self.wrapped.step(gathered, state, inner.but()), gathered, state
-        )
-        sums = overlay(
-            each(lambda result, acc: result if result.dtype == acc.dtype else acc, results, sums), sums
-        )
-        updates = each(lambda result: jnp.where(go, result, -0.0), results)
+        updates, inner_state = self.wrapped.step_if(go, gathered, slots.inner_opt_state, inner)
         return updates, MultiStepsState(
             mini_step=jnp.where(go, 0, mini_step),
             gradient_step=jnp.copy(inner_state.count),

@@ -120,3 +120,14 @@ def test_centred_rmsprop_survives_a_constant_gradient():
 def test_zero_eps_and_zero_gradients_give_no_step():
     for tx in (gradx.adam(1, eps=0), gradx.rmsprop(1, eps=0), gradx.adagrad(1, 0, 0), gradx.adamax(1, eps=0)):
         assert updates_for(tx, [0, 0]).tolist() == [0, 0]
+
+
+def test_a_rule_without_slots_may_square_its_gradient():
+    class softsign(gradx.Elementwise):
+        squares_gradient = True
+
+        def emit(self, grad, slots, at):
+            return grad / jnp.sqrt(1 + grad**2)
+
+    tx, grad = softsign(), jnp.array([-1e30, 0.75])
+    np.testing.assert_allclose(tx.update(grad, tx.init(grad))[0], [-1, 0.6], rtol=1e-6)

@@ -124,3 +124,11 @@ def test_it_runs_under_inject_hyperparams():
         tx = gradx.inject_hyperparams(make)(learning_rate=0.1)
         updates, _ = jax.eval_shape(lambda tx=tx: tx.update(params, tx.init(params), params))
         chex.assert_trees_all_equal_shapes(updates, params)
+
+
+def test_a_matrix_rule_that_asks_for_the_params_is_refused():
+    class curious(gradx.MatrixRule):
+        reads_params = True
+
+    with pytest.raises(TypeError, match="cannot read the params"):
+        curious()

@@ -153,3 +153,9 @@ def test_fit_gives_opaque_sam_its_second_gradient():
     assert run.params == pytest.approx(0.125)  # 2 - (2 + 0.5) / 2 = 0.75, then 0.75 - (0.75 + 0.5) / 2.
     with pytest.raises(TypeError, match="grad_fn"):
         first_update(tx, noise(3))
+
+
+@pytest.mark.parametrize("make", [gradx.schedule_free_sgd, gradx.schedule_free_adamw])
+def test_a_warm_up_of_a_schedule_is_refused_by_name(make):
+    with pytest.raises(ValueError, match="warmup_steps needs a constant learning_rate"):
+        make(gradx.constant_schedule(0.1), warmup_steps=5)
