@@ -1,9 +1,8 @@
 """The default method: quasi-Newton steps, started again now and then from the true curvature.
 
-A round begins with a survey, which tests for convergence and seeds the estimate of the inverse Hessian. BFGS
-steps follow, or L-BFGS steps on a large problem, each kept within a radius measured in the variables' own sizes.
-The inner loop makes one evaluation a turn, whether it accepts the trial or shortens it, so under `vmap` no lane
-waits for another's line search.
+A round begins with the test of convergence, whose Newton step comes first. BFGS steps follow, or L-BFGS steps on
+a large problem, each kept within a radius measured in the variables' own sizes. The inner loop makes one
+evaluation a turn, whether it accepts the trial or shortens it, so under `vmap` no lane waits for another's search.
 """
 
 from typing import Any, NamedTuple
@@ -12,11 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core.types import Array
-from gradx.solvers.curvature import DENSE_UP_TO, Survey, held_variables
-from gradx.solvers.metrics import from_survey
-from gradx.solvers.problem import Problem, Sample, largest
+from gradx.solvers.curvature import DENSE_UP_TO
+from gradx.solvers.metrics import restart
+from gradx.solvers.problem import Sample, largest
 from gradx.solvers.secants import inner
-from gradx.solvers.stopping import RUNNING, Goal, Trail
+from gradx.solvers.stopping import RUNNING, Goal, Trail, Verdict
 from gradx.solvers.vectors import pick
 
 _GROWTH = 3
@@ -28,15 +27,18 @@ class _Run(NamedTuple):
     at: Sample
     trail: Trail
     radius: Array
+    creeping: Array  # Steps in a row that left much of their slope.
+    first_value: Array
     lowest: Array
     idle: Array  # Rounds in a row that found no lower value.
-    creeping: Array  # Steps in a row that left much of their slope.
     code: Array
 
 
 class _Walk(NamedTuple):
-    run: _Run
+    at: Sample
     metric: Any
+    radius: Array
+    creeping: Array
     direction: Array
     rate: Array
     limited: Array  # Whether the radius shortened this trial.
@@ -45,24 +47,18 @@ class _Walk(NamedTuple):
 
 
 def _round_length(size: int, steps: Array) -> Any:
-    """Steps between surveys. A small problem that has taken many is in a curved valley, and gets Newton's."""
+    """Steps between tests. A small problem that has taken many is in a curved valley, and gets Newton's."""
     if size > DENSE_UP_TO:
         return 200
     return jnp.where(steps < _LONG_RUN, 4 + 2 * size, min(1 + size * size // 50, 4 + 2 * size))
 
 
-def _reach(problem: Problem, run: _Run) -> Array:
-    """How far each variable may move. Among very many variables, some are small by chance."""
-    size = problem.size(run.at.x)
-    return run.radius * (size if size.size <= DENSE_UP_TO else jnp.maximum(size.max(), jnp.ones_like(size)))
-
-
 def _shorter(rise: Array, slope: Array, end_slope: Array) -> Array:
     """The share of a failed step to try next, from a cubic and a parabola through its two ends."""
-    middle = slope + end_slope - 3 * rise
-    root = jnp.sqrt(middle**2 - slope * end_slope)
-    by_cubic = 1 - (end_slope + root - middle) / (end_slope - slope + 2 * root)
-    by_parabola = -slope / (2 * (rise - slope))
+    rise, end_slope = rise / -slope, end_slope / -slope
+    middle = end_slope - 1 - 3 * rise
+    root = jnp.sqrt(middle**2 + end_slope)
+    by_cubic, by_parabola = 1 - (end_slope + root - middle) / (end_slope + 1 + 2 * root), 0.5 / (rise + 1)
     share = jnp.where(by_cubic < by_parabola, by_cubic, (by_cubic + by_parabola) / 2)
     return jnp.where(jnp.isfinite(share), jnp.clip(share, 0.1, 0.5), 0.1)
 
@@ -73,111 +69,97 @@ def _damped(s: Array, y: Array, expected: Array) -> Array:
     return jnp.where(seen < 0.2 * assumed, expected + 0.8 * assumed / (assumed - seen) * (y - expected), y)
 
 
-def _aim(problem: Problem, run: _Run, metric: Any, stiffness: Array) -> _Walk:
+def _aim(at: Sample, metric: Any, radius: Array, creeping: Array, direction: Array, typical: Array) -> _Walk:
     """The first trial from a new point."""
-    held, to_bounds = held_variables(problem, run.at, stiffness)
-    direction = jnp.where(held, to_bounds, -metric.solve(jnp.where(held, 0, run.at.grad)))
-    longest = 1 / largest(direction / _reach(problem, run))
+    longest = radius / largest(direction / jnp.maximum(jnp.abs(at.x), typical))
     # Creeping is the sign of a degenerate point, which a leap reaches sooner, or passes if it is no minimum.
-    wanted = jnp.where(run.creeping % 8 == 7, 4, 1)
-    downhill = inner(run.at.grad, direction) < 0
-    return _Walk(run, metric, direction, jnp.minimum(wanted, longest), longest < 1, jnp.int32(0), ~downhill)
+    rate = jnp.minimum(jnp.where(creeping % 8 == 7, 4, 1), longest)
+    uphill = ~(inner(at.grad, direction) < 0)
+    return _Walk(at, metric, radius, creeping, direction, rate, longest < 1, jnp.int32(0), uphill)
 
 
-def _try(goal: Goal, stiffness: Array, last_step: Array, walk: _Walk) -> _Walk:
+def _try(goal: Goal, verdict: Verdict, last_step: Array, walk: _Walk, trail: Trail) -> tuple[_Walk, Trail]:
     """Evaluate one trial, and move there or shorten it."""
-    problem, run, old = goal.problem, walk.run, walk.run.at
+    problem, old, stiffness = goal.problem, walk.at, verdict.curvature.stiffness
     new = problem.sample(problem.clip(old.x + walk.rate * walk.direction))
     s, rise = new.x - old.x, new.value - old.value
     slope, end_slope = inner(old.grad, s), inner(new.grad, s)
     # Where rounding hides the change in value, a flatter slope is the evidence of progress. A step that the
     # radius keeps too short to show either is taken as well, so that the radius can grow.
     level = jnp.abs(old.value)
-    noise = problem.eps * (100 * level + 4 * jnp.sqrt(level) * largest(stiffness * old.x))
-    noise = jnp.minimum(noise, 0.01 * level)
-    fell, flattened = (
-        rise < 1e-4 * jnp.minimum(slope, 0),
-        (rise <= noise) & (jnp.abs(end_slope) < -0.8 * slope),
-    )
-    too_short = (
-        walk.limited & (walk.trials == 0) & (jnp.abs(rise) <= noise) & (end_slope < 0) & (-slope <= noise)
-    )
-    accepted = new.finite & (fell | flattened | too_short)
-    trail = run.trail.spend(1).reach(pick(accepted, new, old), accepted)
+    noise = jnp.minimum(problem.eps * (100 * level + 4 * jnp.sqrt(level) * verdict.extent), 0.01 * level)
+    flattened = (rise <= noise) & (jnp.abs(end_slope) < -0.8 * slope)
+    hidden = (jnp.abs(rise) <= noise) & (end_slope < 0) & (-slope <= noise)
+    too_short = walk.limited & (walk.trials == 0) & hidden
+    accepted = new.finite & ((rise < 1e-4 * jnp.minimum(slope, 0)) | flattened | too_short)
+    trail = trail.spend(1).reach(pick(accepted, new, old), accepted)
 
     def move() -> _Walk:
-        held, _ = held_variables(problem, old, stiffness)
-        step, change, expected = (
-            jnp.where(held, 0, v) for v in (s, new.grad - old.grad, -walk.rate * old.grad)
-        )
+        held = problem.pressed(old, stiffness)[0]
+        step, change, expected = (jnp.where(held, 0, v) for v in (s, new.grad - old.grad, -walk.rate * old.grad))
         metric = walk.metric.learn(step, _damped(step, change, expected))
-        grown = jnp.where(walk.limited, jnp.minimum(run.radius * _GROWTH, 1 / problem.eps), run.radius)
-        radius = jnp.where(walk.trials == 0, grown, jnp.maximum(run.radius / _GROWTH, 1))
-        creeping = jnp.where((walk.trials == 0) & (end_slope < 0.15 * slope), run.creeping + 1, 0)
-        moved = run._replace(at=new, trail=None, radius=radius, creeping=creeping)  # type: ignore[arg-type]
-        ahead = _aim(problem, moved, metric, stiffness)
-        seems_done = goal.is_near(new, 4 * ahead.direction, stiffness) & goal.flat_enough(new)
+        grown = jnp.where(walk.limited, jnp.minimum(walk.radius * _GROWTH, 1 / problem.eps), walk.radius)
+        radius = jnp.where(walk.trials == 0, grown, jnp.maximum(walk.radius / _GROWTH, 1))
+        creeping = jnp.where((walk.trials == 0) & (end_slope < 0.15 * slope), walk.creeping + 1, 0)
+        held, to_bounds = problem.pressed(new, stiffness)
+        direction = jnp.where(held, to_bounds, -metric.solve(jnp.where(held, 0, new.grad)))
+        ahead = _aim(new, metric, radius, creeping, direction, verdict.typical)
+        fall = -4 * inner(new.grad, direction)
+        short = (4 * jnp.abs(direction) <= goal.allowed(new.x, verdict.typical)).all()
+        seems_done = short & (fall <= goal.small_fall(new, verdict.extent)) & goal.flat_enough(new)
         return ahead._replace(ended=ahead.ended | seems_done | (trail.steps >= last_step))
 
     def shorten() -> _Walk:
         rate, trials = walk.rate * _shorter(rise, slope, end_slope), walk.trials + 1
         ended = (trials >= _MOST_TRIALS) | (old.x + rate * walk.direction == old.x).all()
-        return walk._replace(run=run._replace(trail=None), rate=rate, trials=trials, ended=ended)  # type: ignore[arg-type]
+        return walk._replace(rate=rate, trials=trials, ended=ended)
 
-    after = jax.lax.cond(accepted, move, shorten)
-    return after._replace(run=after.run._replace(trail=trail))
-
-
-def _escape(problem: Problem, run: _Run, seen: Survey) -> Array:
-    """A step off a saddle or a maximum: downhill, or else into the box."""
-    x, step = run.at.x, seen.concave / largest(seen.concave / _reach(problem, run))
-    slope = inner(run.at.grad, step)
-    room = largest(problem.clip(x + step) - x) - largest(problem.clip(x - step) - x)
-    return jnp.where(jnp.where(room == 0, slope <= 0, room > 0), step, -step)
+    return jax.lax.cond(accepted, move, shorten), trail
 
 
 def _round(goal: Goal, run: _Run) -> _Run:
-    problem, at, steps = goal.problem, run.at, run.trail.steps
-    stuck = run.idle >= 3
-    seen, minimum = goal.examine(at, stuck)
-    converged = minimum & goal.flat_enough(at)
-    run = run._replace(trail=run.trail.spend(seen.cost), code=goal.status(at, steps, converged, stuck))
-
-    held, _ = held_variables(problem, at, seen.stiffness)
-    metric, damped = from_survey(seen, jnp.where(held, 0, at.grad), _reach(problem, run))
-    walk = _aim(problem, run, metric, seen.stiffness)
-    escape = _escape(problem, run, seen)
-    trapped = (jnp.abs(seen.newton) <= goal.allowed(at.x)).all() | (run.idle > 0)
-    escapes = trapped & ~seen.convex & jnp.isfinite(escape).all()
+    problem, steps, stuck = goal.problem, run.trail.steps, run.idle >= 3
+    at, product = problem.expand(run.at.x)  # This evaluates the start too, which saves compiling `fn` for it.
+    at, first_value = pick(steps == 0, (at, at.value), (run.at, run.first_value))
+    goal = goal._replace(first_value=first_value)
+    verdict = goal.examine(at, product, stuck, 1 + 5 * steps)
+    seen, size = verdict.curvature, jnp.maximum(jnp.abs(at.x), verdict.typical)
+    escapes = (verdict.downhill != 0).any() & (run.idle < 6)
+    # A variable that is falling to 0 may yet stop at a tiny size, of which its start gave no hint.
+    falling = (jnp.abs(at.x + seen.newton) < 0.1 * jnp.abs(at.x)) & (jnp.abs(at.x) > 1e-20 * size)
+    refines = (goal.tol is None) & ~stuck & (steps < goal.max_steps)
+    early = refines & falling.any() & (-inner(at.grad, seen.newton) > goal.rounding(at, verdict.extent))
+    code = goal.status(at, steps, verdict.converged & ~early, stuck & ~escapes)
     # A converged run takes the Newton step that is already paid for, which doubles its correct digits.
-    polishes = (
-        converged
-        & (goal.tol is None)
-        & ~stuck
-        & (steps < goal.max_steps)
-        & (at.x + seen.newton != at.x).any()
-    )
-    special = escapes | (jnp.abs(seen.newton) <= 10 * goal.allowed(at.x)).all() & ~damped
+    close = (jnp.abs(seen.newton) <= goal.allowed(at.x, verdict.typical)).all()
+    polishes = (code == 0) & refines & close & (at.x + seen.newton != at.x).any()
+
+    held, to_bounds = problem.pressed(at, seen.stiffness)
+    metric, direction, damped = restart(seen, jnp.where(held, 0, at.grad), run.radius * size)
+    direction = jnp.where(escapes, verdict.downhill, jnp.where(held, to_bounds, direction))
+    walk = _aim(at, metric, run.radius, run.creeping, direction, verdict.typical)
     walk = walk._replace(
-        direction=jnp.where(escapes, escape, jnp.where(special, seen.newton, walk.direction)),
-        rate=jnp.where(special, 1, walk.rate),
+        rate=jnp.where(escapes | verdict.converged, 1, walk.rate),
         limited=walk.limited | damped,
         trials=jnp.where(polishes, jnp.int32(_MOST_TRIALS - 1), 0),
-        ended=~polishes & ((run.code != RUNNING) | (walk.ended & ~escapes)),
+        ended=~polishes & ((code != RUNNING) | (walk.ended & ~escapes)),
     )
-    length = jnp.where(polishes | escapes, 1, _round_length(at.x.size, steps))
+    length = jnp.where(verdict.converged | escapes, 1, _round_length(at.x.size, steps))
     last_step = jnp.minimum(steps + length, goal.max_steps)
-    end = jax.lax.while_loop(lambda w: ~w.ended, lambda w: _try(goal, seen.stiffness, last_step, w), walk).run
+    trail = run.trail.spend(verdict.cost).reach(at, False)._replace(stiffness=seen.stiffness)
+    end, trail = jax.lax.while_loop(
+        lambda state: ~state[0].ended, lambda state: _try(goal, verdict, last_step, *state), (walk, trail)
+    )
+    lowest = jnp.minimum(run.lowest, at.value)
+    # With nothing changed, another round would only repeat this one.
+    idle = jnp.where(end.at.value < lowest, 0, run.idle + jnp.where(trail.steps == steps, 3, 1))
+    return _Run(end.at, trail, end.radius, end.creeping, first_value, lowest, idle, code)
 
-    # With nothing changed, another round would only repeat this one, unless it can try negative curvature.
-    setback = jnp.where((end.trail.steps == steps) & (seen.convex | escapes), 3, 1)
-    idle = jnp.where(end.at.value < run.lowest, 0, run.idle + setback)
-    return end._replace(lowest=jnp.minimum(run.lowest, end.at.value), idle=idle)
 
-
-def run_automatic(goal: Goal, at: Sample, trail: Trail, code: Array) -> tuple[Sample, Trail, Array]:
-    """Run rounds from `at` until there is a reason to stop."""
-    zero = jnp.int32(0)
-    run = _Run(at, trail, jnp.ones_like(at.value), at.value, zero, zero, code)
+def run_automatic(goal: Goal, trail: Trail) -> tuple[Sample, Trail, Array]:
+    """Run rounds until there is a reason to stop."""
+    x, zero = goal.problem.start, jnp.int32(0)
+    one = jnp.ones((), x.dtype)
+    run = _Run(Sample(x, one, x), trail, one, zero, one, one * jnp.inf, zero, jnp.int32(RUNNING))
     run = jax.lax.while_loop(lambda run: run.code == RUNNING, lambda run: _round(goal, run), run)
     return run.at, run.trail, run.code

@@ -1,8 +1,7 @@
-"""A look at the true curvature at one point.
+"""What the true curvature at one point says: how far the minimum is, and which way the function is flattest.
 
-It says how far the minimum still is, in a way that does not depend on the units of the variables or of the
-function. So it is both the test of convergence and the cure for bad scaling. A small problem gets its whole
-Hessian. A large one gets an estimate of each variable's scale, and conjugate gradients.
+Each variable is first scaled so that its curvature is about 1, which makes the answers independent of units.
+Both are then linear solves with the Hessian: from its eigenvectors if it is small, or else by conjugate gradients.
 """
 
 from collections.abc import Callable
@@ -14,31 +13,29 @@ import jax.numpy as jnp
 from gradx.core import lapack
 from gradx.core.numerics import divide
 from gradx.core.types import Array
-from gradx.solvers.problem import Problem, Sample, largest
+from gradx.solvers.problem import Problem, Product, Sample, hessian, largest
 from gradx.solvers.secants import inner, times
 
 DENSE_UP_TO = 300
-_SWEEPS, _PROBES = 5, 4
+_SWEEP, _PROBES, _MOST_PRODUCTS = 4, 20, 5000
 
 
-class Survey(NamedTuple):
-    """What the curvature shows."""
+class Curvature(NamedTuple):
+    """The Hessian at a point, as far as the solvers need it."""
 
-    newton: Array
-    """The step to the minimum of the quadratic model, with negative curvature taken as positive."""
-    determined: Array
-    """The same, without the directions in which the Hessian is singular."""
     stiffness: Array
     """The scale on which each variable's curvature is about 1."""
-    convex: Array
-    """Whether the curvature is finite, and negative in no direction."""
-    lost: Array
-    """Whether a variable has moved to where the function no longer depends on it."""
-    concave: Array
-    """The direction of most negative curvature, if it is known."""
+    blank: Array
+    """The variables that have no curvature at all."""
+    newton: Array
+    """The step to the minimum of the quadratic model, with negative curvature taken as positive."""
+    softest: Array
+    """A direction of negative curvature, or else the flattest part of the way from the start."""
+    noise: Any
+    """The scaled curvature that rounding hides."""
     root: Array | None
     """For a small problem, a matrix R such that R Rᵀ is the inverse Hessian."""
-    cost: Any
+    products: Any
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
@@ -55,38 +52,18 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     return jnp.stack([mean - spread, mean + spread]), jnp.array([[-b, a], [a, b]]) / jnp.hypot(a, b)
 
 
-def equilibrate(hessian: Array, fallback: Any) -> tuple[Array, Array]:
-    """Scales d, and the Hessian over d dᵀ, whose rows have largest entries near 1 (Ruiz, 2001)."""
-    scale = jnp.sqrt(jnp.abs(jnp.diagonal(hessian)))
-    scale = jnp.where(scale > 0, scale, fallback)
+def scatter(like: Array, seed: Any = 0) -> Array:
+    """Irregular numbers of either sign and of sizes from 1/2 to 1. `jax.random` takes far longer to compile."""
+    bits = jnp.arange(1, like.size + 1, dtype=jnp.uint32) + jnp.asarray(seed, jnp.uint32) * 1_000_003
     for _ in range(3):
-        rows = jnp.max(jnp.abs(hessian / scale / scale[:, None]), axis=1)
-        scale = scale * jnp.sqrt(jnp.where(rows > 0, rows, 1))
-    return scale, hessian / scale / scale[:, None]
+        bits = (bits ^ (bits >> 15)) * 1_597_334_677
+    share = (bits >> 16).astype(like.dtype) / 2**16
+    return jnp.where(share < 0.5, share - 1, share)
 
 
-def estimate_stiffness(product: Callable[[Array], Array], like: Array) -> Array:
-    """`equilibrate`'s scales, from products with random signs (Bradley and Murray, 2011). 0 for an empty row."""
-
-    def sweep(number: Array, scale: Array) -> Array:
-        usable = jnp.where(scale > 0, scale, 1)
-
-        def probe(index: Array, rows: Array) -> Array:
-            key = jax.random.fold_in(jax.random.key(0), number * _PROBES + index)
-            return rows + jnp.abs(product(jax.random.rademacher(key, like.shape, like.dtype) / usable))
-
-        rows = jax.lax.fori_loop(0, _PROBES, probe, jnp.zeros_like(like)) / _PROBES
-        return jnp.sqrt(usable) * jnp.sqrt(rows)
-
-    return jax.lax.fori_loop(0, _SWEEPS, sweep, jnp.ones_like(like))
-
-
-def held_variables(problem: Problem, at: Sample, stiffness: Array | None = None) -> tuple[Array, Array]:
-    """Those at or about to hit a bound, and the step that takes them there (Bertsekas, 1982)."""
-    if stiffness is None or problem.bounds is None:
-        return problem.held(at), jnp.zeros_like(at.x)
-    held = problem.held(at, jnp.minimum(jnp.abs(at.grad) / stiffness**2, 1e-3 * problem.size(at.x)))
-    return held, jnp.where(held, jnp.where(at.grad > 0, *problem.bounds) - at.x, 0)
+def extent(at: Sample, stiffness: Array, blank: Array) -> Array:
+    """The size of the point in scaled variables. Its square is in the function's units."""
+    return largest(jnp.where(blank, 0, stiffness * at.x))
 
 
 def _slope_scale(problem: Problem, at: Sample) -> Array:
@@ -94,74 +71,116 @@ def _slope_scale(problem: Problem, at: Sample) -> Array:
     return jnp.sqrt(jnp.where(at.grad == 0, 1, jnp.abs(at.grad))) / jnp.sqrt(problem.size(at.x))
 
 
-def _lost(problem: Problem, at: Sample, flat: Array) -> Array:
-    return (flat & (at.grad == 0) & (at.x != problem.start) & ~problem.held(at)).any() & (at.value != 0)
+def _way(problem: Problem, at: Sample, stiffness: Array, idle: Array) -> Array:
+    """The scaled way from the start, with a little of every direction, apart from the `idle` variables."""
+    way = jnp.where(idle, 0, stiffness * (at.x - problem.start))
+    return divide(way, largest(way)) + jnp.where(idle, 0, 0.02 * scatter(way))
 
 
-def _dense(problem: Problem, at: Sample) -> Survey:
-    hessian = problem.hessian(at.x)
-    finite = jnp.isfinite(hessian)
-    stiffness, scaled = equilibrate(jnp.where(finite, hessian, 0), _slope_scale(problem, at))
-    held, to_bounds = held_variables(problem, at, stiffness)
-    cut = held | held[:, None]
-    values, vectors = eigh(jnp.where(cut, jnp.eye(at.x.size, dtype=scaled.dtype), scaled))
-    noise = (4 * problem.eps if problem.exact else problem.eps ** (2 / 3)) * jnp.maximum(largest(values), 1)
+def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
+    matrix = hessian(product, at.x)
+    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
+
+    def balance(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:  # Ruiz, 2001.
+        rows = jnp.max(jnp.abs(matrix / state[0] / state[0][:, None]), axis=1)
+        return state[0] * jnp.sqrt(jnp.where(rows > 0, rows, 1)), rows
+
+    diagonal = jnp.sqrt(jnp.abs(jnp.sum(matrix * jnp.eye(at.x.size, dtype=matrix.dtype), axis=1)))
+    first = jnp.where(diagonal > 0, diagonal, _slope_scale(problem, at))
+    stiffness, rows = jax.lax.fori_loop(0, 3, balance, (first, first))
+    held, to_bounds = problem.pressed(at, stiffness)
+    scaled = matrix / stiffness / stiffness[:, None]
+    values, vectors = eigh(jnp.where(held | held[:, None], jnp.eye(at.x.size, dtype=scaled.dtype), scaled))
+    noise = problem.curvature_error * jnp.maximum(jnp.maximum(values[-1], -values[0]), 1)
     root = vectors / stiffness[:, None] / jnp.sqrt(jnp.maximum(jnp.abs(values), noise))
-    along = times(root.T, jnp.where(held, 0, at.grad))
-    # In float32 an eigenvalue of a merely hard problem can sink into the noise, so none is called singular.
-    singular = (jnp.abs(values) < 16 * noise) & (problem.eps < 1e-10)
-    newton, determined = (
-        jnp.where(held, to_bounds, -times(root, part))
-        for part in (along, jnp.where(singular, along * noise * 1e6, along))
-    )
-    convex = (values[0] > -16 * noise) & ((finite | cut).all() | (problem.steepness(at) == 0))
-    lost = _lost(problem, at, (hessian == 0).all(axis=1))
-    cost = at.x.size * problem.product_cost
-    return Survey(newton, determined, stiffness, convex, lost, vectors[:, 0] / stiffness, root, cost)
+    way = stiffness * _way(problem, at, stiffness, held | (rows == 0))
+    newton, softest = times(root, times(root.T, jnp.stack([jnp.where(held, 0, -at.grad), way], 1))).T
+    softest = jnp.where(values[0] < -16 * noise, root[:, 0], softest)
+    return Curvature(stiffness, rows == 0, jnp.where(held, to_bounds, newton), softest, noise, root, at.x.size)
 
 
 class _Solve(NamedTuple):
     step: Array
     residual: Array
     direction: Array
+    image: Array
     bend: Array
-    count: Any
+    done: Array
 
 
-def _matrix_free(problem: Problem, at: Sample, allowed: Array) -> Survey:
-    rough = estimate_stiffness(lambda v: problem.curvature(at.x, v), at.x)
-    known = (rough > 0) & jnp.isfinite(rough)
-    # Small differences are mostly the noise of the probes, and would spoil a spectrum that is well clustered.
-    logs = jnp.log(jnp.where(known, rough, 1))
-    centre = divide(logs.sum(), known.sum().astype(logs.dtype))
-    stiffness = jnp.exp(logs - jnp.clip(logs - centre, -0.7, 0.7))
-    held, to_bounds = held_variables(problem, at, stiffness)
-    unit = jnp.where(held, 0, 1 / stiffness)
-    length = largest(unit * at.grad)
-    target = divide(-unit * at.grad, length)
-
-    def goes_on(solve: _Solve) -> Array:
-        near = (jnp.abs(length * unit * solve.step) <= allowed).all()  # The step only grows from here.
-        return near & (largest(solve.residual) > 1e-4) & (solve.bend > problem.eps) & (solve.count < 1000)
+def _conjugate_gradients(product: Product, target: Array, shift: float, goes_on: Any) -> _Solve:
+    """Solve `product(step) + shift * step = target`, but stop along a direction of negative curvature."""
 
     def iterate(solve: _Solve) -> _Solve:
-        step, residual, direction, _, count = solve
-        image = unit * problem.curvature(at.x, unit * direction)
-        square, length_square = inner(residual, residual), inner(direction, direction)
-        bend = inner(direction, image) / length_square
-        rate = square / (length_square * jnp.fmax(jnp.abs(bend), problem.eps))
-        residual = residual - rate * image
-        turned = residual + inner(residual, residual) / square * direction
-        return _Solve(step + rate * direction, residual, turned, bend, count + 1)
+        step, residual, direction, _, _, done = solve
+        image, square = product(direction), inner(residual, residual)
+        length = inner(direction, direction)
+        bend = inner(direction, image) / length + shift
+        rate = square / (length * jnp.fmax(jnp.abs(bend), shift))
+        residual = residual - rate * (image + shift * direction)
+        turned = jnp.where(bend > 0, residual + inner(residual, residual) / square * direction, direction)
+        return _Solve(step + rate * direction, residual, turned, image, bend, done + 1)
+
+    def unsolved(solve: _Solve) -> Array:
+        return (largest(solve.residual) > min(shift**0.5, 1e-5)) & (solve.bend > 0) & goes_on(solve)
+
+    zeros, one = jnp.zeros_like(target), jnp.ones((), target.dtype)
+    return jax.lax.while_loop(unsolved, iterate, _Solve(zeros, target, target, zeros, one, jnp.int32(0)))
+
+
+def _matrix_free(problem: Problem, at: Sample, product: Product, most_fall: Any, effort: Any) -> Curvature:
+    """Each job is a solve, so that the product is compiled once.
+
+    The first jobs end after one product, with irregular signs, and find the scales (Bradley and Murray, 2011).
+    """
+    noise = 4 * problem.curvature_error
+
+    def settle(seen: Curvature) -> Curvature:
+        # Small differences are mostly the noise of the probes, and would spoil a spectrum that is well clustered.
+        logs = jnp.where(seen.blank, 0, jnp.log(seen.stiffness))
+        centre = divide(logs.sum(), (~seen.blank).sum().astype(logs.dtype))
+        alike = (largest(jnp.where(seen.blank, 0, logs - centre)) < 2.5) & (at.x == problem.start).all()
+        stiffness = jnp.exp(jnp.where(alike, centre, logs - jnp.clip(logs - centre, -0.7, 0.7)))
+        return seen._replace(stiffness=jnp.where(seen.blank, _slope_scale(problem, at), stiffness))
+
+    def job(number: Array, state: tuple[Curvature, Array]) -> tuple[Curvature, Array]:
+        seen, rows = jax.lax.cond(number == _PROBES, settle, lambda seen: seen, state[0]), state[1]
+        probing, scale = number < _PROBES, seen.stiffness
+        held, to_bounds = problem.pressed(at, scale)
+        unit = jnp.where(held & ~probing, 0, 1 / scale)
+        target = jnp.where(number == _PROBES, -unit * at.grad, _way(problem, at, scale, held | seen.blank))
+        target = jnp.where(probing, scatter(at.x, number + 1), target)
+        length, limit = largest(target), most_fall(extent(at, scale, seen.blank))
+
+        def goes_on(solve: _Solve) -> Array:
+            newton = jnp.where(number == _PROBES, length * unit * solve.step, seen.newton)
+            far = -inner(at.grad, newton) > limit  # The fall only grows from here.
+            most = jnp.where(far, jnp.where(number == _PROBES, effort, 0), _MOST_PRODUCTS)
+            return solve.done < jnp.where(probing, 1, jnp.minimum(most, _MOST_PRODUCTS))
+
+        solve = _conjugate_gradients(lambda v: unit * product(unit * v), divide(target, length), noise, goes_on)
+        rows += jnp.where(jnp.isfinite(solve.image), jnp.abs(solve.image), 0) * 4 / (3 * _SWEEP)
+        swept = probing & (number % _SWEEP == _SWEEP - 1)
+        return seen._replace(
+            stiffness=scale * jnp.where(swept & (rows > 0), jnp.sqrt(rows), 1),
+            blank=jnp.where(swept, rows == 0, seen.blank),
+            newton=jnp.where(number == _PROBES, length * unit * solve.step + to_bounds, seen.newton),
+            softest=unit * jnp.where(solve.bend < -16 * noise, solve.direction, solve.step),
+            products=seen.products + solve.done,
+        ), jnp.where(swept, 0, rows)
 
     zeros = jnp.zeros_like(at.x)
-    solve = jax.lax.while_loop(goes_on, iterate, _Solve(zeros, target, target, jnp.ones_like(length), 0))
-    newton = length * unit * solve.step + to_bounds
-    cost = (_SWEEPS * _PROBES + solve.count) * problem.product_cost
-    convex, lost = solve.bend > -64 * problem.eps, _lost(problem, at, rough == 0)
-    return Survey(newton, newton, stiffness, convex, lost, zeros, None, cost)
+    unknown = Curvature(zeros + 1, zeros != 0, zeros, zeros, None, None, jnp.int32(0))
+    return jax.lax.fori_loop(0, _PROBES + 2, job, (unknown, zeros))[0]._replace(noise=noise)
 
 
-def survey(problem: Problem, at: Sample, allowed: Array) -> Survey:
-    """Look at the curvature. For a large problem, `newton` is cut short once it exceeds `allowed`."""
-    return _dense(problem, at) if at.x.size <= DENSE_UP_TO else _matrix_free(problem, at, allowed)
+def measure(
+    problem: Problem, at: Sample, product: Product, most_fall: Callable[[Array], Array], effort: Any
+) -> Curvature:
+    """The curvature at a point, given the Hessian's `product` with a vector.
+
+    A large problem's solve is cut to `effort` products once its step would gain more than `most_fall(extent)`.
+    """
+    if at.x.size <= DENSE_UP_TO:
+        return _dense(problem, at, product)
+    return _matrix_free(problem, at, product, most_fall, effort)

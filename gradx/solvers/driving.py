@@ -39,10 +39,10 @@ def _final_search(optimizer: Stage) -> LineSearch | None:
     return None
 
 
-def run_optimizer(
-    goal: Goal, optimizer: Stage, like: Params, at: Sample, trail: Trail, code: Array
-) -> tuple[Sample, Trail, Array]:
-    """Step from `at` until there is a reason to stop. The optimizer sees trees shaped `like` the start."""
+def run_optimizer(goal: Goal, optimizer: Stage, like: Params, trail: Trail) -> tuple[Sample, Trail, Array]:
+    """Step until there is a reason to stop. The optimizer sees trees shaped `like` the start."""
+    at = goal.problem.sample(goal.problem.start)
+    goal, no = goal._replace(first_value=at.value), jnp.zeros((), bool)
     # One flat leaf is quicker than many, if the optimizer cannot tell them apart.
     flat = optimizer.sees_only_entries and all(leaf.dtype == at.x.dtype for leaf in jax.tree.leaves(like))
     problem, layout = goal.problem, Layout(at.x if flat else like)
@@ -87,7 +87,7 @@ def run_optimizer(
 
         sound, moved = new.finite & shown.finite, shown.x - run.shown.x
         slowed = (
-            (jnp.abs(moved) <= goal.allowed(shown.x)).all() if goal.tol is None else goal.flat_enough(shown)
+            (jnp.abs(moved) <= goal.allowed(shown.x, problem.typical)).all() if goal.tol is None else goal.flat_enough(shown)
         )
         still = jnp.where((moved == 0).all() & (x == run.at.x).all(), run.still + 1, 0)
         shown = pick(sound, shown, run.shown)
@@ -99,15 +99,14 @@ def run_optimizer(
     def stretch(run: _Run) -> _Run:
         run = jax.lax.while_loop(lambda run: ~run.due, step, run)
         stuck = run.still >= patience
-        seen, minimum = goal.examine(run.shown, stuck)
-        code = goal.status(
-            run.shown, run.trail.steps, minimum & goal.flat_enough(run.shown), stuck, run.broken
-        )
+        verdict = goal.examine(run.shown, problem.expand(run.shown.x)[1], stuck)
+        code = goal.status(run.shown, run.trail.steps, verdict.converged, stuck, run.broken)
         gate = problem.steepness(run.shown) / 2
-        return run._replace(trail=run.trail.spend(seen.cost), gate=gate, due=code != RUNNING, code=code)
+        trail = run.trail.spend(verdict.cost)._replace(stiffness=verdict.curvature.stiffness)
+        return run._replace(trail=trail, gate=gate, due=code != RUNNING, code=code)
 
-    due = (code != RUNNING) | (goal.max_steps == 0) | (problem.steepness(at) == 0)
+    due = (goal.status(at, trail.steps, no, no) != RUNNING) | (problem.steepness(at) == 0)
     state, gate = optimizer.init(as_tree(at.x)), jnp.full_like(at.value, jnp.inf)
-    run = _Run(at, at, state, trail, jnp.int32(0), gate, due, jnp.zeros((), bool), code)
+    run = _Run(at, at, state, trail.reach(at, no), jnp.int32(0), gate, due, no, jnp.int32(RUNNING))
     run = jax.lax.while_loop(lambda run: run.code == RUNNING, stretch, run)
     return run.shown, run.trail, run.code

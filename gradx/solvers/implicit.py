@@ -1,55 +1,65 @@
 """Derivatives of a minimum by the implicit function theorem, without going back through the steps.
 
 At a minimum the gradient g is zero, and stays zero as the function's constants c change. So H dx = -(∂g/∂c) dc
-for the free variables, while a variable that a bound holds moves with that bound.
+for the free variables, while a variable that a bound holds moves with that bound. Any other point depends on
+every step before it, so its derivatives are NaN.
 """
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.sparse.linalg import cg
 
-from gradx.core import lapack
+from gradx.core import lapack, precision
 from gradx.core.types import Array
-from gradx.solvers.curvature import DENSE_UP_TO, equilibrate, estimate_stiffness
-from gradx.solvers.problem import Problem
+from gradx.solvers.curvature import DENSE_UP_TO
+from gradx.solvers.problem import Problem, Product, hessian
+from gradx.solvers.solution import Status
+from gradx.solvers.stopping import Trail
 from gradx.solvers.traced import Traced
 from gradx.solvers.vectors import dot
 
 
-def _solve(problem: Problem, x: Array, free: Array, target: Array) -> Array:
-    """H⁻¹ target among the free variables. A direction without curvature does not move."""
-    if x.size <= DENSE_UP_TO:
-        hessian = jnp.where(free & free[:, None], problem.hessian(x), 0)
-        scale = equilibrate(jax.lax.stop_gradient(hessian), 1)[0]
-        invert = functools.partial(jnp.linalg.pinv, rtol=4 * problem.eps, hermitian=True)
-        inverse = lapack.in_small_batches(invert)(hessian / scale / scale[:, None])
-        return dot(inverse, target / scale) / scale
-    fixed, point = jax.lax.stop_gradient((problem, x))
-    scale = estimate_stiffness(lambda v: fixed.curvature(point, v), point)
-    unit = jnp.where(free & (scale > 0), 1 / scale, 0)
+def _solve(product: Product, target: Array, eps: float) -> Array:
+    """H⁻¹ target. A direction without curvature does not move."""
+    if target.size <= DENSE_UP_TO:
+        invert = lapack.in_small_batches(functools.partial(jnp.linalg.pinv, rtol=64 * eps, hermitian=True))
+        return dot(invert(hessian(product, target)), target)
     # `cg` alone cannot be transposed, since it ties its first guess to the target.
-    return unit * jax.lax.custom_linear_solve(
-        lambda v: unit * problem.curvature(x, unit * v),
-        unit * target,
-        lambda product, b: cg(product, b, tol=problem.eps**0.75)[0],
-        symmetric=True,
+    return jax.lax.custom_linear_solve(product, target, lambda h, b: cg(h, b, tol=eps**0.75)[0], symmetric=True)
+
+
+def _nan_unless(known: Any, change: Array) -> Array:
+    """`change`, or NaN. Zero stays zero in both modes, so a failed run that is not used spoils no other."""
+    return jax.lax.custom_linear_solve(
+        lambda v: v, change, lambda _, v: jnp.where(known | (v == 0), v, jnp.nan), symmetric=True
     )
 
 
-def tangents(problem: Problem, change: Problem, x: Array, meaningful: Array) -> tuple[Array, Array]:
-    """How the minimum `x` and its value move when `problem` moves by `change`. NaN unless it is `meaningful`."""
+def tangents(problem: Problem, changes: Any, x: Array, value: Array, trail: Trail, code: Array) -> Any:
+    """How the results of a run move when the `problem` and the settings move by `changes`."""
 
     def sample(function: Traced, point: Array) -> tuple[Array, Array]:
         return dataclasses.replace(problem, function=function).sample(point)[1:]
 
-    at = problem.sample(x)
+    (at, product), change, converged = problem.expand(x), changes[0], code == int(Status.CONVERGED)
     held, carried = problem.held(at), jnp.zeros_like(x)
     if change.bounds is not None:
         carried = jnp.where(held, jnp.where(at.grad > 0, *change.bounds), 0)
     value_change, grad_change = jax.jvp(sample, (problem.function, x), (change.function, carried))[1]
-    moved = jnp.where(held, carried, -_solve(problem, x, ~held, jnp.where(held, 0, grad_change)))
-    factor = jnp.where(meaningful, jnp.ones_like(at.value), jnp.nan)
-    return moved * factor, value_change * factor
+    unit = jnp.where(held | ~converged, 0, 1 / trail.stiffness)
+    moved = carried - unit * _solve(lambda v: unit * product(unit * v), unit * grad_change, problem.eps)
+    inputs = [leaf for leaf in jax.tree.leaves(changes) if precision.is_float(leaf)]
+    unknown = sum(_nan_unless(False, leaf).real.sum().astype(x.dtype) for leaf in inputs)
+
+    def tangent(result: Array, known: Any = False, change: Any = 0) -> Any:
+        if not precision.is_float(result):
+            return np.zeros(result.shape, jax.dtypes.float0)
+        return _nan_unless(known, jnp.broadcast_to(jnp.where(known, change, unknown), result.shape))
+
+    record = jax.tree.map(tangent, trail)._replace(stiffness=jnp.zeros_like(x))
+    return tangent(x, converged, moved), tangent(value, converged, value_change), record, tangent(code)

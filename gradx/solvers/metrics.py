@@ -1,13 +1,16 @@
-"""The default method's estimates of the inverse Hessian. Each starts from a survey, and learns from steps."""
+"""The default method's estimates of the inverse Hessian. Each starts from the true one, and learns from steps."""
 
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 
 from gradx.core.types import Array
-from gradx.solvers.curvature import Survey, eigh
+from gradx.solvers.curvature import Curvature, eigh
 from gradx.solvers.problem import largest
 from gradx.solvers.secants import History, bfgs_update, inner, times
+
+_RUNGS = 0.25 ** np.arange(40)
 
 
 def _gram(rows: Array) -> Array:
@@ -46,23 +49,22 @@ class Limited(NamedTuple):
         return self._replace(history=history.linked(history.products(change)))
 
 
-def from_survey(seen: Survey, grad: Array, reach: Array) -> tuple[Dense | Limited, Array]:
-    """The first estimate, and whether it was damped so that its step stays within `reach` in each variable.
+def restart(seen: Curvature, grad: Array, reach: Array) -> tuple[Dense | Limited, Array, Array]:
+    """The first estimate, its step, and whether they were damped to stay within `reach` in each variable.
 
     The damping is Levenberg's, in units of `reach`. Far from the minimum it turns the step toward the variables
     that do most for the smallest relative change, instead of toward a plateau.
     """
-    too_long = largest(seen.newton / reach) > 1
     if seen.root is None:
-        return Limited(History.empty(10, grad, grad.dtype), seen.stiffness), jnp.zeros((), bool)
+        return Limited(History.empty(10, grad, grad.dtype), seen.stiffness), seen.newton, jnp.zeros((), bool)
     relative = seen.root / reach[:, None]
     peak = largest(relative)
     spreads, turn = eigh(_gram(relative.T / peak))
     root = times(seen.root, turn)
-    ladder = jnp.linalg.norm(grad * reach * peak) * peak * 0.25 ** jnp.arange(40, dtype=grad.dtype)
+    ladder = largest(grad * reach * peak) * peak * len(grad) ** 0.5 * _RUNGS.astype(grad.dtype)
     weights = 1 / (1 + jnp.maximum(spreads, 0)[:, None] * ladder)
-    steps = times(root / reach[:, None], weights * times(root.T, grad)[:, None])
-    rung = jnp.maximum(jnp.argmax(~(jnp.abs(steps) <= 1).all(axis=0) | (ladder == ladder[-1])) - 1, 0)
-    damped = root * jnp.sqrt(weights[:, rung])
-    too_long &= jnp.isfinite(damped).all()
-    return Dense(_gram(jnp.where(too_long, damped, seen.root))), too_long
+    steps = -times(root, weights * times(root.T, grad)[:, None])
+    rung = jnp.maximum(jnp.argmax(~(jnp.abs(steps) <= reach[:, None]).all(axis=0) | (_RUNGS == _RUNGS[-1])) - 1, 0)
+    damped = (largest(seen.newton / reach) > 1) & jnp.isfinite(steps[:, rung]).all()
+    root = jnp.where(damped, root * jnp.sqrt(weights[:, rung]), seen.root)
+    return Dense(_gram(root)), jnp.where(damped, steps[:, rung], seen.newton), damped

@@ -18,8 +18,8 @@ from gradx.solvers.automatic import run_automatic
 from gradx.solvers.boxes import read_bounds
 from gradx.solvers.driving import run_optimizer
 from gradx.solvers.problem import Problem
-from gradx.solvers.solution import Solution, Status
-from gradx.solvers.stopping import Goal, Trail, first_status
+from gradx.solvers.solution import Solution
+from gradx.solvers.stopping import Goal, Trail
 from gradx.solvers.traced import Traced, scalar, trace
 from gradx.solvers.vectors import real_size, to_leaves, to_vector
 
@@ -139,7 +139,7 @@ def _solve(
             None if tol is None else jnp.asarray(tol, dtype),
             jnp.asarray(limit, jnp.int32),
         )
-        x, value, trail, code = _descend(rows, problem, jax.lax.stop_gradient(settings))
+        x, value, trail, code = _descend(rows, problem, settings)
         path = None if trail.path is None else jax.vmap(as_tree)(trail.path)
         return Solution(as_tree(x), value, trail.steps, trail.evaluations, code, path, trail.values)
 
@@ -147,14 +147,8 @@ def _solve(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _descend(rows: int | None, problem: Problem, settings: Any) -> tuple[Array, Array, Trail, Array]:
     stage, like, tol, max_steps = settings
-    at = problem.sample(problem.start)
-    goal, begun = (
-        Goal(problem, tol, max_steps, at.value),
-        (at, Trail.begin(at, rows), first_status(problem, at)),
-    )
-    at, trail, code = (
-        run_automatic(goal, *begun) if stage is None else run_optimizer(goal, stage, like, *begun)
-    )
+    goal, trail = Goal(problem, tol, max_steps), Trail.begin(problem.start, rows)
+    at, trail, code = run_automatic(goal, trail) if stage is None else run_optimizer(goal, stage, like, trail)
     if trail.path is not None and trail.values is not None:
         last = jnp.minimum(jnp.arange(len(trail.path)), trail.steps)
         trail = trail._replace(path=trail.path[last], values=trail.values[last])
@@ -163,10 +157,6 @@ def _descend(rows: int | None, problem: Problem, settings: Any) -> tuple[Array, 
 
 @_descend.defjvp
 def _descend_jvp(rows: int | None, primals: Any, changes: Any) -> tuple[Any, Any]:
-    def unmoved(leaf: Array) -> Any:
-        return jnp.zeros_like(leaf) if precision.is_float(leaf) else np.zeros(leaf.shape, jax.dtypes.float0)
-
     with entry.lenient_promotion():
-        x, _, trail, code = result = _descend(rows, *primals)
-        moved = implicit.tangents(primals[0], changes[0], x, code < int(Status.NON_FINITE))
-        return result, (*moved, *jax.tree.map(unmoved, (trail, code)))
+        result = _descend(rows, *primals)
+        return result, implicit.tangents(primals[0], changes, *result)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jax.extend.core import subjaxprs
 
 from gradx.core.types import Array
 from gradx.solvers.traced import Traced
+
+Product: TypeAlias = Callable[[Array], Array]
 
 
 class Sample(NamedTuple):
@@ -72,6 +74,13 @@ class Problem:
         low, high = (at.x - lower <= margin) & (at.grad > 0), (upper - at.x <= margin) & (at.grad < 0)
         return low | high | (lower == upper)
 
+    def pressed(self, at: Sample, stiffness: Array) -> tuple[Array, Array]:
+        """The variables at or about to hit a bound, and the step that takes them there (Bertsekas, 1982)."""
+        if self.bounds is None:
+            return self.held(at), jnp.zeros_like(at.x)
+        held = self.held(at, jnp.minimum(jnp.abs(at.grad) / stiffness / stiffness, 1e-3 * self.size(at.x)))
+        return held, jnp.where(held, jnp.where(at.grad > 0, *self.bounds) - at.x, 0)
+
     def steepness(self, at: Sample) -> Array:
         """The largest entry of the gradient that no bound holds."""
         return largest(jnp.where(self.held(at), 0, at.grad))
@@ -86,26 +95,31 @@ class Problem:
         return "custom_lin" not in _primitives(traced.jaxpr)
 
     @property
-    def product_cost(self) -> int:
-        """The gradients that one `curvature` counts as."""
-        return 1 if self.exact else 2
+    def curvature_error(self) -> float:
+        """The relative error of a product with the Hessian."""
+        return 4 * self.eps if self.exact else self.eps ** (2 / 3)
 
-    def curvature(self, x: Array, direction: Array) -> Array:
-        """The Hessian times `direction`."""
-        gradient = jax.grad(self.function)
+    def expand(self, x: Array) -> tuple[Sample, Product]:
+        """Evaluate at `x`, and give the product with the Hessian there."""
         if self.exact:
-            return jax.jvp(gradient, (x,), (direction,))[1]
-        unit = jnp.maximum(jnp.abs(x), 0.01 * self.typical)
-        reach = self.eps ** (1 / 3) / jnp.maximum(largest(direction / unit), self.eps**2)
-        ahead, behind = jax.lax.map(gradient, jnp.stack([x + reach * direction, x - reach * direction]))
-        return (ahead - behind) / (2 * reach)
+            found, linear = jax.linearize(jax.value_and_grad(self.function), x)
+            return Sample(x, *found), lambda direction: linear(direction)[1]
 
-    def hessian(self, x: Array) -> Array:
-        """The Hessian, a few rows at a time to bound the memory."""
-        batches = -(-x.size // 16)
-        rows = -(-x.size // batches)
-        basis = jnp.eye(batches * rows, x.size, dtype=x.dtype)
-        product = jax.vmap(functools.partial(self.curvature, x))
-        matrix = product(basis) if batches == 1 else jax.lax.map(product, basis.reshape(batches, rows, -1))
-        matrix = matrix.reshape(-1, x.size)[: x.size]
-        return (matrix + matrix.T) / 2
+        def by_differences(direction: Array) -> Array:
+            unit = jnp.maximum(jnp.abs(x), 0.01 * self.typical)
+            reach = self.eps ** (1 / 3) / jnp.maximum(largest(direction / unit), self.eps**2)
+            points = jnp.stack([x + reach * direction, x - reach * direction])
+            ahead, behind = jax.lax.map(jax.grad(self.function), points)
+            return (ahead - behind) / (2 * reach)
+
+        return self.sample(x), by_differences
+
+
+def hessian(product: Product, x: Array) -> Array:
+    """The Hessian, a few rows at a time to bound the memory."""
+    batches = -(-x.size // 16)
+    rows = -(-x.size // batches)
+    basis, products = jnp.eye(batches * rows, x.size, dtype=x.dtype), jax.vmap(product)
+    matrix = products(basis) if batches == 1 else jax.lax.map(products, basis.reshape(batches, rows, -1))
+    matrix = matrix.reshape(-1, x.size)[: x.size]
+    return (matrix + matrix.T) / 2

@@ -5,12 +5,26 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 
 from gradx.core.types import Array
-from gradx.solvers.curvature import Survey, survey
-from gradx.solvers.problem import Problem, Sample
+from gradx.solvers.curvature import Curvature, extent, measure
+from gradx.solvers.problem import Problem, Product, Sample, largest
+from gradx.solvers.rays import look_around
 from gradx.solvers.secants import inner
 from gradx.solvers.solution import Status
 
 RUNNING = -1
+
+
+class Verdict(NamedTuple):
+    """What the test of convergence found."""
+
+    converged: Array
+    curvature: Curvature
+    typical: Array
+    """Each variable's size as the start tells it, or else the curvature."""
+    extent: Array
+    downhill: Array
+    """A step to a lower value that the gradient does not show, or zeros."""
+    cost: Array
 
 
 class Goal(NamedTuple):
@@ -19,45 +33,64 @@ class Goal(NamedTuple):
     problem: Problem
     tol: Array | None
     max_steps: Array
-    first_value: Array
+    first_value: Any = None
 
-    def allowed(self, x: Array) -> Array:
-        """The remaining step that is negligible: relative to each variable, or near 0 to its start."""
+    def allowed(self, x: Array, typical: Array) -> Array:
+        """The remaining step that is negligible: relative to each variable, or near 0 to its typical size."""
         share: Any = self.problem.eps**0.5
         share = share if self.tol is None else jnp.maximum(share, self.tol)
-        return share * (jnp.abs(x) + jnp.minimum(self.problem.typical, 1))
+        return share * (jnp.abs(x) + jnp.minimum(typical, 1))
 
     def flat_enough(self, at: Sample) -> Any:
         """Whether the gradient meets `tol`, if there is one."""
         return True if self.tol is None else self.problem.steepness(at) <= self.tol
 
-    def is_near(self, at: Sample, step: Array, stiffness: Array) -> Array:
-        """Whether `step` would change neither the point nor the value by enough to matter."""
-        eps, fall = self.problem.eps, -inner(at.grad, step)
+    def rounding(self, at: Sample, extent: Array) -> Array:
+        """By how much rounding may change the value, in the variables and in a sum of squares of them."""
+        eps, level = self.problem.eps, jnp.abs(at.value)
+        inputs = at.x.size * (4 * eps * extent) ** 2 + jnp.finfo(level.dtype).tiny
+        return 8 * eps * (level + jnp.sqrt(level) * extent) + inputs
+
+    def small_fall(self, at: Sample, extent: Array, stuck: Any = False) -> Array:
+        """The fall that is not worth a negligible step. If `stuck`, large terms may be cancelling in the value."""
+        eps = self.problem.eps
         share = eps if self.tol is None else jnp.maximum(eps, self.tol)
         level = jnp.maximum(jnp.abs(at.value), jnp.minimum(self.first_value - at.value, 1))
-        rounding = 4 * eps * stiffness * at.x
-        small_fall = fall <= share * level + inner(rounding, rounding)
-        return (jnp.abs(step) <= self.allowed(at.x)).all() & small_fall
+        return self.rounding(at, extent) + share * level + jnp.where(stuck, 100 * eps * extent * extent, 0)
 
-    def examine(self, at: Sample, stuck: Array) -> tuple[Survey, Array]:
-        """The curvature at a point, and whether it shows a minimum. `stuck` says that rounding allows no more."""
-        roughly = 10 * self.allowed(at.x)
-        seen = survey(self.problem, at, roughly)
-        near = self.is_near(at, seen.newton, seen.stiffness)
-        near |= stuck & (jnp.abs(seen.determined) <= roughly).all()
-        return seen, near & seen.convex & ~seen.lost & at.finite
+    def examine(self, at: Sample, product: Product, stuck: Array, effort: Any = 1) -> Verdict:
+        """Whether a point is a minimum. `stuck` says that rounding allows no more steps."""
+        problem, eps = self.problem, self.problem.eps
+        seen = measure(problem, at, product, lambda extent: self.small_fall(at, extent, stuck), effort)
+        span, slopes = extent(at, seen.stiffness, seen.blank), jnp.where(problem.held(at), 0, at.grad)
+        # A start of 0 tells no size. It is at most that at which the variable matters as much as any other.
+        matters = jnp.maximum(span, largest(slopes / seen.stiffness)) / seen.stiffness
+        unknown = (problem.start == 0) & (matters > 0) & ~seen.blank
+        typical = jnp.where(unknown, jnp.minimum(matters, 1), problem.typical)
+        allowed, fall = self.allowed(at.x, typical), -inner(at.grad, seen.newton)
+        short = (jnp.abs(seen.newton) <= jnp.where(stuck, 10, 1) * allowed).all()
+        # Along a flat direction Newton's step is noise over noise. Then each variable is judged on its own.
+        alone = jnp.abs(slopes) / seen.stiffness / seen.stiffness
+        settled = (alone <= jnp.where(stuck, 10, eps**0.25) * allowed).all()
+        rounding = self.rounding(at, span) + eps * jnp.clip(self.first_value - at.value, 0, span * span / 16)
+        near = (short & (fall <= self.small_fall(at, span, stuck))) | (settled & (fall <= rounding))
+        size = jnp.maximum(jnp.abs(at.x), typical)
+        plateau, downhill, cost = look_around(problem, at, seen, size, rounding + fall, near | stuck)
+        converged = near & ~plateau & (downhill == 0).all() & at.finite & self.flat_enough(at)
+        cost += seen.products * (1 if problem.exact else 2)
+        return Verdict(converged, seen, typical, span, downhill, cost)
 
     def status(self, at: Sample, steps: Array, converged: Array, stuck: Array, broken: Any = False) -> Array:
         """The code of the reason to stop, or `RUNNING`."""
-        huge = self.problem.eps**-2
-        far = (jnp.abs(at.x) > huge * self.problem.typical).any() & (at.value < self.first_value)
+        huge, bounds = self.problem.eps**-2, self.problem.bounds
+        far = (jnp.abs(at.x) > huge * self.problem.typical).any() & (at.value < jnp.minimum(self.first_value, 0))
         ran_away = far | (at.value < -huge * (1 + jnp.abs(self.first_value)))
         spent = steps >= self.max_steps
         reasons = {
+            Status.CROSSED_BOUNDS: bounds is not None and ~(bounds[0] <= bounds[1]).all(),
             Status.CONVERGED: converged,
             Status.UNBOUNDED: ran_away & (stuck | spent | broken),
-            Status.NON_FINITE: broken,
+            Status.NON_FINITE: broken | ~at.finite,
             Status.STALLED: stuck,
             Status.MAX_STEPS: spent,
         }
@@ -68,35 +101,28 @@ class Goal(NamedTuple):
 
 
 class Trail(NamedTuple):
-    """The counts so far, and perhaps every point and value."""
+    """The counts so far, the variables' scales at the last test, and perhaps every point and value."""
 
     steps: Array
     evaluations: Array
+    stiffness: Array
     path: Array | None
     values: Array | None
 
     @classmethod
-    def begin(cls, at: Sample, rows: int | None) -> Self:
-        """The record after evaluating the start."""
-        kept = [None if rows is None else jnp.broadcast_to(v, (rows, *v.shape)) for v in (at.x, at.value)]
-        return cls(jnp.int32(0), jnp.int32(1), *kept)
+    def begin(cls, x: Array, rows: int | None) -> Self:
+        """An empty record, which counts the evaluation of the start."""
+        kept = [None if rows is None else jnp.zeros((rows, *shape), x.dtype) for shape in (x.shape, ())]
+        return cls(jnp.int32(0), jnp.int32(1), x, *kept)
 
     def spend(self, evaluations: Any) -> Self:
         """With more evaluations counted."""
         return self._replace(evaluations=self.evaluations + jnp.asarray(evaluations, jnp.int32))
 
-    def reach(self, at: Sample, moved: Array) -> Self:
+    def reach(self, at: Sample, moved: Any) -> Self:
         """With `at` as the latest point, and one more step if it `moved` there."""
         steps = self.steps + moved
         if self.path is None or self.values is None:
             return self._replace(steps=steps)
         path, values = self.path.at[steps].set(at.x), self.values.at[steps].set(at.value)
         return self._replace(steps=steps, path=path, values=values)
-
-
-def first_status(problem: Problem, at: Sample) -> Array:
-    """`RUNNING`, unless the run cannot start."""
-    code = jnp.where(at.finite, jnp.int32(RUNNING), int(Status.NON_FINITE))
-    if problem.bounds is None:
-        return code
-    return jnp.where((problem.bounds[0] <= problem.bounds[1]).all(), code, int(Status.CROSSED_BOUNDS))
