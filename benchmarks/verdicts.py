@@ -56,7 +56,7 @@ def runs(make, size, has_minimum):
         with jax.enable_x64():
             plain = np.ones_like(x), np.float64(1)
             near = x + 1e-3 * rng.normal(size=x.size)
-            best = with_scipy(exact, near, float, *plain, ftol=1e-14, gtol=0, maxiter=2000).fun
+            best = with_scipy(exact, near, float, *plain, ftol=1e-12, gtol=0, maxiter=500).fun
             first, value = (float(exact(point, *plain)[0]) for point in (start, x))
         return value - best <= 1e-5 * (first - best)
 

@@ -103,9 +103,9 @@ def _try(goal: Goal, verdict: Verdict, last_step: Array, walk: _Walk, trail: Tra
         creeping = jnp.where((walk.trials == 0) & (end_slope < 0.15 * slope), walk.creeping + 1, 0)
         held, to_bounds = problem.pressed(new, stiffness)
         direction = jnp.where(held, to_bounds, -metric.solve(jnp.where(held, 0, new.grad)))
-        ahead = _aim(new, metric, radius, creeping, direction, verdict.typical)
+        ahead = _aim(new, metric, radius, creeping, direction, verdict.trail.typical)
         fall = -4 * inner(new.grad, direction)
-        short = (4 * jnp.abs(direction) <= goal.allowed(new.x, verdict.typical)).all()
+        short = (4 * jnp.abs(direction) <= goal.allowed(new.x, verdict.trail.typical)).all()
         seems_done = short & (fall <= goal.small_fall(new, verdict.extent)) & goal.flat_enough(new)
         return ahead._replace(ended=ahead.ended | seems_done | (trail.steps >= last_step))
 
@@ -122,22 +122,22 @@ def _round(goal: Goal, run: _Run) -> _Run:
     at, product = problem.expand(run.at.x)  # This evaluates the start too, which saves compiling `fn` for it.
     at, first_value = pick(steps == 0, (at, at.value), (run.at, run.first_value))
     goal = goal._replace(first_value=first_value)
-    verdict = goal.examine(at, product, stuck, 1 + 5 * steps)
-    seen, size = verdict.curvature, jnp.maximum(jnp.abs(at.x), verdict.typical)
+    verdict = goal.examine(at, product, run.trail, stuck, 1 + 5 * steps)
+    seen, size = verdict.curvature, jnp.maximum(jnp.abs(at.x), verdict.trail.typical)
     escapes = (verdict.downhill != 0).any() & (run.idle < 6)
     # A variable that is falling to 0 may yet stop at a tiny size, of which its start gave no hint.
     falling = (jnp.abs(at.x + seen.newton) < 0.1 * jnp.abs(at.x)) & (jnp.abs(at.x) > 1e-20 * size)
     refines = (goal.tol is None) & ~stuck & (steps < goal.max_steps)
     early = refines & falling.any() & (-inner(at.grad, seen.newton) > goal.rounding(at, verdict.extent))
-    code = goal.status(at, steps, verdict.converged & ~early, stuck & ~escapes)
+    code = goal.status(at, verdict._replace(converged=verdict.converged & ~early), stuck & ~escapes)
     # A converged run takes the Newton step that is already paid for, which doubles its correct digits.
-    close = (jnp.abs(seen.newton) <= goal.allowed(at.x, verdict.typical)).all()
+    close = (jnp.abs(seen.newton) <= goal.allowed(at.x, verdict.trail.typical)).all()
     polishes = (code == 0) & refines & close & (at.x + seen.newton != at.x).any()
 
     held, to_bounds = problem.pressed(at, seen.stiffness)
     metric, direction, damped = restart(seen, jnp.where(held, 0, at.grad), run.radius * size)
     direction = jnp.where(escapes, verdict.downhill, jnp.where(held, to_bounds, direction))
-    walk = _aim(at, metric, run.radius, run.creeping, direction, verdict.typical)
+    walk = _aim(at, metric, run.radius, run.creeping, direction, verdict.trail.typical)
     walk = walk._replace(
         rate=jnp.where(escapes | verdict.converged, 1, walk.rate),
         limited=walk.limited | damped,
@@ -146,7 +146,7 @@ def _round(goal: Goal, run: _Run) -> _Run:
     )
     length = jnp.where(verdict.converged | escapes, 1, _round_length(at.x.size, steps))
     last_step = jnp.minimum(steps + length, goal.max_steps)
-    trail = run.trail.spend(verdict.cost).reach(at, False)._replace(stiffness=seen.stiffness)
+    trail = verdict.trail.reach(at, False)
     end, trail = jax.lax.while_loop(
         lambda state: ~state[0].ended, lambda state: _try(goal, verdict, last_step, *state), (walk, trail)
     )

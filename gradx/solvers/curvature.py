@@ -95,7 +95,7 @@ def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
     root = vectors / stiffness[:, None] / jnp.sqrt(jnp.maximum(jnp.abs(values), noise))
     way = stiffness * _way(problem, at, stiffness, held | (rows == 0))
     newton, softest = times(root, times(root.T, jnp.stack([jnp.where(held, 0, -at.grad), way], 1))).T
-    softest = jnp.where(values[0] < -16 * noise, root[:, 0], softest)
+    softest = jnp.where(values[0] < -16 * noise, root[:, 0], jnp.where(values[0] < 1e3 * noise, softest, 0))
     return Curvature(stiffness, rows == 0, jnp.where(held, to_bounds, newton), softest, noise, root, at.x.size)
 
 

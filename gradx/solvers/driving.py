@@ -87,7 +87,7 @@ def run_optimizer(goal: Goal, optimizer: Stage, like: Params, trail: Trail) -> t
 
         sound, moved = new.finite & shown.finite, shown.x - run.shown.x
         slowed = (
-            (jnp.abs(moved) <= goal.allowed(shown.x, problem.typical)).all() if goal.tol is None else goal.flat_enough(shown)
+            (jnp.abs(moved) <= goal.allowed(shown.x, run.trail.typical)).all() if goal.tol is None else goal.flat_enough(shown)
         )
         still = jnp.where((moved == 0).all() & (x == run.at.x).all(), run.still + 1, 0)
         shown = pick(sound, shown, run.shown)
@@ -99,13 +99,13 @@ def run_optimizer(goal: Goal, optimizer: Stage, like: Params, trail: Trail) -> t
     def stretch(run: _Run) -> _Run:
         run = jax.lax.while_loop(lambda run: ~run.due, step, run)
         stuck = run.still >= patience
-        verdict = goal.examine(run.shown, problem.expand(run.shown.x)[1], stuck)
-        code = goal.status(run.shown, run.trail.steps, verdict.converged, stuck, run.broken)
+        verdict = goal.examine(run.shown, problem.expand(run.shown.x)[1], run.trail, stuck)
+        code = goal.status(run.shown, verdict, stuck, run.broken)
         gate = problem.steepness(run.shown) / 2
-        trail = run.trail.spend(verdict.cost)._replace(stiffness=verdict.curvature.stiffness)
-        return run._replace(trail=trail, gate=gate, due=code != RUNNING, code=code)
+        return run._replace(trail=verdict.trail, gate=gate, due=code != RUNNING, code=code)
 
-    due = (goal.status(at, trail.steps, no, no) != RUNNING) | (problem.steepness(at) == 0)
+    due = ~at.finite | problem.crossed | (goal.max_steps == 0) | (problem.steepness(at) == 0)
+    due |= (at.x == 0).any()  # A test at the start finds the sizes of such variables.
     state, gate = optimizer.init(as_tree(at.x)), jnp.full_like(at.value, jnp.inf)
     run = _Run(at, at, state, trail.reach(at, no), jnp.int32(0), gate, due, no, jnp.int32(RUNNING))
     run = jax.lax.while_loop(lambda run: run.code == RUNNING, stretch, run)

@@ -147,7 +147,7 @@ def _solve(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _descend(rows: int | None, problem: Problem, settings: Any) -> tuple[Array, Array, Trail, Array]:
     stage, like, tol, max_steps = settings
-    goal, trail = Goal(problem, tol, max_steps), Trail.begin(problem.start, rows)
+    goal, trail = Goal(problem, tol, max_steps), Trail.begin(problem, rows)
     at, trail, code = run_automatic(goal, trail) if stage is None else run_optimizer(goal, stage, like, trail)
     if trail.path is not None and trail.values is not None:
         last = jnp.minimum(jnp.arange(len(trail.path)), trail.steps)

@@ -14,17 +14,45 @@ from gradx.solvers.solution import Status
 RUNNING = -1
 
 
+class Trail(NamedTuple):
+    """The counts so far, what is known of the variables' scales, and perhaps every point and value."""
+
+    steps: Array
+    evaluations: Array
+    typical: Array
+    stiffness: Array
+    path: Array | None
+    values: Array | None
+
+    @classmethod
+    def begin(cls, problem: Problem, rows: int | None) -> Self:
+        """An empty record, which counts the evaluation of the start."""
+        x = problem.typical
+        kept = [None if rows is None else jnp.zeros((rows, *shape), x.dtype) for shape in (x.shape, ())]
+        return cls(jnp.int32(0), jnp.int32(1), x, x, *kept)
+
+    def spend(self, evaluations: Any) -> Self:
+        """With more evaluations counted."""
+        return self._replace(evaluations=self.evaluations + jnp.asarray(evaluations, jnp.int32))
+
+    def reach(self, at: Sample, moved: Any) -> Self:
+        """With `at` as the latest point, and one more step if it `moved` there."""
+        steps = self.steps + moved
+        if self.path is None or self.values is None:
+            return self._replace(steps=steps)
+        path, values = self.path.at[steps].set(at.x), self.values.at[steps].set(at.value)
+        return self._replace(steps=steps, path=path, values=values)
+
+
 class Verdict(NamedTuple):
     """What the test of convergence found."""
 
     converged: Array
     curvature: Curvature
-    typical: Array
-    """Each variable's size as the start tells it, or else the curvature."""
     extent: Array
     downhill: Array
     """A step to a lower value that the gradient does not show, or zeros."""
-    cost: Array
+    trail: Trail
 
 
 class Goal(NamedTuple):
@@ -51,44 +79,49 @@ class Goal(NamedTuple):
         inputs = at.x.size * (4 * eps * extent) ** 2 + jnp.finfo(level.dtype).tiny
         return 8 * eps * (level + jnp.sqrt(level) * extent) + inputs
 
-    def small_fall(self, at: Sample, extent: Array, stuck: Any = False) -> Array:
-        """The fall that is not worth a negligible step. If `stuck`, large terms may be cancelling in the value."""
-        eps = self.problem.eps
-        share = eps if self.tol is None else jnp.maximum(eps, self.tol)
+    def small_fall(self, at: Sample, extent: Array) -> Array:
+        """A fall that is negligible, beside the value or the fall so far."""
+        share = self.problem.eps if self.tol is None else jnp.maximum(self.problem.eps, self.tol)
         level = jnp.maximum(jnp.abs(at.value), jnp.minimum(self.first_value - at.value, 1))
-        return self.rounding(at, extent) + share * level + jnp.where(stuck, 100 * eps * extent * extent, 0)
+        return self.rounding(at, extent) + share * level
 
-    def examine(self, at: Sample, product: Product, stuck: Array, effort: Any = 1) -> Verdict:
+    def examine(self, at: Sample, product: Product, trail: Trail, stuck: Array, effort: Any = 1) -> Verdict:
         """Whether a point is a minimum. `stuck` says that rounding allows no more steps."""
         problem, eps = self.problem, self.problem.eps
-        seen = measure(problem, at, product, lambda extent: self.small_fall(at, extent, stuck), effort)
+
+        def most_fall(span: Array) -> Array:  # Large terms may cancel in the value, and hide how it is rounded.
+            return self.small_fall(at, span) + jnp.where(stuck, 100 * eps * span * span, 0)
+
+        seen = measure(problem, at, product, most_fall, effort)
         span, slopes = extent(at, seen.stiffness, seen.blank), jnp.where(problem.held(at), 0, at.grad)
-        # A start of 0 tells no size. It is at most that at which the variable matters as much as any other.
-        matters = jnp.maximum(span, largest(slopes / seen.stiffness)) / seen.stiffness
-        unknown = (problem.start == 0) & (matters > 0) & ~seen.blank
-        typical = jnp.where(unknown, jnp.minimum(matters, 1), problem.typical)
+        # A start of 0 counts as size 1, unless that is far from the size at which the variable matters.
+        matters = jnp.maximum(span, largest(slopes / seen.stiffness))
+        matters = jnp.where(matters > 0, matters, jnp.sqrt(jnp.abs(at.value))) / seen.stiffness
+        unknown = (trail.steps == 0) & (problem.start == 0) & (matters > 0) & ~seen.blank
+        typical = jnp.where(unknown, jnp.clip(1, 1e-3 * matters, matters), trail.typical)
         allowed, fall = self.allowed(at.x, typical), -inner(at.grad, seen.newton)
         short = (jnp.abs(seen.newton) <= jnp.where(stuck, 10, 1) * allowed).all()
+        short &= fall <= most_fall(span)
         # Along a flat direction Newton's step is noise over noise. Then each variable is judged on its own.
         alone = jnp.abs(slopes) / seen.stiffness / seen.stiffness
-        settled = (alone <= jnp.where(stuck, 10, eps**0.25) * allowed).all()
-        rounding = self.rounding(at, span) + eps * jnp.clip(self.first_value - at.value, 0, span * span / 16)
-        near = (short & (fall <= self.small_fall(at, span, stuck))) | (settled & (fall <= rounding))
-        size = jnp.maximum(jnp.abs(at.x), typical)
-        plateau, downhill, cost = look_around(problem, at, seen, size, rounding + fall, near | stuck)
+        settled = (alone <= jnp.where(stuck, 10, eps**0.25) * allowed).all() & (fall <= most_fall(span))
+        size, rounding = jnp.maximum(jnp.abs(at.x), typical), self.rounding(at, span)
+        slack, looks = rounding + jnp.where(short, fall, 0), short | settled | stuck
+        plateau, downhill, jitter, cost = look_around(problem, at, seen, size, slack, looks)
+        near = short | (settled & (fall <= rounding + jitter))
         converged = near & ~plateau & (downhill == 0).all() & at.finite & self.flat_enough(at)
-        cost += seen.products * (1 if problem.exact else 2)
-        return Verdict(converged, seen, typical, span, downhill, cost)
+        trail = trail.spend(cost + seen.products * (1 if problem.exact else 2))
+        return Verdict(converged, seen, span, downhill, trail._replace(typical=typical, stiffness=seen.stiffness))
 
-    def status(self, at: Sample, steps: Array, converged: Array, stuck: Array, broken: Any = False) -> Array:
+    def status(self, at: Sample, verdict: Verdict, stuck: Array, broken: Any = False) -> Array:
         """The code of the reason to stop, or `RUNNING`."""
-        huge, bounds = self.problem.eps**-2, self.problem.bounds
-        far = (jnp.abs(at.x) > huge * self.problem.typical).any() & (at.value < jnp.minimum(self.first_value, 0))
+        huge = self.problem.eps**-2
+        far = (jnp.abs(at.x) > huge * verdict.trail.typical).any() & (at.value < jnp.minimum(self.first_value, 0))
         ran_away = far | (at.value < -huge * (1 + jnp.abs(self.first_value)))
-        spent = steps >= self.max_steps
+        spent = verdict.trail.steps >= self.max_steps
         reasons = {
-            Status.CROSSED_BOUNDS: bounds is not None and ~(bounds[0] <= bounds[1]).all(),
-            Status.CONVERGED: converged,
+            Status.CROSSED_BOUNDS: self.problem.crossed,
+            Status.CONVERGED: verdict.converged,
             Status.UNBOUNDED: ran_away & (stuck | spent | broken),
             Status.NON_FINITE: broken | ~at.finite,
             Status.STALLED: stuck,
@@ -98,31 +131,3 @@ class Goal(NamedTuple):
         for status, holds in reversed(reasons.items()):
             code = jnp.where(holds, int(status), code)
         return code
-
-
-class Trail(NamedTuple):
-    """The counts so far, the variables' scales at the last test, and perhaps every point and value."""
-
-    steps: Array
-    evaluations: Array
-    stiffness: Array
-    path: Array | None
-    values: Array | None
-
-    @classmethod
-    def begin(cls, x: Array, rows: int | None) -> Self:
-        """An empty record, which counts the evaluation of the start."""
-        kept = [None if rows is None else jnp.zeros((rows, *shape), x.dtype) for shape in (x.shape, ())]
-        return cls(jnp.int32(0), jnp.int32(1), x, *kept)
-
-    def spend(self, evaluations: Any) -> Self:
-        """With more evaluations counted."""
-        return self._replace(evaluations=self.evaluations + jnp.asarray(evaluations, jnp.int32))
-
-    def reach(self, at: Sample, moved: Any) -> Self:
-        """With `at` as the latest point, and one more step if it `moved` there."""
-        steps = self.steps + moved
-        if self.path is None or self.values is None:
-            return self._replace(steps=steps)
-        path, values = self.path.at[steps].set(at.x), self.values.at[steps].set(at.value)
-        return self._replace(steps=steps, path=path, values=values)
