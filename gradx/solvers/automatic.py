@@ -13,10 +13,11 @@ import jax.numpy as jnp
 from gradx.core.types import Array
 from gradx.solvers.curvature import DENSE_UP_TO
 from gradx.solvers.metrics import restart
-from gradx.solvers.problem import Sample, largest
+from gradx.solvers.problem import Sample
 from gradx.solvers.secants import inner
+from gradx.solvers.solution import Status
 from gradx.solvers.stopping import RUNNING, Goal, Trail, Verdict
-from gradx.solvers.vectors import pick
+from gradx.solvers.vectors import pick, reduced
 
 _GROWTH = 3
 _MOST_TRIALS = 30
@@ -63,19 +64,11 @@ def _shorter(rise: Array, slope: Array, end_slope: Array) -> Array:
     return jnp.where(jnp.isfinite(share), jnp.clip(share, 0.1, 0.5), 0.1)
 
 
-def _damped(s: Array, y: Array, expected: Array) -> Array:
-    """`y`, moved toward the `expected` change until it shows a fifth of that curvature (Powell, 1978)."""
-    seen, assumed = inner(s, y), inner(s, expected)
-    return jnp.where(seen < 0.2 * assumed, expected + 0.8 * assumed / (assumed - seen) * (y - expected), y)
-
-
-def _aim(at: Sample, metric: Any, radius: Array, creeping: Array, direction: Array, typical: Array) -> _Walk:
-    """The first trial from a new point."""
-    longest = radius / largest(direction / jnp.maximum(jnp.abs(at.x), typical))
+def _aim(at: Sample, metric: Any, radius: Array, creeping: Array, direction: Array, length: Array) -> _Walk:
+    """The first trial from a new point, along a direction whose `length` is measured in the variables' sizes."""
     # Creeping is the sign of a degenerate point, which a leap reaches sooner, or passes if it is no minimum.
-    rate = jnp.minimum(jnp.where(creeping % 8 == 7, 4, 1), longest)
-    uphill = ~(inner(at.grad, direction) < 0)
-    return _Walk(at, metric, radius, creeping, direction, rate, longest < 1, jnp.int32(0), uphill)
+    rate = jnp.minimum(jnp.where(creeping % 8 == 7, 4, 1), radius / length)
+    return _Walk(at, metric, radius, creeping, direction, rate, radius < length, jnp.int32(0), length == 0)
 
 
 def _try(goal: Goal, verdict: Verdict, last_step: Array, walk: _Walk, trail: Trail) -> tuple[_Walk, Trail]:
@@ -83,7 +76,10 @@ def _try(goal: Goal, verdict: Verdict, last_step: Array, walk: _Walk, trail: Tra
     problem, old, stiffness = goal.problem, walk.at, verdict.curvature.stiffness
     new = problem.sample(problem.clip(old.x + walk.rate * walk.direction))
     s, rise = new.x - old.x, new.value - old.value
-    slope, end_slope = inner(old.grad, s), inner(new.grad, s)
+    held, typical = problem.pressed(old, stiffness)[0], verdict.trail.typical
+    step, change = jnp.where(held, 0, s), jnp.where(held, 0, new.grad - old.grad)
+    expected = jnp.where(held, 0, -walk.rate * old.grad)
+    slope, end_slope, seen, assumed = reduced(jnp.add, old.grad * s, new.grad * s, step * change, step * expected)
     # Where rounding hides the change in value, a flatter slope is the evidence of progress. A step that the
     # radius keeps too short to show either is taken as well, so that the radius can grow.
     level = jnp.abs(old.value)
@@ -91,23 +87,24 @@ def _try(goal: Goal, verdict: Verdict, last_step: Array, walk: _Walk, trail: Tra
     flattened = (rise <= noise) & (jnp.abs(end_slope) < -0.8 * slope)
     hidden = (jnp.abs(rise) <= noise) & (end_slope < 0) & (-slope <= noise)
     too_short = walk.limited & (walk.trials == 0) & hidden
-    accepted = new.finite & ((rise < 1e-4 * jnp.minimum(slope, 0)) | flattened | too_short)
+    accepted = jnp.isfinite(rise + end_slope) & ((rise < 1e-4 * jnp.minimum(slope, 0)) | flattened | too_short)
     trail = trail.spend(1).reach(pick(accepted, new, old), accepted)
 
     def move() -> _Walk:
-        held = problem.pressed(old, stiffness)[0]
-        step, change, expected = (jnp.where(held, 0, v) for v in (s, new.grad - old.grad, -walk.rate * old.grad))
-        metric = walk.metric.learn(step, _damped(step, change, expected))
+        # The change is moved toward the expected one until it shows a fifth of that curvature (Powell, 1978).
+        share = 0.8 * assumed / (assumed - seen)
+        metric = walk.metric.learn(step, jnp.where(seen < 0.2 * assumed, expected + share * (change - expected), change))
         grown = jnp.where(walk.limited, jnp.minimum(walk.radius * _GROWTH, 1 / problem.eps), walk.radius)
         radius = jnp.where(walk.trials == 0, grown, jnp.maximum(walk.radius / _GROWTH, 1))
         creeping = jnp.where((walk.trials == 0) & (end_slope < 0.15 * slope), walk.creeping + 1, 0)
         held, to_bounds = problem.pressed(new, stiffness)
         direction = jnp.where(held, to_bounds, -metric.solve(jnp.where(held, 0, new.grad)))
-        ahead = _aim(new, metric, radius, creeping, direction, verdict.trail.typical)
-        fall = -4 * inner(new.grad, direction)
-        short = (4 * jnp.abs(direction) <= goal.allowed(new.x, verdict.trail.typical)).all()
-        seems_done = short & (fall <= goal.small_fall(new, verdict.extent)) & goal.flat_enough(new)
-        return ahead._replace(ended=ahead.ended | seems_done | (trail.steps >= last_step))
+        size, allowed = jnp.maximum(jnp.abs(new.x), typical), goal.allowed(new.x, typical)
+        length, long = reduced(jnp.maximum, jnp.abs(direction) / size, 4 * jnp.abs(direction) > allowed)
+        fall = -inner(new.grad, direction)
+        seems_done = ~long & (4 * fall <= goal.small_fall(new, verdict.extent)) & goal.flat_enough(new)
+        ended = ~(fall > 0) | seems_done | (trail.steps >= last_step)
+        return _aim(new, metric, radius, creeping, direction, length)._replace(ended=ended)
 
     def shorten() -> _Walk:
         rate, trials = walk.rate * _shorter(rise, slope, end_slope), walk.trials + 1
@@ -124,25 +121,24 @@ def _round(goal: Goal, run: _Run) -> _Run:
     goal = goal._replace(first_value=first_value)
     verdict = goal.examine(at, product, run.trail, stuck, 1 + 5 * steps)
     seen, size = verdict.curvature, jnp.maximum(jnp.abs(at.x), verdict.trail.typical)
-    escapes = (verdict.downhill != 0).any() & (run.idle < 6)
-    # A variable that is falling to 0 may yet stop at a tiny size, of which its start gave no hint.
-    falling = (jnp.abs(at.x + seen.newton) < 0.1 * jnp.abs(at.x)) & (jnp.abs(at.x) > 1e-20 * size)
-    refines = (goal.tol is None) & ~stuck & (steps < goal.max_steps)
-    early = refines & falling.any() & (-inner(at.grad, seen.newton) > goal.rounding(at, verdict.extent))
-    code = goal.status(at, verdict._replace(converged=verdict.converged & ~early), stuck & ~escapes)
-    # A converged run takes the Newton step that is already paid for, which doubles its correct digits.
-    close = (jnp.abs(seen.newton) <= goal.allowed(at.x, verdict.trail.typical)).all()
-    polishes = (code == 0) & refines & close & (at.x + seen.newton != at.x).any()
-
+    escapes = verdict.escapes & (run.idle < 6)
     held, to_bounds = problem.pressed(at, seen.stiffness)
     metric, direction, damped = restart(seen, jnp.where(held, 0, at.grad), run.radius * size)
     direction = jnp.where(escapes, verdict.downhill, jnp.where(held, to_bounds, direction))
-    walk = _aim(at, metric, run.radius, run.creeping, direction, verdict.trail.typical)
+    # A variable that is falling to 0 may yet stop at a tiny size, of which its start gave no hint.
+    falling = (jnp.abs(at.x + seen.newton) < 0.1 * jnp.abs(at.x)) & (jnp.abs(at.x) > 1e-20 * size)
+    length, falls, moves = reduced(jnp.maximum, jnp.abs(direction) / size, falling, at.x + direction != at.x)
+    refines = (goal.tol is None) & ~stuck & (steps < goal.max_steps)
+    early = refines & falls & (verdict.fall > goal.rounding(at, verdict.extent))
+    code = goal.status(at, verdict._replace(converged=verdict.converged & ~early), stuck & ~escapes)
+    # A converged run takes the Newton step that is already paid for, which doubles its correct digits.
+    polishes = (code == int(Status.CONVERGED)) & refines & verdict.short & moves
+    walk = _aim(at, metric, run.radius, run.creeping, direction, length)
     walk = walk._replace(
         rate=jnp.where(escapes | verdict.converged, 1, walk.rate),
         limited=walk.limited | damped,
         trials=jnp.where(polishes, jnp.int32(_MOST_TRIALS - 1), 0),
-        ended=~polishes & ((code != RUNNING) | (walk.ended & ~escapes)),
+        ended=~polishes & ((code != RUNNING) | walk.ended | ~jnp.isfinite(length)),
     )
     length = jnp.where(verdict.converged | escapes, 1, _round_length(at.x.size, steps))
     last_step = jnp.minimum(steps + length, goal.max_steps)

@@ -61,9 +61,9 @@ def scatter(like: Array, seed: Any = 0) -> Array:
     return jnp.where(share < 0.5, share - 1, share)
 
 
-def extent(at: Sample, stiffness: Array, blank: Array) -> Array:
-    """The size of the point in scaled variables. Its square is in the function's units."""
-    return largest(jnp.where(blank, 0, stiffness * at.x))
+def scaled_size(at: Sample, seen: Curvature) -> Array:
+    """The size of each scaled variable. The largest is the point's extent, whose square is in the value's units."""
+    return jnp.where(seen.blank, 0, seen.stiffness * jnp.abs(at.x))
 
 
 def _slope_scale(problem: Problem, at: Sample) -> Array:
@@ -74,7 +74,7 @@ def _slope_scale(problem: Problem, at: Sample) -> Array:
 def _way(problem: Problem, at: Sample, stiffness: Array, idle: Array) -> Array:
     """The scaled way from the start, with a little of every direction, apart from the `idle` variables."""
     way = jnp.where(idle, 0, stiffness * (at.x - problem.start))
-    return divide(way, largest(way)) + jnp.where(idle, 0, 0.02 * scatter(way))
+    return way / jnp.maximum(largest(way), jnp.finfo(way.dtype).tiny) + jnp.where(idle, 0, 0.02 * scatter(way))
 
 
 def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
@@ -150,7 +150,7 @@ def _matrix_free(problem: Problem, at: Sample, product: Product, most_fall: Any,
         unit = jnp.where(held & ~probing, 0, 1 / scale)
         target = jnp.where(number == _PROBES, -unit * at.grad, _way(problem, at, scale, held | seen.blank))
         target = jnp.where(probing, scatter(at.x, number + 1), target)
-        length, limit = largest(target), most_fall(extent(at, scale, seen.blank))
+        length, limit = largest(target), most_fall(scaled_size(at, seen).max())
 
         def goes_on(solve: _Solve) -> Array:
             newton = jnp.where(number == _PROBES, length * unit * solve.step, seen.newton)

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradx.core.types import Array
-from gradx.solvers.curvature import Curvature, eigh
+from gradx.solvers.curvature import Curvature
 from gradx.solvers.problem import largest
 from gradx.solvers.secants import History, bfgs_update, inner, times
 
@@ -58,13 +59,11 @@ def restart(seen: Curvature, grad: Array, reach: Array) -> tuple[Dense | Limited
     if seen.root is None:
         return Limited(History.empty(10, grad, grad.dtype), seen.stiffness), seen.newton, jnp.zeros((), bool)
     relative = seen.root / reach[:, None]
-    peak = largest(relative)
-    spreads, turn = eigh(_gram(relative.T / peak))
-    root = times(seen.root, turn)
-    ladder = largest(grad * reach * peak) * peak * len(grad) ** 0.5 * _RUNGS.astype(grad.dtype)
-    weights = 1 / (1 + jnp.maximum(spreads, 0)[:, None] * ladder)
-    steps = -times(root, weights * times(root.T, grad)[:, None])
-    rung = jnp.maximum(jnp.argmax(~(jnp.abs(steps) <= reach[:, None]).all(axis=0) | (_RUNGS == _RUNGS[-1])) - 1, 0)
-    damped = (largest(seen.newton / reach) > 1) & jnp.isfinite(steps[:, rung]).all()
-    root = jnp.where(damped, root * jnp.sqrt(weights[:, rung]), seen.root)
-    return Dense(_gram(root)), jnp.where(damped, steps[:, rung], seen.newton), damped
+    peak, overshoot = largest(relative), largest(seen.newton / reach)
+    spreads, along = jnp.sum((relative / peak) ** 2, axis=0), times(seen.root.T, grad)
+    ladder = jnp.linalg.norm(grad * reach * peak) * peak * _RUNGS.astype(grad.dtype)
+    steps = times(relative, along[:, None] / (1 + spreads[:, None] * ladder))
+    damping = jnp.max(jnp.where((jnp.abs(steps) <= 1).all(axis=0), 0, 4 * ladder))
+    damped = (overshoot > 1) & jnp.isfinite(damping)
+    inverse = _gram(seen.root * jnp.where(damped, jax.lax.rsqrt(1 + spreads * damping), 1))
+    return Dense(inverse), jnp.where(damped, -times(inverse, grad), seen.newton), damped

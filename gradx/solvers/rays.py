@@ -11,15 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core.numerics import divide
 from gradx.core.types import Array
 from gradx.solvers.curvature import Curvature, scatter
 from gradx.solvers.problem import Problem, Sample
+from gradx.solvers.vectors import reduced
+
+# Rays go both ways along four lines. The first is too short to show anything but rounding. Then come Newton's
+# step, the softest direction, and the variables that have no curvature.
+_RAYS = np.arange(8, dtype=np.int32)
+_SHORT, _BLANK = _RAYS < 2, _RAYS >= 6
 
 
-class _Ray(NamedTuple):
-    distance: Array
-    change: Array  # 1 if the value rose there, -1 if it fell, and 0 while it is level.
+class _Rays(NamedTuple):
+    distance: Array  # In units of the variables' sizes.
+    change: Array  # 1 where the value rose, -1 where it fell, and 0 while it is level.
     blocked: Array  # Whether the ray has met a bound, or left the function's domain.
     jitter: Array
     evaluations: Array
@@ -27,56 +32,50 @@ class _Ray(NamedTuple):
 
 def look_around(
     problem: Problem, at: Sample, seen: Curvature, size: Array, slack: Array, wanted: Array
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array, Array]:
     """Look for changes of more than `slack`, if that is `wanted`.
 
-    Returns whether the point is on a plateau, a step to a lower value or else zeros, the jitter of the value
-    under rounding, and the evaluations made.
+    Returns whether the point is on a plateau, whether a lower value was found, the step toward it, the jitter of
+    the value under rounding, and the evaluations made.
     """
-    free, way, dtype = ~problem.held(at), at.x - problem.start, at.x.dtype
-    lost, signs = seen.blank & free, scatter(size)
-    moved = (lost & (way != 0)).any()
-    # Near underflow the curvature means nothing.
-    onward = jnp.where(jnp.abs(at.value) < jnp.finfo(dtype).tiny / problem.eps, way, seen.newton)
-    lines = [at.x * signs, onward, seen.softest, jnp.where(lost, jnp.where(moved, way, size * signs), 0)]
-    lines = jnp.where(free, jnp.stack(lines), 0)
+    free, way, signs, tiny = ~problem.held(at), at.x - problem.start, scatter(size), jnp.finfo(size.dtype).tiny
+    onward = jnp.where(jnp.abs(at.value) < tiny / problem.eps, way, seen.newton)  # Underflow spoils curvature.
+    blank = jnp.where(seen.blank, jnp.where(way != 0, way, size * signs), 0)
+    lines = jnp.where(free, jnp.stack([at.x * signs, onward, seen.softest, blank]), 0)
+    lines /= jnp.maximum(jnp.max(jnp.abs(lines / size), axis=1, keepdims=True), tiny)
+    bends = jnp.sum(jnp.where(seen.blank, 0, lines * seen.stiffness) ** 2, axis=1).repeat(2)
+    end = np.where(_SHORT, 100 * problem.eps, 1e3).astype(size.dtype)
 
-    def follow(last: _Ray, index: Array) -> tuple[_Ray, _Ray]:
-        kind, jitters = index // 2, index < 2  # The first line is too short to show anything but rounding.
-        line = divide(lines[kind], jnp.max(jnp.abs(lines[kind] / size))) * (1 - 2 * (index % 2))
-        length = jnp.sqrt(jnp.sum(jnp.where(lost, 0, line * seen.stiffness) ** 2))
-        end = jnp.where(jitters, 100 * problem.eps, 1e3)
+    def unfinished(rays: _Rays) -> Array:
+        return (rays.change == 0) & (rays.distance < end)
 
-        def farther(ray: _Ray) -> _Ray:
-            # A variable that has left no trace in the curvature may matter only in a narrow window far away.
-            fine = (ray.distance > 0.02) & ((ray.distance < 1) | (kind == 3))
-            distance = ray.distance * jnp.where(fine, 1.3, 4)
-            point = problem.clip(aim := at.x + distance * line)
-            rise, level = problem.function(point) - at.value, slack + ray.jitter
-            bend = (distance * length) ** 2
-            change = jnp.where(rise < -level, -1, (rise > level + seen.noise * bend).astype(jnp.int32))
-            wobble = 4 * (jnp.abs(rise) - 4 * bend)
-            jitter = jnp.where(jitters & jnp.isfinite(wobble), jnp.maximum(ray.jitter, wobble), ray.jitter)
-            blocked = ray.blocked | jnp.isnan(rise) | (problem.bounds is not None and (point != aim).any())
-            return _Ray(distance, jnp.where(jitters, 0, change), blocked, jitter, ray.evaluations + 1)
+    def farther(rays: _Rays) -> _Rays:
+        # A variable that has left no trace in the curvature may matter only in a narrow window far away.
+        fine = (rays.distance > 0.02) & ((rays.distance < 1) | _BLANK)
+        index = jnp.min(jnp.where(unfinished(rays), _RAYS, 7))
+        distance = jnp.where(index == _RAYS, rays.distance * jnp.where(fine, 1.3, 4), rays.distance)
+        point = problem.clip(aim := at.x + distance[index] * (1 - 2 * (index % 2)) * lines[index // 2])
+        rise, level, bend = problem.function(point) - at.value, slack + rays.jitter, bends * distance * distance
+        change = jnp.where(rise < -level, -1, (rise > level + seen.noise * bend).astype(jnp.int32))
+        blocked = jnp.isnan(rise) | (problem.bounds is not None and (point != aim).any())
+        wobble = jnp.where((index < 2) & jnp.isfinite(rise), 4 * (jnp.abs(rise) - 4 * bend[index]), 0)
+        return _Rays(
+            distance,
+            jnp.where((index == _RAYS) & ~_SHORT, change, rays.change),
+            rays.blocked | ((index == _RAYS) & blocked),
+            jnp.maximum(rays.jitter, wobble),
+            rays.evaluations + 1,
+        )
 
-        first = jnp.where(jitters, end / 10, jnp.minimum(8 * jnp.sqrt(slack + last.jitter) / length, 2.5e-4))
-        first = jnp.where(wanted & (line != 0).any() & (first > 0), first, jnp.inf)
-        ray = _Ray(first, unseen.change, unseen.blocked, last.jitter, last.evaluations)
-        return (jax.lax.while_loop(lambda ray: (ray.change == 0) & (ray.distance < end), farther, ray),) * 2
-
-    unseen = _Ray(jnp.zeros((), dtype), jnp.int32(0), jnp.zeros((), bool), jnp.zeros((), dtype), jnp.int32(0))
-    last, rays = jax.lax.scan(follow, unseen, jnp.arange(8, dtype=jnp.int32))
+    first = jnp.where(_SHORT, end / 10, jnp.minimum(8 * jnp.sqrt(slack) / jnp.sqrt(bends), 2.5e-4))
+    first = jnp.where(wanted & (lines != 0).any(1).repeat(2) & (first > 0), first, jnp.inf)
+    rays = _Rays(first, 0 * _RAYS, _RAYS < 0, jnp.zeros_like(slack), jnp.int32(0))
+    rays = jax.lax.while_loop(lambda rays: unfinished(rays).any(), farther, rays)
     # A bound bends a ray out of a level valley, unless the ray moves only variables without curvature.
-    counts = (rays.change > 0) & (~rays.blocked | (np.arange(8) >= 6))
-    rises = jnp.where(counts, rays.distance, jnp.inf).reshape(4, 2)
-    level = jnp.where(rays.blocked, 0, rays.distance).reshape(4, 2)
-    one_sided = ((rises <= 20) & (level[:, ::-1] > 20 * rises)).any()
-    unused = jnp.isinf(rises[3]).all() & ((~moved & ~lost.all()) | (at.value == 0))
-    plateau = one_sided | (lost.any() & (rises[3] > 0.5).all() & ~unused)
-    best = jnp.argmin(rays.change)
-    line = divide(lines[best // 2], jnp.max(jnp.abs(lines[best // 2] / size))) * (1 - 2 * (best % 2))
-    downhill = jnp.where(rays.change[best] < 0, jnp.maximum(rays.distance[best], 1) * line, 0)
-    import os
-    if os.environ.get("DBG"): jax.debug.print("w {} f {} slack {} jit {} d {} c {} b {} lost {} prod {}", wanted, at.value, slack, last.jitter, rays.distance, rays.change, rays.blocked, lost.sum(), seen.products)
-    return plateau, downhill, last.jitter, last.evaluations
+    rises = jnp.where((rays.change > 0) & (~rays.blocked | _BLANK), rays.distance, jnp.inf)
+    opposite = jnp.where(rays.blocked, 0, rays.distance).reshape(4, 2)[:, ::-1].ravel()
+    one_sided, fell = reduced(jnp.maximum, (rises <= 20) & (opposite > 20 * rises), (rays.change < 0) * (_RAYS + 1))
+    lost, moved, felt = reduced(jnp.maximum, seen.blank & free, seen.blank & free & (way != 0), ~seen.blank)
+    unused = jnp.isinf(nearest := jnp.minimum(rises[6], rises[7])) & ((felt & ~moved) | (at.value == 0))
+    downhill = jnp.maximum(rays.distance[fell - 1], 1) * (2 * (fell % 2) - 1) * lines[(fell - 1) // 2]
+    return one_sided | (lost & (nearest > 0.5) & ~unused), fell > 0, downhill, rays.jitter, rays.evaluations

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from gradx.core.grouping import is_small
 from gradx.core.numerics import add_up, divide
 from gradx.core.types import Array
-from gradx.solvers.vectors import dot
+from gradx.solvers.vectors import dot, reduced
 
 _LONG, _BLOCK = 2**20, 2**13
 
@@ -45,9 +45,9 @@ def inner(a: Array, b: Array) -> Array:
 
 def bfgs_update(inverse: Array, s: Array, y: Array) -> Array:
     """`inverse`, changed as little as possible to map y to s. It stays as it is unless s·y is positive."""
-    curvature, image = inner(s, y), times(inverse, y)
-    unit = divide(s, curvature)
-    partner = (1 + divide(inner(y, image), curvature)) / 2 * s - image
+    image = times(inverse, y)
+    curvature, stretch = reduced(jnp.add, s * y, y * image)
+    unit, partner = s / curvature, (1 + stretch / curvature) / 2 * s - image
     usable = (curvature > 0) & jnp.isfinite(inner(unit, partner))
     return jnp.where(usable, inverse + (jnp.outer(unit, partner) + jnp.outer(partner, unit)), inverse)
 

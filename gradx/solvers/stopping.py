@@ -5,11 +5,12 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 
 from gradx.core.types import Array
-from gradx.solvers.curvature import Curvature, extent, measure
-from gradx.solvers.problem import Problem, Product, Sample, largest
+from gradx.solvers.curvature import Curvature, measure, scaled_size
+from gradx.solvers.problem import Problem, Product, Sample
 from gradx.solvers.rays import look_around
 from gradx.solvers.secants import inner
 from gradx.solvers.solution import Status
+from gradx.solvers.vectors import reduced
 
 RUNNING = -1
 
@@ -50,8 +51,12 @@ class Verdict(NamedTuple):
     converged: Array
     curvature: Curvature
     extent: Array
+    escapes: Array
+    """Whether there is a lower value that the gradient does not show, along `downhill`."""
     downhill: Array
-    """A step to a lower value that the gradient does not show, or zeros."""
+    short: Array
+    """Whether Newton's step is negligible."""
+    fall: Array
     trail: Trail
 
 
@@ -93,25 +98,28 @@ class Goal(NamedTuple):
             return self.small_fall(at, span) + jnp.where(stuck, 100 * eps * span * span, 0)
 
         seen = measure(problem, at, product, most_fall, effort)
-        span, slopes = extent(at, seen.stiffness, seen.blank), jnp.where(problem.held(at), 0, at.grad)
+        pull = jnp.where(problem.held(at), 0, jnp.abs(at.grad)) / seen.stiffness
+        span, most_pull = reduced(jnp.maximum, scaled_size(at, seen), pull)
         # A start of 0 counts as size 1, unless that is far from the size at which the variable matters.
-        matters = jnp.maximum(span, largest(slopes / seen.stiffness))
+        matters = jnp.maximum(span, most_pull)
         matters = jnp.where(matters > 0, matters, jnp.sqrt(jnp.abs(at.value))) / seen.stiffness
         unknown = (trail.steps == 0) & (problem.start == 0) & (matters > 0) & ~seen.blank
         typical = jnp.where(unknown, jnp.clip(1, 1e-3 * matters, matters), trail.typical)
         allowed, fall = self.allowed(at.x, typical), -inner(at.grad, seen.newton)
-        short = (jnp.abs(seen.newton) <= jnp.where(stuck, 10, 1) * allowed).all()
-        short &= fall <= most_fall(span)
         # Along a flat direction Newton's step is noise over noise. Then each variable is judged on its own.
-        alone = jnp.abs(slopes) / seen.stiffness / seen.stiffness
-        settled = (alone <= jnp.where(stuck, 10, eps**0.25) * allowed).all() & (fall <= most_fall(span))
+        too_long, unsettled = reduced(
+            jnp.maximum,
+            ~(jnp.abs(seen.newton) <= jnp.where(stuck, 10, 1) * allowed),
+            ~(pull / seen.stiffness <= jnp.where(stuck, 10, eps**0.25) * allowed),
+        )
+        short, settled = (~fails & (fall <= most_fall(span)) for fails in (too_long, unsettled))
         size, rounding = jnp.maximum(jnp.abs(at.x), typical), self.rounding(at, span)
         slack, looks = rounding + jnp.where(short, fall, 0), short | settled | stuck
-        plateau, downhill, jitter, cost = look_around(problem, at, seen, size, slack, looks)
+        plateau, escapes, downhill, jitter, cost = look_around(problem, at, seen, size, slack, looks)
         near = short | (settled & (fall <= rounding + jitter))
-        converged = near & ~plateau & (downhill == 0).all() & at.finite & self.flat_enough(at)
+        converged = near & ~plateau & ~escapes & at.finite & self.flat_enough(at)
         trail = trail.spend(cost + seen.products * (1 if problem.exact else 2))
-        return Verdict(converged, seen, span, downhill, trail._replace(typical=typical, stiffness=seen.stiffness))
+        return Verdict(converged, seen, span, escapes, downhill, short, fall, trail._replace(typical=typical, stiffness=seen.stiffness))
 
     def status(self, at: Sample, verdict: Verdict, stuck: Array, broken: Any = False) -> Array:
         """The code of the reason to stop, or `RUNNING`."""

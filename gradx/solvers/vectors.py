@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradx.core.types import Array, Leaves
 
@@ -17,6 +18,14 @@ def dot(a: Array, b: Array) -> Array:
 def pick(condition: Array, ours: Any, theirs: Any) -> Any:
     """The tree `ours` if `condition`, and otherwise `theirs`."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), ours, theirs)
+
+
+def reduced(operation: Any, *vectors: Array) -> Any:
+    """Each vector's sum, or its maximum with 0. Short ones share a kernel, since each takes 10 ms to compile."""
+    if vectors[0].size > 32:
+        return [vector.sum() if operation is jnp.add else vector.max() for vector in vectors]
+    zeros = tuple(np.zeros((), vector.dtype) for vector in vectors)
+    return jax.lax.reduce(vectors, zeros, lambda a, b: tuple(map(operation, a, b)), (0,))
 
 
 def real_size(leaf: Any) -> int:
