@@ -4,7 +4,6 @@ Each variable is first scaled so that its curvature is about 1, which makes the 
 Both are then linear solves with the Hessian: from its eigenvectors if it is small, or else by conjugate gradients.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,18 +22,14 @@ _SWEEP, _PROBES, _MOST_PRODUCTS = 4, 20, 5000
 class Curvature(NamedTuple):
     """The Hessian at a point, as far as the solvers need it."""
 
-    stiffness: Array
-    """The scale on which each variable's curvature is about 1."""
-    blank: Array
-    """The variables that have no curvature at all."""
-    newton: Array
-    """The step to the minimum of the quadratic model, with negative curvature taken as positive."""
-    softest: Array
-    """A direction of negative curvature, or else the flattest part of the way from the start."""
-    noise: Any
-    """The scaled curvature that rounding hides."""
-    root: Array | None
-    """For a small problem, a matrix R such that R Rᵀ is the inverse Hessian."""
+    stiffness: Array  # The scale on which each variable's curvature is about 1.
+    blank: Array  # The variables that have no curvature at all.
+    newton: (
+        Array  # The step to the minimum of the quadratic model, with negative curvature taken as positive.
+    )
+    softest: Array  # A direction of negative curvature, or else the flattest part of the way from the start.
+    noise: Any  # The scaled curvature that rounding hides.
+    root: Array | None  # For a small problem, a matrix R such that R Rᵀ is the inverse Hessian.
     products: Any
 
 
@@ -74,7 +69,9 @@ def _slope_scale(problem: Problem, at: Sample) -> Array:
 def _way(problem: Problem, at: Sample, stiffness: Array, idle: Array) -> Array:
     """The scaled way from the start, with a little of every direction, apart from the `idle` variables."""
     way = jnp.where(idle, 0, stiffness * (at.x - problem.start))
-    return way / jnp.maximum(largest(way), jnp.finfo(way.dtype).tiny) + jnp.where(idle, 0, 0.02 * scatter(way))
+    return way / jnp.maximum(largest(way), jnp.finfo(way.dtype).tiny) + jnp.where(
+        idle, 0, 0.02 * scatter(way)
+    )
 
 
 def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
@@ -85,7 +82,7 @@ def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
         rows = jnp.max(jnp.abs(matrix / state[0] / state[0][:, None]), axis=1)
         return state[0] * jnp.sqrt(jnp.where(rows > 0, rows, 1)), rows
 
-    diagonal = jnp.sqrt(jnp.abs(jnp.sum(matrix * jnp.eye(at.x.size, dtype=matrix.dtype), axis=1)))
+    diagonal = jnp.sqrt(jnp.abs(jnp.diagonal(matrix)))
     first = jnp.where(diagonal > 0, diagonal, _slope_scale(problem, at))
     stiffness, rows = jax.lax.fori_loop(0, 3, balance, (first, first))
     held, to_bounds = problem.pressed(at, stiffness)
@@ -96,7 +93,9 @@ def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
     way = stiffness * _way(problem, at, stiffness, held | (rows == 0))
     newton, softest = times(root, times(root.T, jnp.stack([jnp.where(held, 0, -at.grad), way], 1))).T
     softest = jnp.where(values[0] < -16 * noise, root[:, 0], jnp.where(values[0] < 1e3 * noise, softest, 0))
-    return Curvature(stiffness, rows == 0, jnp.where(held, to_bounds, newton), softest, noise, root, at.x.size)
+    return Curvature(
+        stiffness, rows == 0, jnp.where(held, to_bounds, newton), softest, noise, root, at.x.size
+    )
 
 
 class _Solve(NamedTuple):
@@ -128,11 +127,15 @@ def _conjugate_gradients(product: Product, target: Array, shift: float, goes_on:
     return jax.lax.while_loop(unsolved, iterate, _Solve(zeros, target, target, zeros, one, jnp.int32(0)))
 
 
-def _matrix_free(problem: Problem, at: Sample, product: Product, most_fall: Any, effort: Any) -> Curvature:
-    """Each job is a solve, so that the product is compiled once.
+def measure(problem: Problem, at: Sample, product: Product, most_fall: Any, effort: Any) -> Curvature:
+    """The curvature at a point, given the Hessian's `product` with a vector.
 
-    The first jobs end after one product, with irregular signs, and find the scales (Bradley and Murray, 2011).
+    For a large problem each job is a solve, so that the product is compiled once. The first jobs end after one
+    product, and find the scales (Bradley and Murray, 2011). Newton's step is cut to `effort` products once it
+    would gain more than `most_fall(extent)`.
     """
+    if at.x.size <= DENSE_UP_TO:
+        return _dense(problem, at, product)
     noise = 4 * problem.curvature_error
 
     def settle(seen: Curvature) -> Curvature:
@@ -158,7 +161,9 @@ def _matrix_free(problem: Problem, at: Sample, product: Product, most_fall: Any,
             most = jnp.where(far, jnp.where(number == _PROBES, effort, 0), _MOST_PRODUCTS)
             return solve.done < jnp.where(probing, 1, jnp.minimum(most, _MOST_PRODUCTS))
 
-        solve = _conjugate_gradients(lambda v: unit * product(unit * v), divide(target, length), noise, goes_on)
+        solve = _conjugate_gradients(
+            lambda v: unit * product(unit * v), divide(target, length), noise, goes_on
+        )
         rows += jnp.where(jnp.isfinite(solve.image), jnp.abs(solve.image), 0) * 4 / (3 * _SWEEP)
         swept = probing & (number % _SWEEP == _SWEEP - 1)
         return seen._replace(
@@ -172,15 +177,3 @@ def _matrix_free(problem: Problem, at: Sample, product: Product, most_fall: Any,
     zeros = jnp.zeros_like(at.x)
     unknown = Curvature(zeros + 1, zeros != 0, zeros, zeros, None, None, jnp.int32(0))
     return jax.lax.fori_loop(0, _PROBES + 2, job, (unknown, zeros))[0]._replace(noise=noise)
-
-
-def measure(
-    problem: Problem, at: Sample, product: Product, most_fall: Callable[[Array], Array], effort: Any
-) -> Curvature:
-    """The curvature at a point, given the Hessian's `product` with a vector.
-
-    A large problem's solve is cut to `effort` products once its step would gain more than `most_fall(extent)`.
-    """
-    if at.x.size <= DENSE_UP_TO:
-        return _dense(problem, at, product)
-    return _matrix_free(problem, at, product, most_fall, effort)

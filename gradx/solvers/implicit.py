@@ -30,7 +30,9 @@ def _solve(product: Product, target: Array, eps: float) -> Array:
         invert = lapack.in_small_batches(functools.partial(jnp.linalg.pinv, rtol=64 * eps, hermitian=True))
         return dot(invert(hessian(product, target)), target)
     # `cg` alone cannot be transposed, since it ties its first guess to the target.
-    return jax.lax.custom_linear_solve(product, target, lambda h, b: cg(h, b, tol=eps**0.75)[0], symmetric=True)
+    return jax.lax.custom_linear_solve(
+        product, target, lambda h, b: cg(h, b, tol=eps**0.75)[0], symmetric=True
+    )
 
 
 def _nan_unless(known: Any, change: Array) -> Array:

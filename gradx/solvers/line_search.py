@@ -173,7 +173,7 @@ def value_and_grad_from_state(value_fn: Callable[..., Array]) -> Callable[..., t
 
         def compute() -> tuple[Array, Params]:
             fresh, fresh_grad = jax.value_and_grad(value_fn)(params, *args, **kwargs)
-            return fresh.astype(value.dtype), fresh_grad
+            return jnp.asarray(fresh, value.dtype), fresh_grad
 
         if isinstance(value, jax.core.Tracer):
             return jax.lax.cond(jnp.isfinite(value), reuse, compute)

@@ -17,7 +17,7 @@ from gradx.solvers import implicit
 from gradx.solvers.automatic import run_automatic
 from gradx.solvers.boxes import read_bounds
 from gradx.solvers.driving import run_optimizer
-from gradx.solvers.problem import Problem
+from gradx.solvers.problem import Problem, equations
 from gradx.solvers.solution import Solution
 from gradx.solvers.stopping import Goal, Trail
 from gradx.solvers.traced import Traced, scalar, trace
@@ -89,7 +89,8 @@ def minimize(
     stage = None if optimizer is None else as_stage(optimizer).as_argument()
     box = read_bounds(Layout(like), bounds, stage, dtype)
     eps = max(float(jnp.finfo(kind).eps) for kind in types)
-    solution = _solve(function, like, box, stage, tol, limit, eps, max_steps + 1 if keep_path else None)
+    problem = function, like, box, stage, tol, limit
+    solution = _compiled(_quick_to_compile(*problem))(*problem, eps, max_steps + 1 if keep_path else None)
     solution = dataclasses.replace(solution, x=whole(Layout(solution.x).leaves))
     if keep_path and not ranges.is_traced(solution):
         rows = int(solution.steps) + 1
@@ -120,7 +121,23 @@ def _variables(leaves: Leaves) -> Leaves:
     return variables
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7))
+def _quick_to_compile(function: Traced, like: Params, *rest: Any) -> tuple[tuple[str, Any], ...]:
+    """Options for one small problem on a CPU, where optimising a hundred kernels takes most of the first call."""
+    if jax.default_backend() != "cpu" or ranges.is_traced(function, like, rest, jax.device_put(0)):
+        return ()  # Only the outermost `jit` may have options.
+    arrays = [var.aval for step in equations(function.program.jaxpr) for var in (*step.invars, *step.outvars)]
+    entries, size = max(getattr(a, "size", 0) for a in arrays), sum(map(real_size, jax.tree.leaves(like)))
+    options: tuple[tuple[str, Any], ...] = ()
+    if jax.__version_info__ < (0, 11) and entries <= 8192 and size <= 1000:
+        options = ("xla_cpu_use_fusion_emitters", False), ("xla_llvm_disable_expensive_passes", True)
+    return (*options, ("xla_backend_optimization_level", 0)) if entries <= 128 and size <= 16 else options
+
+
+@functools.cache
+def _compiled(options: tuple[tuple[str, Any], ...]) -> Any:
+    return jax.jit(_solve, static_argnums=(6, 7), compiler_options=dict(options))
+
+
 def _solve(
     function: Traced, like: Params, box: Any, stage: Stage | None, tol: Any, limit: Any, eps: float, rows: Any
 ) -> Solution:

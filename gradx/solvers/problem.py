@@ -33,10 +33,11 @@ def largest(values: Array) -> Array:
     return jnp.max(jnp.abs(values))
 
 
-def _primitives(jaxpr: Any) -> Iterator[str]:
-    yield from (step.primitive.name for step in jaxpr.eqns)
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """A program's equations, at any depth."""
+    yield from jaxpr.eqns
     for inner in subjaxprs(jaxpr):
-        yield from _primitives(inner)
+        yield from equations(inner)
 
 
 @jax.tree_util.register_dataclass
@@ -97,7 +98,7 @@ class Problem:
             traced = jax.make_jaxpr(lambda x: jax.jvp(jax.grad(self.function), (x,), (x,)))(self.start)
         except (TypeError, ValueError, NotImplementedError):
             return False
-        return "custom_lin" not in _primitives(traced.jaxpr)
+        return all(step.primitive.name != "custom_lin" for step in equations(traced.jaxpr))
 
     @property
     def curvature_error(self) -> float:

@@ -14,7 +14,7 @@ import numpy as np
 from gradx.core.types import Array
 from gradx.solvers.curvature import Curvature, scatter
 from gradx.solvers.problem import Problem, Sample
-from gradx.solvers.vectors import reduced
+from gradx.solvers.vectors import maxima
 
 # Rays go both ways along four lines. The first is too short to show anything but rounding. Then come Newton's
 # step, the softest direction, and the variables that have no curvature.
@@ -38,8 +38,15 @@ def look_around(
     Returns whether the point is on a plateau, whether a lower value was found, the step toward it, the jitter of
     the value under rounding, and the evaluations made.
     """
-    free, way, signs, tiny = ~problem.held(at), at.x - problem.start, scatter(size), jnp.finfo(size.dtype).tiny
-    onward = jnp.where(jnp.abs(at.value) < tiny / problem.eps, way, seen.newton)  # Underflow spoils curvature.
+    free, way, signs, tiny = (
+        ~problem.held(at),
+        at.x - problem.start,
+        scatter(size),
+        jnp.finfo(size.dtype).tiny,
+    )
+    onward = jnp.where(
+        jnp.abs(at.value) < tiny / problem.eps, way, seen.newton
+    )  # Underflow spoils curvature.
     blank = jnp.where(seen.blank, jnp.where(way != 0, way, size * signs), 0)
     lines = jnp.where(free, jnp.stack([at.x * signs, onward, seen.softest, blank]), 0)
     lines /= jnp.maximum(jnp.max(jnp.abs(lines / size), axis=1, keepdims=True), tiny)
@@ -55,7 +62,11 @@ def look_around(
         index = jnp.min(jnp.where(unfinished(rays), _RAYS, 7))
         distance = jnp.where(index == _RAYS, rays.distance * jnp.where(fine, 1.3, 4), rays.distance)
         point = problem.clip(aim := at.x + distance[index] * (1 - 2 * (index % 2)) * lines[index // 2])
-        rise, level, bend = problem.function(point) - at.value, slack + rays.jitter, bends * distance * distance
+        rise, level, bend = (
+            problem.function(point) - at.value,
+            slack + rays.jitter,
+            bends * distance * distance,
+        )
         change = jnp.where(rise < -level, -1, (rise > level + seen.noise * bend).astype(jnp.int32))
         blocked = jnp.isnan(rise) | (problem.bounds is not None and (point != aim).any())
         wobble = jnp.where((index < 2) & jnp.isfinite(rise), 4 * (jnp.abs(rise) - 4 * bend[index]), 0)
@@ -74,8 +85,8 @@ def look_around(
     # A bound bends a ray out of a level valley, unless the ray moves only variables without curvature.
     rises = jnp.where((rays.change > 0) & (~rays.blocked | _BLANK), rays.distance, jnp.inf)
     opposite = jnp.where(rays.blocked, 0, rays.distance).reshape(4, 2)[:, ::-1].ravel()
-    one_sided, fell = reduced(jnp.maximum, (rises <= 20) & (opposite > 20 * rises), (rays.change < 0) * (_RAYS + 1))
-    lost, moved, felt = reduced(jnp.maximum, seen.blank & free, seen.blank & free & (way != 0), ~seen.blank)
+    one_sided, fell = maxima((rises <= 20) & (opposite > 20 * rises), (rays.change < 0) * (_RAYS + 1))
+    lost, moved, felt = maxima(seen.blank & free, seen.blank & free & (way != 0), ~seen.blank)
     unused = jnp.isinf(nearest := jnp.minimum(rises[6], rises[7])) & ((felt & ~moved) | (at.value == 0))
     downhill = jnp.maximum(rays.distance[fell - 1], 1) * (2 * (fell % 2) - 1) * lines[(fell - 1) // 2]
     return one_sided | (lost & (nearest > 0.5) & ~unused), fell > 0, downhill, rays.jitter, rays.evaluations

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from gradx.core.grouping import is_small
 from gradx.core.numerics import add_up, divide
 from gradx.core.types import Array
-from gradx.solvers.vectors import dot, reduced
+from gradx.solvers.vectors import dot, sums
 
 _LONG, _BLOCK = 2**20, 2**13
 
@@ -46,7 +46,7 @@ def inner(a: Array, b: Array) -> Array:
 def bfgs_update(inverse: Array, s: Array, y: Array) -> Array:
     """`inverse`, changed as little as possible to map y to s. It stays as it is unless s·y is positive."""
     image = times(inverse, y)
-    curvature, stretch = reduced(jnp.add, s * y, y * image)
+    curvature, stretch = sums(s * y, y * image)
     unit, partner = s / curvature, (1 + stretch / curvature) / 2 * s - image
     usable = (curvature > 0) & jnp.isfinite(inner(unit, partner))
     return jnp.where(usable, inverse + (jnp.outer(unit, partner) + jnp.outer(partner, unit)), inverse)

@@ -1,5 +1,6 @@
 """When a run has converged, and the record of a run that both kinds of loop keep."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from gradx.solvers.problem import Problem, Product, Sample
 from gradx.solvers.rays import look_around
 from gradx.solvers.secants import inner
 from gradx.solvers.solution import Status
-from gradx.solvers.vectors import reduced
+from gradx.solvers.vectors import maxima
 
 RUNNING = -1
 
@@ -51,12 +52,9 @@ class Verdict(NamedTuple):
     converged: Array
     curvature: Curvature
     extent: Array
-    escapes: Array
-    """Whether there is a lower value that the gradient does not show, along `downhill`."""
+    short: Array  # Whether Newton's step is negligible.
+    escapes: Array  # Whether a lower value lies along `downhill`, which the gradient may not show.
     downhill: Array
-    short: Array
-    """Whether Newton's step is negligible."""
-    fall: Array
     trail: Trail
 
 
@@ -84,48 +82,43 @@ class Goal(NamedTuple):
         inputs = at.x.size * (4 * eps * extent) ** 2 + jnp.finfo(level.dtype).tiny
         return 8 * eps * (level + jnp.sqrt(level) * extent) + inputs
 
-    def small_fall(self, at: Sample, extent: Array) -> Array:
-        """A fall that is negligible, beside the value or the fall so far."""
+    def small_fall(self, at: Sample, extent: Array, stuck: Any = False) -> Array:
+        """A fall that is negligible beside the value or the fall so far, or if `stuck`, beside terms that cancel."""
         share = self.problem.eps if self.tol is None else jnp.maximum(self.problem.eps, self.tol)
         level = jnp.maximum(jnp.abs(at.value), jnp.minimum(self.first_value - at.value, 1))
-        return self.rounding(at, extent) + share * level
+        return self.rounding(at, extent) + share * level + stuck * 100 * self.problem.eps * extent * extent
 
     def examine(self, at: Sample, product: Product, trail: Trail, stuck: Array, effort: Any = 1) -> Verdict:
         """Whether a point is a minimum. `stuck` says that rounding allows no more steps."""
         problem, eps = self.problem, self.problem.eps
-
-        def most_fall(span: Array) -> Array:  # Large terms may cancel in the value, and hide how it is rounded.
-            return self.small_fall(at, span) + jnp.where(stuck, 100 * eps * span * span, 0)
-
+        most_fall = functools.partial(self.small_fall, at, stuck=stuck)
         seen = measure(problem, at, product, most_fall, effort)
         pull = jnp.where(problem.held(at), 0, jnp.abs(at.grad)) / seen.stiffness
-        span, most_pull = reduced(jnp.maximum, scaled_size(at, seen), pull)
+        span, most_pull = maxima(scaled_size(at, seen), pull)
         # A start of 0 counts as size 1, unless that is far from the size at which the variable matters.
         matters = jnp.maximum(span, most_pull)
         matters = jnp.where(matters > 0, matters, jnp.sqrt(jnp.abs(at.value))) / seen.stiffness
         unknown = (trail.steps == 0) & (problem.start == 0) & (matters > 0) & ~seen.blank
         typical = jnp.where(unknown, jnp.clip(1, 1e-3 * matters, matters), trail.typical)
-        allowed, fall = self.allowed(at.x, typical), -inner(at.grad, seen.newton)
+        allowed, fall = jnp.where(stuck, 10, 1) * self.allowed(at.x, typical), -inner(at.grad, seen.newton)
         # Along a flat direction Newton's step is noise over noise. Then each variable is judged on its own.
-        too_long, unsettled = reduced(
-            jnp.maximum,
-            ~(jnp.abs(seen.newton) <= jnp.where(stuck, 10, 1) * allowed),
-            ~(pull / seen.stiffness <= jnp.where(stuck, 10, eps**0.25) * allowed),
-        )
-        short, settled = (~fails & (fall <= most_fall(span)) for fails in (too_long, unsettled))
+        alone = pull / seen.stiffness * jnp.where(stuck, 1, eps**-0.25)
+        failures = maxima(~(jnp.abs(seen.newton) <= allowed), ~(alone <= allowed))
+        short, settled = (~failed & (fall <= most_fall(span)) for failed in failures)
         size, rounding = jnp.maximum(jnp.abs(at.x), typical), self.rounding(at, span)
         slack, looks = rounding + jnp.where(short, fall, 0), short | settled | stuck
         plateau, escapes, downhill, jitter, cost = look_around(problem, at, seen, size, slack, looks)
         near = short | (settled & (fall <= rounding + jitter))
         converged = near & ~plateau & ~escapes & at.finite & self.flat_enough(at)
         trail = trail.spend(cost + seen.products * (1 if problem.exact else 2))
-        return Verdict(converged, seen, span, escapes, downhill, short, fall, trail._replace(typical=typical, stiffness=seen.stiffness))
+        trail = trail._replace(typical=typical, stiffness=seen.stiffness)
+        return Verdict(converged, seen, span, short, escapes, downhill, trail)
 
     def status(self, at: Sample, verdict: Verdict, stuck: Array, broken: Any = False) -> Array:
         """The code of the reason to stop, or `RUNNING`."""
-        huge = self.problem.eps**-2
-        far = (jnp.abs(at.x) > huge * verdict.trail.typical).any() & (at.value < jnp.minimum(self.first_value, 0))
-        ran_away = far | (at.value < -huge * (1 + jnp.abs(self.first_value)))
+        huge, first = self.problem.eps**-2, self.first_value
+        far = (jnp.abs(at.x) > huge * verdict.trail.typical).any() & (at.value < jnp.minimum(first, 0))
+        ran_away = far | (at.value < -huge * (1 + jnp.abs(first)))
         spent = verdict.trail.steps >= self.max_steps
         reasons = {
             Status.CROSSED_BOUNDS: self.problem.crossed,

@@ -1,5 +1,6 @@
 """A tree's leaves as one real vector, on which a solver's algebra is a few large products."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -20,12 +21,15 @@ def pick(condition: Array, ours: Any, theirs: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), ours, theirs)
 
 
-def reduced(operation: Any, *vectors: Array) -> Any:
-    """Each vector's sum, or its maximum with 0. Short ones share a kernel, since each takes 10 ms to compile."""
-    if vectors[0].size > 32:
-        return [vector.sum() if operation is jnp.add else vector.max() for vector in vectors]
+def _reduce(whole: Any, pair: Any, *vectors: Array) -> Any:
+    if vectors[0].size > 32:  # Short vectors share one kernel, since each takes 10 ms to compile.
+        return list(map(whole, vectors))
     zeros = tuple(np.zeros((), vector.dtype) for vector in vectors)
-    return jax.lax.reduce(vectors, zeros, lambda a, b: tuple(map(operation, a, b)), (0,))
+    return jax.lax.reduce(vectors, zeros, lambda a, b: tuple(map(pair, a, b)), (0,))
+
+
+sums = functools.partial(_reduce, jnp.sum, jnp.add)
+maxima = functools.partial(_reduce, jnp.max, jnp.maximum)  # Of vectors with no negative entry.
 
 
 def real_size(leaf: Any) -> int:

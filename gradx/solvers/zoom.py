@@ -72,7 +72,7 @@ class scale_by_zoom_linesearch(LineSearch):
     max_linesearch_steps: Hyper = hyper(within="[1, inf)", whole=True)
     max_learning_rate: Hyper = hyper(None, "(0, inf]")
     tol: Hyper = hyper(0.0, LIMIT)
-    increase_factor: Hyper = hyper(2.0, "(1, inf)")
+    increase_factor: Hyper = hyper(2.0, "[1, inf)")
     slope_rtol: Hyper = hyper(1e-4, BELOW_ONE)
     curv_rtol: Hyper = hyper(0.9, LIMIT)
     approx_dec_rtol: Hyper = hyper(1e-6, optional=True)
