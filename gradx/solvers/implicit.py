@@ -63,5 +63,5 @@ def tangents(problem: Problem, changes: Any, x: Array, value: Array, trail: Trai
             return np.zeros(result.shape, jax.dtypes.float0)
         return _nan_unless(known, jnp.broadcast_to(jnp.where(known, change, unknown), result.shape))
 
-    record = jax.tree.map(tangent, trail)
+    record = jax.tree.map(tangent, trail)._replace(stiffness=jnp.zeros_like(x))
     return tangent(x, converged, moved), tangent(value, converged, value_change), record, tangent(code)

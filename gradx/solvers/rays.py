@@ -62,12 +62,9 @@ def look_around(
         index = jnp.min(jnp.where(unfinished(rays), _RAYS, 7))
         distance = jnp.where(index == _RAYS, rays.distance * jnp.where(fine, 1.3, 4), rays.distance)
         point = problem.clip(aim := at.x + distance[index] * (1 - 2 * (index % 2)) * lines[index // 2])
-        rise, level, bend = (
-            problem.function(point) - at.value,
-            slack + rays.jitter,
-            bends * distance * distance,
-        )
-        change = jnp.where(rise < -level, -1, (rise > level + seen.noise * bend).astype(jnp.int32))
+        rise, bend = problem.function(point) - at.value, bends * distance * distance
+        level = slack + rays.jitter + seen.noise * bend
+        change = jnp.where(rise < -level, -1, (rise > level).astype(jnp.int32))
         blocked = jnp.isnan(rise) | (problem.bounds is not None and (point != aim).any())
         wobble = jnp.where((index < 2) & jnp.isfinite(rise), 4 * (jnp.abs(rise) - 4 * bend[index]), 0)
         return _Rays(

@@ -50,6 +50,7 @@ class Verdict(NamedTuple):
     """What the test of convergence found."""
 
     converged: Array
+    plateau: Array  # Whether the function has levelled off here, without a minimum.
     curvature: Curvature
     extent: Array
     short: Array  # Whether Newton's step is negligible.
@@ -66,7 +67,7 @@ class Goal(NamedTuple):
     max_steps: Array
     first_value: Any = None
 
-    def allowed(self, x: Array, typical: Array) -> Array:
+    def allowed(self, x: Array, typical: Any) -> Array:
         """The remaining step that is negligible: relative to each variable, or near 0 to its typical size."""
         share: Any = self.problem.eps**0.5
         share = share if self.tol is None else jnp.maximum(share, self.tol)
@@ -86,7 +87,7 @@ class Goal(NamedTuple):
         """A fall that is negligible beside the value or the fall so far, or if `stuck`, beside terms that cancel."""
         share = self.problem.eps if self.tol is None else jnp.maximum(self.problem.eps, self.tol)
         level = jnp.maximum(jnp.abs(at.value), jnp.minimum(self.first_value - at.value, 1))
-        return self.rounding(at, extent) + share * level + stuck * 100 * self.problem.eps * extent * extent
+        return self.rounding(at, extent) + share * level + stuck * 100.0 * at.x.size * self.problem.eps * extent * extent
 
     def examine(self, at: Sample, product: Product, trail: Trail, stuck: Array, effort: Any = 1) -> Verdict:
         """Whether a point is a minimum. `stuck` says that rounding allows no more steps."""
@@ -100,19 +101,19 @@ class Goal(NamedTuple):
         matters = jnp.where(matters > 0, matters, jnp.sqrt(jnp.abs(at.value))) / seen.stiffness
         unknown = (trail.steps == 0) & (problem.start == 0) & (matters > 0) & ~seen.blank
         typical = jnp.where(unknown, jnp.clip(1, 1e-3 * matters, matters), trail.typical)
-        allowed, fall = jnp.where(stuck, 10, 1) * self.allowed(at.x, typical), -inner(at.grad, seen.newton)
+        size, fall = jnp.maximum(jnp.abs(at.x), typical), -inner(at.grad, seen.newton)
+        long = ~(jnp.abs(seen.newton) <= jnp.where(stuck, 10, 1) * self.allowed(at.x, typical))
         # Along a flat direction Newton's step is noise over noise. Then each variable is judged on its own.
-        alone = pull / seen.stiffness * jnp.where(stuck, 1, eps**-0.25)
-        failures = maxima(~(jnp.abs(seen.newton) <= allowed), ~(alone <= allowed))
-        short, settled = (~failed & (fall <= most_fall(span)) for failed in failures)
-        size, rounding = jnp.maximum(jnp.abs(at.x), typical), self.rounding(at, span)
+        unsettled = ~(pull / seen.stiffness <= jnp.where(stuck, 10, eps**0.25) * self.allowed(size, 0))
+        short, settled = (~failed & (fall <= most_fall(span)) for failed in maxima(long, unsettled))
+        rounding = self.rounding(at, span)
         slack, looks = rounding + jnp.where(short, fall, 0), short | settled | stuck
         plateau, escapes, downhill, jitter, cost = look_around(problem, at, seen, size, slack, looks)
         near = short | (settled & (fall <= rounding + jitter))
         converged = near & ~plateau & ~escapes & at.finite & self.flat_enough(at)
         trail = trail.spend(cost + seen.products * (1 if problem.exact else 2))
         trail = trail._replace(typical=typical, stiffness=seen.stiffness)
-        return Verdict(converged, seen, span, short, escapes, downhill, trail)
+        return Verdict(converged, near & plateau & ~escapes, seen, span, short, escapes, downhill, trail)
 
     def status(self, at: Sample, verdict: Verdict, stuck: Array, broken: Any = False) -> Array:
         """The code of the reason to stop, or `RUNNING`."""
@@ -125,7 +126,7 @@ class Goal(NamedTuple):
             Status.CONVERGED: verdict.converged,
             Status.UNBOUNDED: ran_away & (stuck | spent | broken),
             Status.NON_FINITE: broken | ~at.finite,
-            Status.STALLED: stuck,
+            Status.STALLED: stuck | verdict.plateau,
             Status.MAX_STEPS: spent,
         }
         code = jnp.int32(RUNNING)
