@@ -2,6 +2,7 @@
 
     python -m benchmarks.verdicts [--sizes 10 100] [--only REGEX] [--verbose]
 
+Both have their default settings and 1,000 steps.
 Each family is run at each size, in both precisions and in each of `UNITS`. The judge is SciPy's L-BFGS-B in
 float64 and plain units, which goes on from a point near the result for as long as it can. A result is a minimum
 if that lowers the value by less than 1e-5 of the whole fall from the start.
@@ -34,14 +35,13 @@ def with_scipy(gradient, x0, dtype, *args, **options):
 
 
 def compiled(make, size):
-    """A problem's start, its value and gradient, and `minimize` on it. Both take the units as arguments."""
+    """A problem's start, its value and gradient, and its value. Both take the units as arguments."""
     fn, start = make(size, np.random.default_rng(size))
 
     def in_units(x, unit, factor):
         return factor * fn(x / unit)
 
-    solve = jax.jit(lambda x0, *units: gradx.minimize(in_units, x0, args=units))
-    return start, jax.jit(jax.value_and_grad(in_units)), solve
+    return start, jax.jit(jax.value_and_grad(in_units)), in_units
 
 
 def runs(make, size, has_minimum):
@@ -60,13 +60,13 @@ def runs(make, size, has_minimum):
             first, value = (float(exact(point, *plain)[0]) for point in (start, x))
         return value - best <= 1e-5 * (first - best)
 
-    for dtype, (_, gradient, solve) in problems.items():
+    for dtype, (_, gradient, fn) in problems.items():
         for spread, factor in UNITS:
             unit = 10 ** rng.uniform(*np.log10(np.broadcast_to(spread, 2)), start.size)
             x0, args = (start * unit).astype(dtype), (unit.astype(dtype), dtype(factor))
             with jax.enable_x64(dtype == np.float64):
-                ours, theirs = solve(x0, *args), with_scipy(gradient, x0, dtype, *args)
-                ours = jax.device_get(ours)
+                ours = jax.device_get(gradx.minimize(fn, x0, args=args))
+                theirs = with_scipy(gradient, x0, dtype, *args, maxiter=1000)
             case = dtype.__name__, spread, factor
             note = f"{gradx.Status(ours.code)}, {ours.steps} steps, {ours.evaluations} evaluations"
             yield "gradx", case, bool(ours.converged), is_minimum(ours.x / unit), note

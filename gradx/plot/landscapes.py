@@ -24,6 +24,7 @@ class _Scene(NamedTuple):
     heights: np.ndarray
     routes: dict[str, np.ndarray]  # Rows of x, y and the value.
     minima: np.ndarray
+    labels: dict[str, str]
 
 
 def _window(coordinates: list[np.ndarray]) -> tuple[float, float]:
@@ -32,10 +33,21 @@ def _window(coordinates: list[np.ndarray]) -> tuple[float, float]:
     return low - margin, high + margin
 
 
+def _labels(start: Params) -> dict[str, str]:
+    """Each axis is named after its variable. The entries of a bare vector have only numbers."""
+    names = []
+    for path, leaf in jax.tree.leaves_with_path(start):
+        named = any(not isinstance(key, jax.tree_util.SequenceKey) for key in path)
+        name = literal(jax.tree_util.keystr(path, simple=True, separator="."))
+        for index in range(np.size(leaf)):
+            names.append((f"{name}[{index}]" if np.size(leaf) > 1 else name) if named else None)
+    return {"xlabel": names[0] or "θ₁", "ylabel": names[1] or "θ₂"}
+
+
 def _scene(fn: Any, optimizers: Any, x0: Params | None, steps: int, xlim: Limits, ylim: Limits) -> _Scene:
     tracks = trajectories(fn, optimizers, x0, steps)
     starts = [jax.tree.map(lambda x: x[0], track.points) for track in tracks.values()]
-    start, unravel = ravel_pytree(starts[0] if starts else start_of(fn, x0))
+    start, unravel = ravel_pytree(tree := starts[0] if starts else start_of(fn, x0))
     if start.size != 2 or np.iscomplexobj(start):
         raise ValueError(f"A map needs two real variables, but x0 has {start.size}. Use plot.convergence.")
     routes = {
@@ -56,7 +68,7 @@ def _scene(fn: Any, optimizers: Any, x0: Params | None, steps: int, xlim: Limits
     heights = np.ma.masked_invalid(np.asarray(jax.lax.map(row, grid), float))
     if not heights.count():
         raise ValueError("The function is not finite anywhere in the window. Pass other xlim and ylim.")
-    return _Scene(x, y, heights, routes, np.reshape(getattr(fn, "minima", ()), (-1, 2)))
+    return _Scene(x, y, heights, routes, np.reshape(getattr(fn, "minima", ()), (-1, 2)), _labels(tree))
 
 
 def _draw_map(ax: Any, scene: _Scene) -> None:
@@ -67,7 +79,7 @@ def _draw_map(ax: Any, scene: _Scene) -> None:
         ax.contourf(*scene[:3], levels, colors=[f"{shade:.3f}" for shade in shades])
         ax.contour(*scene[:3], levels, colors="0.62", linewidths=0.4, linestyles="solid")
     ax.plot(*scene.minima.T, "*", color="black", ms=11, zorder=2.5)
-    ax.set(xlim=scene.x[0, [0, -1]], ylim=scene.y[[0, -1], 0], xlabel="θ₁", ylabel="θ₂")
+    ax.set(xlim=scene.x[0, [0, -1]], ylim=scene.y[[0, -1], 0], **scene.labels)
 
 
 def _legend(ax: Any, scene: _Scene) -> None:
@@ -92,7 +104,8 @@ def paths(
         optimizers: One, a list, or a dict by label. A `Solution` that kept its path may stand in for one.
         x0: The start. A standard surface has its own.
         steps: How many steps each optimizer takes.
-        xlim: The range of the first variable. By default it is the surface's own, or fits the paths.
+        xlim: The range of the first variable, which in a dict is the first by the alphabet. By default it is the
+            surface's own, or fits the paths.
         ylim: The range of the second.
         ax: The axes to draw on. By default, those of a new figure.
     """
@@ -127,7 +140,7 @@ def surface(
         )
         shown = np.where(inside.all(axis=1, keepdims=True), route, np.nan)
         ax.plot(*shown.T, "-o", lw=1.8, markevery=[-1], mec="white", label=name, zorder=3)
-    ax.set(xlabel="θ₁", ylabel="θ₂", zlabel="f")
+    ax.set(**scene.labels, zlabel="f")
     _legend(ax, scene)
     return ax
 

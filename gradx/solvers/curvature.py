@@ -28,6 +28,7 @@ class Curvature(NamedTuple):
         Array  # The step to the minimum of the quadratic model, with negative curvature taken as positive.
     )
     softest: Array  # A direction of negative curvature, or else the flattest part of the way from the start.
+    convex: Any
     noise: Any  # The scaled curvature that rounding hides.
     root: Array | None  # For a small problem, a matrix R such that R Rᵀ is the inverse Hessian.
     products: Any
@@ -89,13 +90,13 @@ def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
     scaled = matrix / stiffness / stiffness[:, None]
     values, vectors = eigh(jnp.where(held | held[:, None], jnp.eye(at.x.size, dtype=scaled.dtype), scaled))
     noise = problem.curvature_error * jnp.maximum(jnp.maximum(values[-1], -values[0]), 1)
-    root = vectors / stiffness[:, None] / jnp.sqrt(jnp.maximum(jnp.abs(values), noise))
+    unit = jnp.where((rows == 0) & (at.grad == 0), 0, 1 / stiffness)  # Rounding must not move an unused variable.
+    root = vectors * unit[:, None] / jnp.sqrt(jnp.maximum(jnp.abs(values), noise))
     way = stiffness * _way(problem, at, stiffness, held | (rows == 0))
     newton, softest = times(root, times(root.T, jnp.stack([jnp.where(held, 0, -at.grad), way], 1))).T
-    softest = jnp.where(values[0] < -16 * noise, root[:, 0], jnp.where(values[0] < 1e3 * noise, softest, 0))
-    return Curvature(
-        stiffness, rows == 0, jnp.where(held, to_bounds, newton), softest, noise, root, at.x.size
-    )
+    newton, convex = jnp.where(held, to_bounds, newton), values[0] >= -16 * noise
+    softest = jnp.where(convex, jnp.where(values[0] < 1e3 * noise, softest, 0), root[:, 0])
+    return Curvature(stiffness, rows == 0, newton, softest, convex, noise, root, at.x.size)
 
 
 class _Solve(NamedTuple):
@@ -170,10 +171,11 @@ def measure(problem: Problem, at: Sample, product: Product, most_fall: Any, effo
             stiffness=scale * jnp.where(swept & (rows > 0), jnp.sqrt(rows), 1),
             blank=jnp.where(swept, rows == 0, seen.blank),
             newton=jnp.where(number == _PROBES, length * unit * solve.step + to_bounds, seen.newton),
-            softest=unit * jnp.where(solve.bend < -16 * noise, solve.direction, solve.step),
+            softest=unit * jnp.where(convex := solve.bend >= -16 * noise, solve.step, solve.direction),
+            convex=convex,
             products=seen.products + solve.done,
         ), jnp.where(swept, 0, rows)
 
     zeros = jnp.zeros_like(at.x)
-    unknown = Curvature(zeros + 1, zeros != 0, zeros, zeros, None, None, jnp.int32(0))
+    unknown = Curvature(zeros + 1, zeros != 0, zeros, zeros, jnp.ones((), bool), None, None, jnp.int32(0))
     return jax.lax.fori_loop(0, _PROBES + 2, job, (unknown, zeros))[0]._replace(noise=noise)

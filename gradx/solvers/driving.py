@@ -1,7 +1,7 @@
 """The loop around an optimizer of the caller's choice.
 
-Its steps are exactly the optimizer's own, projected onto the box. The costly test of convergence runs only when
-they have become small, and again each time the gradient has fallen by a further factor.
+Its steps are exactly the optimizer's own, projected onto the box. The costly test of convergence runs at the
+start, when they have become small, and again each time the gradient has fallen by a further factor.
 """
 
 from typing import Any, NamedTuple
@@ -103,12 +103,10 @@ def run_optimizer(goal: Goal, optimizer: Stage, like: Params, trail: Trail) -> t
         stuck = run.still >= patience
         verdict = goal.examine(run.shown, problem.expand(run.shown.x)[1], run.trail, stuck)
         code = goal.status(run.shown, verdict, stuck, run.broken)
-        gate = problem.steepness(run.shown) / 2
+        gate = jnp.where(run.trail.steps == 0, jnp.inf, problem.steepness(run.shown) / 2)
         return run._replace(trail=verdict.trail, gate=gate, due=code != RUNNING, code=code)
 
-    due = ~at.finite | problem.crossed | (goal.max_steps == 0) | (problem.steepness(at) == 0)
-    due |= (at.x == 0).any()  # A test at the start finds the sizes of such variables.
-    state, gate = optimizer.init(as_tree(at.x)), jnp.full_like(at.value, jnp.inf)
-    run = _Run(at, at, state, trail.reach(at, no), jnp.int32(0), gate, due, no, jnp.int32(RUNNING))
+    state =  optimizer.init(as_tree(at.x))
+    run = _Run(at, at, state, trail.reach(at, no), jnp.int32(0), at.value, ~no, no, jnp.int32(RUNNING))
     run = jax.lax.while_loop(lambda run: run.code == RUNNING, stretch, run)
     return run.shown, run.trail, run.code

@@ -59,11 +59,6 @@ class Problem:
         """Each variable's size as far as the start tells it."""
         return jnp.where(self.start == 0, 1, jnp.abs(self.start))
 
-    @property
-    def crossed(self) -> Any:
-        """Whether the box is empty."""
-        return self.bounds is not None and ~(self.bounds[0] <= self.bounds[1]).all()
-
     def size(self, x: Array) -> Array:
         """The unit in which each variable's step is measured."""
         return jnp.maximum(jnp.abs(x), self.typical)

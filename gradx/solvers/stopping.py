@@ -23,6 +23,7 @@ class Trail(NamedTuple):
     evaluations: Array
     typical: Array
     stiffness: Array
+    stiffest: Array
     path: Array | None
     values: Array | None
 
@@ -31,7 +32,7 @@ class Trail(NamedTuple):
         """An empty record, which counts the evaluation of the start."""
         x = problem.typical
         kept = [None if rows is None else jnp.zeros((rows, *shape), x.dtype) for shape in (x.shape, ())]
-        return cls(jnp.int32(0), jnp.int32(1), x, x, *kept)
+        return cls(jnp.int32(0), jnp.int32(1), x, x, jnp.zeros_like(x), *kept)
 
     def spend(self, evaluations: Any) -> Self:
         """With more evaluations counted."""
@@ -108,21 +109,22 @@ class Goal(NamedTuple):
         short, settled = (~failed & (fall <= most_fall(span)) for failed in maxima(long, unsettled))
         rounding = self.rounding(at, span)
         slack, looks = rounding + jnp.where(short, fall, 0), short | settled | stuck
-        plateau, escapes, downhill, jitter, cost = look_around(problem, at, seen, size, slack, looks)
+        stiffest = jnp.maximum(trail.stiffest, jnp.where(seen.blank & (at.grad == 0), 0, seen.stiffness))
+        plateau, escapes, downhill, jitter, cost = look_around(problem, at, seen, stiffest, size, slack, looks)
         near = short | (settled & (fall <= rounding + jitter))
         converged = near & ~plateau & ~escapes & at.finite & self.flat_enough(at)
         trail = trail.spend(cost + seen.products * (1 if problem.exact else 2))
-        trail = trail._replace(typical=typical, stiffness=seen.stiffness)
+        trail = trail._replace(typical=typical, stiffness=seen.stiffness, stiffest=stiffest)
         return Verdict(converged, near & plateau & ~escapes, seen, span, short, escapes, downhill, trail)
 
     def status(self, at: Sample, verdict: Verdict, stuck: Array, broken: Any = False) -> Array:
         """The code of the reason to stop, or `RUNNING`."""
-        huge, first = self.problem.eps**-2, self.first_value
+        huge, first, bounds = self.problem.eps**-2, self.first_value, self.problem.bounds
         far = (jnp.abs(at.x) > huge * verdict.trail.typical).any() & (at.value < jnp.minimum(first, 0))
         ran_away = far | (at.value < -huge * (1 + jnp.abs(first)))
         spent = verdict.trail.steps >= self.max_steps
         reasons = {
-            Status.CROSSED_BOUNDS: self.problem.crossed,
+            Status.CROSSED_BOUNDS: bounds is not None and ~(bounds[0] <= bounds[1]).all(),
             Status.CONVERGED: verdict.converged,
             Status.UNBOUNDED: ran_away & (stuck | spent | broken),
             Status.NON_FINITE: broken | ~at.finite,

@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -44,7 +46,23 @@ def test_any_tree_and_a_window_that_ignores_a_divergent_run():
     ax = plot.surface(fn, [gradx.sgd(0.02), gradx.sgd(9)], {"a": 2, "b": 1}, steps=5)
     np.testing.assert_allclose(np.transpose(ax.lines[0].get_data_3d())[:, :2], DESCENT, rtol=1e-5)
     assert labels(ax) == ["1: gradient descent", "2: gradient descent"] and ax.get_xlim()[1] < 3
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "b")
     ax.figure.draw_without_rendering()
+
+
+@pytest.mark.parametrize(
+    ("start", "names"),
+    [
+        ({"slope": 2.0, "intercept": 1.0}, ("intercept", "slope")),
+        (collections.namedtuple("Line", "slope intercept")(1.0, 2.0), ("slope", "intercept")),
+        ({"layer": {"w": np.array([1.0, 2])}}, ("layer.w[0]", "layer.w[1]")),
+        ([np.array([1.0]), np.array(2.0)], ("θ₁", "θ₂")),
+    ],
+)
+def test_each_axis_is_named_after_the_variable_that_it_shows(start, names):
+    still = plot.tracks.Trajectory(jax.tree.map(lambda x: np.asarray(x)[None], start), np.zeros(1))
+    ax = plot.paths(lambda p: sum(map(jnp.sum, jax.tree.leaves(p))), still)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == names and ax.lines[1].get_xydata().tolist() == [[1, 2]]
 
 
 def test_convergence_takes_line_searches_and_solutions():

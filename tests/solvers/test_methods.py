@@ -50,6 +50,7 @@ def after_sgd(name, rate, *args, **options):
         lambda lib: lib.lbfgs(memory_size=4),
         after_sgd("zoom", 1e-5, 12, curv_rtol=0.01),
         after_sgd("zoom", 1e-3, 3, 1.5, curv_rtol=0.1, approx_dec_rtol=None, initial_guess_strategy="one"),
+        after_sgd("zoom", 1e-3, 3, increase_factor=1.0),
         after_sgd("backtracking", 1.0, 15, store_grad=True, decrease_factor=0.6, rtol=1e-3),
     ],
 )
@@ -164,6 +165,13 @@ def test_a_failed_search_says_so_if_verbose(capsys):
         descend(gradx, after_sgd(name, 1e3, 1, verbose=True)(gradx), bowl, np.ones(3), 1, reuse=False)
         jax.effects_barrier()
         assert f"scale_by_{name}_linesearch: no step" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_function_may_return_a_python_float(wrap):
+    state = gradx.lbfgs().init(jnp.ones(2))
+    value, grad = wrap(gradx.value_and_grad_from_state(lambda x: 1.5))(jnp.ones(2), state=state)
+    assert value == 1.5 and value.dtype == np.float32 and not grad.any()
 
 
 def test_misuse_is_named():

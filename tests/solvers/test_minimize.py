@@ -1,6 +1,7 @@
 """`minimize` as a scientist uses it, against closed forms, certified answers and SciPy."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,6 @@ import scipy.optimize
 
 import gradx
 from gradx import Status
-from gradx.solvers import minimization
 from gradx.solvers.traced import trace
 
 
@@ -47,6 +47,17 @@ CASES = {
     "exponential": (lambda x: -jnp.sum(jnp.exp(x)), (1, 2), Status.UNBOUNDED, None),
     "logarithm": (lambda x: -jnp.sum(jnp.log(x)), (1, 2), Status.UNBOUNDED, None),
     "plateau": (lambda x: 1 + jnp.exp(-x[0]) + x[1] ** 2, (1, 2), Status.STALLED, None),
+    "tail of exp": (lambda x: jnp.sum(jnp.exp(x)), (1, -2), Status.STALLED, None),
+    "underflow at the start": (lambda x: jnp.exp(x[0]) + x[1] ** 2, (-900, 2), Status.STALLED, None),
+    "slanted tail": (lambda x: 3 + jnp.exp(x[0] - x[1]) + (x[0] + x[1] - 1) ** 2, (1, 2), Status.STALLED, None),
+    "saturation": (lambda x: (jax.nn.sigmoid(x[0]) - 1) ** 2 + x[1] ** 2, (0, 2), Status.STALLED, None),
+    "on an inflection": (lambda x: x[0] ** 3 + x[0] ** 4 + x[1] ** 2, (0, 0), Status.CONVERGED, (0.75, 0)),
+    "on a flat minimum": (lambda x: 1 + jnp.sum(x**4), (0, 0), Status.CONVERGED, (0, 0)),
+    "a product": (lambda x: 1 + (x[0] * x[1] - 3) ** 2, (1, 2), Status.CONVERGED, None),
+    "a product with a log": (lambda x: 1 + (x[0] * jnp.exp(x[1]) - 3) ** 2, (1, 2), Status.CONVERGED, None),
+    "a zero column": (lambda x: (x @ jnp.array([1.0, 0]) - 2) ** 2 + 1, (1, 5), Status.CONVERGED, (2, 5)),
+    "tiny answer": (lambda x: jnp.sum((x - 2e-12) ** 2), (1, 0), Status.CONVERGED, (2e-12, 2e-12)),
+    "huge answer": (lambda x: jnp.sum(jnp.cosh(x * 1e-15 - 1)), (0, 0), Status.CONVERGED, (1e15, 1e15)),
     "kink": (lambda x: jnp.abs(x[0] - 0.3) + jnp.abs(x[0] + x[1]), (1, 2), Status.STALLED, None),
 }
 
@@ -70,6 +81,98 @@ def test_the_status_is_true(name, dtype):
         eps = np.finfo(dtype).eps
         slack = 10 * eps**0.5 if name in ("quartic", "large offset") else 10 * eps**0.75
         np.testing.assert_allclose(np.abs(solution.x), answer, rtol=slack, atol=slack * (0 in answer))
+
+
+def saddle(x):
+    return jnp.sum((x[1:] - 1) ** 2) - x[0] ** 2 + x[0] ** 4
+
+
+def slanted_saddle(x):
+    along = jnp.sum(x[::2]) - jnp.sum(x[1::2])
+    return jnp.sum((x[2:] - x[:-2]) ** 2) + (x[0] + x[1]) ** 2 + ((along / len(x)) ** 2 - 1) ** 2
+
+
+def softmax_fit(x):
+    """Its minimum is 0, by terms that cancel, and any number may be added to all variables."""
+    shares = jax.nn.softmax(jnp.sin(jnp.arange(len(x))))
+    return jnp.sum(shares * (jnp.log(shares) - jax.nn.log_softmax(x)))
+
+
+def rank_one(x):
+    """It starts on a saddle. The best fit leaves the smaller of the two singular values, 3 and 1."""
+    target = jnp.eye(len(x) - 2, 2) * jnp.array([3, 1])
+    return jnp.sum((jnp.outer(x[2:], x[:2]) - target) ** 2)
+
+
+def separable(x):
+    return jnp.sum(jax.nn.softplus(-(x[1:] + 0.3 * x[:-1]) * (-1) ** jnp.arange(len(x) - 1)))
+
+
+def partly_separable(x):
+    """Every difference of neighbours is pinned down by both labels, but their sum sees only one."""
+    gaps = jnp.diff(x)
+    return jnp.sum(jax.nn.softplus(gaps) + jax.nn.softplus(-gaps)) + jax.nn.softplus(-jnp.sum(x))
+
+
+# Each function's lowest value, or None if it has no minimum.
+LOWEST = {saddle: -0.25, slanted_saddle: 0, softmax_fit: 0, rank_one: 1, separable: None, partly_separable: None}
+
+
+@jax.jit
+def solve_from_zeros(x0, index, factor):
+    return gradx.minimize(lambda x: factor * jax.lax.switch(index, list(LOWEST), x), x0)
+
+
+@pytest.mark.parametrize("fn", LOWEST)
+@pytest.mark.parametrize(("size", "dtype"), [(300, np.float32), (301, np.float32), (301, np.float64)])
+def test_the_verdict_is_the_same_at_any_size_and_scale(fn, size, dtype):
+    for factor in (1, 1e-15, 1e15):
+        with jax.enable_x64(dtype == np.float64):
+            found = solve_from_zeros(np.zeros(size, dtype), list(LOWEST).index(fn), dtype(factor))
+        assert found.converged == (LOWEST[fn] is not None), (factor, found.status)
+        if found.converged:
+            np.testing.assert_allclose(float(found.value) / factor, LOWEST[fn], atol=200 * np.finfo(dtype).eps)
+
+
+def test_a_large_problem_takes_no_more_steps_than_scipy():
+    def fn(x):
+        return jnp.sum(rosenbrock(x.reshape(-1, 2).T))
+
+    found = gradx.minimize(fn, np.tile([-1.2, 1], 5000))
+    assert found.converged and found.steps <= 45
+    np.testing.assert_allclose(found.x, 1, rtol=1e-4)
+
+
+def test_a_mixture_with_softmax_weights_converges_in_float32():
+    def fn(p, data):
+        logs = jax.nn.log_softmax(p[0]) - p[2] - ((data[:, None] - p[1]) * jnp.exp(-p[2])) ** 2 / 2
+        return -jnp.sum(jax.nn.logsumexp(logs, axis=1))
+
+    centres, start = np.repeat([-9.0, 0, 9], [60, 90, 150]), np.array([[0, 0, 0], [-7, 1, 8], [0, 0, 0.0]])
+    for data in centres + np.random.default_rng(0).normal(size=(20, 300)):
+        found = gradx.minimize(fn, start, args=(data,))
+        assert found.converged
+        # The groups are so far apart that the answer is their shares and means.
+        np.testing.assert_allclose(jax.nn.softmax(found.x[0]), [0.2, 0.3, 0.5], atol=1e-3)
+        np.testing.assert_allclose(found.x[1], [data[centres == c].mean() for c in (-9, 0, 9)], atol=5e-3)
+
+
+def peak(p, data, background):
+    return jnp.sum((p[0] * jnp.exp(-(((jnp.arange(201) / 2 - p[1]) / p[2]) ** 2)) + background * p[3] - data) ** 2)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_peak_is_found_at_any_scale_and_not_claimed_when_it_is_missed(wide):
+    shape, noise = np.exp(-((np.arange(201) / 2 - 30) ** 2) / 4), np.random.default_rng(0).normal(size=201)
+    with jax.enable_x64(wide):
+        fit = jax.jit(lambda start, *args: gradx.minimize(peak, start, args=args))
+        for height in (1, 2e-15, 2e15):
+            found = fit(np.array([height / 2, 29, 3, 0]), height * (shape + 0.2 + 1e-3 * noise), 1.0)
+            assert found.converged, height
+            np.testing.assert_allclose(found.x, [height, 30, 2, 0.2 * height], rtol=3e-3)
+        for centre, width in itertools.product((45, 60, 90, 130, 300, -200), (0.5, 1, 3)):
+            found = fit(np.array([1.0, centre, width, 0]), shape, 0.0)
+            assert not found.converged or found.value < 1e-6, (centre, width, found)
 
 
 # From NIST's Statistical Reference Datasets: the data, the far start, and the certified answer.
@@ -127,14 +230,25 @@ def test_any_tree_with_its_path():
     assert found.path["typed"][0] == 1 and found.path["typed"][-1] == found.x["typed"]
 
 
+@pytest.fixture
+def compilations():
+    names = []
+
+    def note(event, _, fun_name="", **__):
+        names.extend([fun_name] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
 def tilted_bowl(x, matrix, centre, tilt):
     return jnp.sum(jnp.dot(matrix, x - centre) ** 2) + jnp.dot(tilt, x)
 
 
 @pytest.mark.parametrize(("size", "seeds"), [(8, 20), (320, 1)])
-def test_bounded_badly_scaled_least_squares(size, seeds, x64):
+def test_bounded_badly_scaled_least_squares(size, seeds, x64, compilations):
     """The tilt presses the centre against its bounds. Each seed passes a new function, and one compiles."""
-    compiled = minimization._solve._cache_size()
     for rng in map(np.random.default_rng, range(seeds)):
         scale, expected = 10 ** rng.uniform(-3, 3, size), np.clip(rng.uniform(-0.5, 1.5, size), 0, 1)
         tilt = rng.uniform(0, 9, size) * scale * (1.0 * (expected == 0) - (expected == 1))
@@ -143,7 +257,7 @@ def test_bounded_badly_scaled_least_squares(size, seeds, x64):
         found = gradx.minimize(fn, np.ones(size), bounds=(0, 1 / scale))
         assert found.converged and found.steps < 300
         np.testing.assert_allclose(found.x * scale, expected, atol=1e-6)
-    assert minimization._solve._cache_size() == compiled + 1
+    assert sum("_solve" in name for name in compilations) == 1
 
 
 def test_a_function_is_read_afresh_at_each_call():
@@ -188,6 +302,28 @@ def test_second_derivatives_by_args_and_none_from_a_failure(x64):
     second = jax.jit(jax.hessian(solve))
     np.testing.assert_allclose(second(3.0), -0.5 / 9, rtol=1e-7)
     assert np.isnan(second(-1.0))
+
+
+def test_a_run_that_is_cut_short_has_no_derivatives():
+    def run(inputs, steps):
+        rate, start, centre = inputs
+        found = gradx.minimize(lambda x: (x - centre) ** 2 + centre, start, gradx.adam(rate), max_steps=steps)
+        return jnp.stack([found.x, found.value])
+
+    for differentiate in (jax.jacfwd, jax.jacrev):
+        jacobian = jax.jit(differentiate(run))
+        assert np.isnan(jacobian(jnp.array([0.1, 1, 3]), 5)).all()
+        np.testing.assert_allclose(jacobian(jnp.array([0.1, 1, 3]), 999), [[0, 0, 1]] * 2, atol=5e-3)
+
+
+def test_a_failed_run_does_not_spoil_the_derivative_of_another():
+    def runs(centre):
+        def run(steps):
+            return gradx.minimize(lambda x: jnp.cosh(x - centre), 1.0, max_steps=steps)
+
+        return jax.vmap(run)(jnp.array([1, 99])).x
+
+    np.testing.assert_allclose(jax.jit(jax.jacrev(runs))(4.0), [np.nan, 1], rtol=1e-5)
 
 
 def test_a_function_that_jax_can_differentiate_only_once():
@@ -244,8 +380,13 @@ def test_evaluations_are_counted_and_not_repeated():
 
     found = jax.block_until_ready(gradx.minimize(watched, np.array([-1.2, 1]), gradx.lbfgs(), max_steps=10))
     jax.effects_barrier()
-    # The last point is visited again for its Hessian, which counts as two.
-    assert len(seen) - 1 == len(set(seen)) == found.evaluations - 2
+    # The first and last points are visited again for their Hessians, which count as two each.
+    assert len(seen) - 2 == len(set(seen)) == found.evaluations - 4
+
+
+def test_bounds_that_cannot_be_scipys_pairs_are_lower_and_upper():
+    for bounds, expected in (((2, 2), (5, 5)), (2, 4)), (((0, -9), (0.5, -1)), (0, -1)):
+        np.testing.assert_allclose(gradx.minimize(rosenbrock, (2.0, 0.0), bounds=bounds).x, expected, atol=5e-3)
 
 
 def test_bounds_that_cross_inside_jit_give_a_status():
@@ -265,6 +406,10 @@ def test_bounds_that_cross_inside_jit_give_a_status():
         ({"bounds": (np.zeros(3), None)}, ValueError, r"shape \(3,\)"),
         ({"bounds": [(0, 1), (2, 3)]}, TypeError, "SciPy"),
         ({"bounds": ((0, 1), (2, 3))}, TypeError, "SciPy"),
+        ({"x0": (2.0, 0.0), "bounds": ((-5, 5), (-5, 5))}, TypeError, "SciPy"),
+        ({"x0": [2.0, 0.0], "bounds": ([0, None], [1, 7])}, TypeError, "SciPy"),
+        ({"x0": (np.ones(()), 0.0), "bounds": ((-5, 5), (0, 9))}, TypeError, "SciPy"),
+        ({"bounds": ([-5, 5], [-5, 5])}, TypeError, "SciPy"),
         ({"tol": -1}, ValueError, "tol"),
         ({"max_steps": -1}, ValueError, "max_steps"),
         ({"args": np.ones(2)}, TypeError, "tuple"),
