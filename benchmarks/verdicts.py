@@ -47,7 +47,10 @@ def compiled(make, size):
 def runs(make, size, has_minimum):
     """For each run of one problem: the solver, precision and units, and whether it claims and is a minimum."""
     # JAX remembers the type in which it first saw an array, so each precision has its own copy of the data.
-    problems, rng = {dtype: compiled(make, size) for dtype in (np.float32, np.float64)}, np.random.default_rng(0)
+    problems, rng = (
+        {dtype: compiled(make, size) for dtype in (np.float32, np.float64)},
+        np.random.default_rng(0),
+    )
     start, exact, _ = problems[np.float64]
 
     def is_minimum(x):

@@ -90,7 +90,9 @@ def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
     scaled = matrix / stiffness / stiffness[:, None]
     values, vectors = eigh(jnp.where(held | held[:, None], jnp.eye(at.x.size, dtype=scaled.dtype), scaled))
     noise = problem.curvature_error * jnp.maximum(jnp.maximum(values[-1], -values[0]), 1)
-    unit = jnp.where((rows == 0) & (at.grad == 0), 0, 1 / stiffness)  # Rounding must not move an unused variable.
+    unit = jnp.where(
+        (rows == 0) & (at.grad == 0), 0, 1 / stiffness
+    )  # Rounding must not move an unused variable.
     root = vectors * unit[:, None] / jnp.sqrt(jnp.maximum(jnp.abs(values), noise))
     way = stiffness * _way(problem, at, stiffness, held | (rows == 0))
     newton, softest = times(root, times(root.T, jnp.stack([jnp.where(held, 0, -at.grad), way], 1))).T

@@ -106,7 +106,7 @@ def run_optimizer(goal: Goal, optimizer: Stage, like: Params, trail: Trail) -> t
         gate = jnp.where(run.trail.steps == 0, jnp.inf, problem.steepness(run.shown) / 2)
         return run._replace(trail=verdict.trail, gate=gate, due=code != RUNNING, code=code)
 
-    state =  optimizer.init(as_tree(at.x))
+    state = optimizer.init(as_tree(at.x))
     run = _Run(at, at, state, trail.reach(at, no), jnp.int32(0), at.value, ~no, no, jnp.int32(RUNNING))
     run = jax.lax.while_loop(lambda run: run.code == RUNNING, stretch, run)
     return run.shown, run.trail, run.code

@@ -38,7 +38,12 @@ def look_around(
     Returns whether the point is on a plateau, whether a lower value was found, the step toward it, the jitter of
     the value under rounding, and the evaluations made.
     """
-    free, way, signs, tiny = ~problem.held(at), at.x - problem.start, scatter(size), jnp.finfo(size.dtype).tiny
+    free, way, signs, tiny = (
+        ~problem.held(at),
+        at.x - problem.start,
+        scatter(size),
+        jnp.finfo(size.dtype).tiny,
+    )
     remote = ((seen.stiffness * size) ** 2 <= slack) | (jnp.abs(at.x) > 1e3 * problem.typical)
     faded = (seen.stiffness < problem.eps**0.5 * stiffest) & remote
     lost, used = free & (seen.blank | faded), stiffest > 0
@@ -64,7 +69,9 @@ def look_around(
         change = jnp.where(ours & ~_SHORT, jnp.where(rise < -level, -1, jnp.int32(rise > level)), rays.change)
         blocked = ours & (jnp.isnan(rise) | (problem.bounds is not None and (point != aim).any()))
         wobble = jnp.where((index < 2) & jnp.isfinite(rise), 4 * (jnp.abs(rise) - 4 * bend[index]), 0)
-        return _Rays(distance, change, rays.blocked | blocked, jnp.maximum(rays.jitter, wobble), rays.cost + 1)
+        return _Rays(
+            distance, change, rays.blocked | blocked, jnp.maximum(rays.jitter, wobble), rays.cost + 1
+        )
 
     first = jnp.where(_SHORT, end / 10, jnp.minimum(8 * jnp.sqrt(slack) / jnp.sqrt(bends), 2.5e-4))
     first = jnp.where(wanted & (lines != 0).any(1).repeat(2) & (first > 0), first, jnp.inf)

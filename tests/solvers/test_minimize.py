@@ -49,7 +49,12 @@ CASES = {
     "plateau": (lambda x: 1 + jnp.exp(-x[0]) + x[1] ** 2, (1, 2), Status.STALLED, None),
     "tail of exp": (lambda x: jnp.sum(jnp.exp(x)), (1, -2), Status.STALLED, None),
     "underflow at the start": (lambda x: jnp.exp(x[0]) + x[1] ** 2, (-900, 2), Status.STALLED, None),
-    "slanted tail": (lambda x: 3 + jnp.exp(x[0] - x[1]) + (x[0] + x[1] - 1) ** 2, (1, 2), Status.STALLED, None),
+    "slanted tail": (
+        lambda x: 3 + jnp.exp(x[0] - x[1]) + (x[0] + x[1] - 1) ** 2,
+        (1, 2),
+        Status.STALLED,
+        None,
+    ),
     "saturation": (lambda x: (jax.nn.sigmoid(x[0]) - 1) ** 2 + x[1] ** 2, (0, 2), Status.STALLED, None),
     "on an inflection": (lambda x: x[0] ** 3 + x[0] ** 4 + x[1] ** 2, (0, 0), Status.CONVERGED, (0.75, 0)),
     "on a flat minimum": (lambda x: 1 + jnp.sum(x**4), (0, 0), Status.CONVERGED, (0, 0)),
@@ -115,7 +120,14 @@ def partly_separable(x):
 
 
 # Each function's lowest value, or None if it has no minimum.
-LOWEST = {saddle: -0.25, slanted_saddle: 0, softmax_fit: 0, rank_one: 1, separable: None, partly_separable: None}
+LOWEST = {
+    saddle: -0.25,
+    slanted_saddle: 0,
+    softmax_fit: 0,
+    rank_one: 1,
+    separable: None,
+    partly_separable: None,
+}
 
 
 @jax.jit
@@ -131,7 +143,9 @@ def test_the_verdict_is_the_same_at_any_size_and_scale(fn, size, dtype):
             found = solve_from_zeros(np.zeros(size, dtype), list(LOWEST).index(fn), dtype(factor))
         assert found.converged == (LOWEST[fn] is not None), (factor, found.status)
         if found.converged:
-            np.testing.assert_allclose(float(found.value) / factor, LOWEST[fn], atol=200 * np.finfo(dtype).eps)
+            np.testing.assert_allclose(
+                float(found.value) / factor, LOWEST[fn], atol=200 * np.finfo(dtype).eps
+            )
 
 
 def test_a_large_problem_takes_no_more_steps_than_scipy():
@@ -158,7 +172,9 @@ def test_a_mixture_with_softmax_weights_converges_in_float32():
 
 
 def peak(p, data, background):
-    return jnp.sum((p[0] * jnp.exp(-(((jnp.arange(201) / 2 - p[1]) / p[2]) ** 2)) + background * p[3] - data) ** 2)
+    return jnp.sum(
+        (p[0] * jnp.exp(-(((jnp.arange(201) / 2 - p[1]) / p[2]) ** 2)) + background * p[3] - data) ** 2
+    )
 
 
 @pytest.mark.parametrize("wide", [False, True])
@@ -386,7 +402,9 @@ def test_evaluations_are_counted_and_not_repeated():
 
 def test_bounds_that_cannot_be_scipys_pairs_are_lower_and_upper():
     for bounds, expected in (((2, 2), (5, 5)), (2, 4)), (((0, -9), (0.5, -1)), (0, -1)):
-        np.testing.assert_allclose(gradx.minimize(rosenbrock, (2.0, 0.0), bounds=bounds).x, expected, atol=5e-3)
+        np.testing.assert_allclose(
+            gradx.minimize(rosenbrock, (2.0, 0.0), bounds=bounds).x, expected, atol=5e-3
+        )
 
 
 def test_bounds_that_cross_inside_jit_give_a_status():
