@@ -1,4 +1,4 @@
-"""Problems of any size for `benchmarks.verdicts`. Each takes about `size` variables, and gives a function and a start."""
+"""Problems for `benchmarks.verdicts`. Each gives a function of `size` variables, and a start."""
 
 import jax
 import jax.numpy as jnp

@@ -1,8 +1,10 @@
 """`minimize` against SciPy on small problems, and the L-BFGS direction against Optax's on ResNet-50's tree.
 
-python -m benchmarks.minimize [small] [direction]
+python -m benchmarks.minimize [small] [first] [direction]
 """
 
+import itertools
+import multiprocessing
 import sys
 import time
 
@@ -11,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.optimize
+from jax.flatten_util import ravel_pytree
 
 import gradx
 from benchmarks import timing
@@ -74,6 +77,50 @@ def small():
         compare("decay fit, 3 variables", decay, np.ones(3))
 
 
+def network(width):
+    """A physics-informed network for u'' = -π² sin(π x), with u = 0 at both ends, and its start."""
+    rng, sizes, points = np.random.default_rng(0), (1, width, width, 1), np.linspace(0, 1, 64)
+    layers = [(rng.normal(size=(a, b)) / a**0.5, np.zeros(b)) for a, b in itertools.pairwise(sizes)]
+    start, unravel = ravel_pytree(layers)
+
+    def u(x, layers):
+        for weights, bias in layers[:-1]:
+            x = jnp.tanh(jnp.atleast_1d(x) @ weights + bias)
+        return (x @ layers[-1][0] + layers[-1][1])[0]
+
+    def loss(vector):
+        layers = unravel(vector)
+        bends = jax.vmap(jax.grad(jax.grad(u)), (0, None))(points, layers)
+        return (
+            jnp.mean((bends + np.pi**2 * np.sin(np.pi * points)) ** 2)
+            + u(0.0, layers) ** 2
+            + u(1.0, layers) ** 2
+        )
+
+    return loss, np.asarray(start)
+
+
+def first_call(width, solver):
+    """Seconds and value of a process's first solve."""
+    jax.config.update("jax_enable_x64", True)
+    fn, start = network(width) if width else (decay, np.ones(3))
+    gradient, begun = jax.jit(jax.value_and_grad(fn)), time.perf_counter()
+    if solver == "gradx":
+        value = float(gradx.minimize(fn, start).value)
+    else:
+        value = scipy.optimize.minimize(lambda x: tuple(map(np.asarray, gradient(x))), start, jac=True).fun
+    return time.perf_counter() - begun, value
+
+
+def first():
+    timing.header("The first call, float64", "problem", "gradx: s, value", "SciPy BFGS: s, value")
+    for name, width in ("decay fit, 3 variables", 0), ("network, 286", 15), ("network, 481", 20):
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            runs = pool.starmap(first_call, [(width, "gradx"), (width, "SciPy")] * 3, chunksize=1)
+        medians = np.median(np.reshape(runs, (3, 2, 2)), axis=0)
+        timing.row(name, *(f"{took:.1f}, {value:.0e}" for took, value in medians))
+
+
 def direction():
     targets, runs, compiling = random_tree("resnet-50", 1), {}, {}
     slope = jax.jit(lambda param, target: (param - target) * (1 + 50 * target**2))
@@ -102,7 +149,7 @@ def direction():
 
 
 def main(parts=()):
-    for part in (small, direction):
+    for part in (small, first, direction):
         if not parts or part.__name__ in parts:
             part()
 

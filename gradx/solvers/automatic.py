@@ -78,29 +78,25 @@ def _try(goal: Goal, verdict: Verdict, last_step: Array, state: tuple[_Walk, Tra
     # radius keeps too short to show either is taken as well, so that the radius can grow.
     level = jnp.abs(old.value)
     noise = jnp.minimum(problem.eps * (100 * level + 4 * jnp.sqrt(level) * verdict.extent), 0.01 * level)
-    fell, flattened = (
-        rise < 1e-4 * jnp.minimum(slope, 0),
-        (rise <= noise) & (jnp.abs(end_slope) < -0.8 * slope),
-    )
+    fell = rise < 1e-4 * jnp.minimum(slope, 0)
+    flattened = (rise <= noise) & (jnp.abs(end_slope) < -0.8 * slope)
     too_short = walk.limited & first & (jnp.abs(rise) <= noise) & (end_slope < 0) & (-slope <= noise)
     accepted = jnp.isfinite(new.value) & jnp.isfinite(end_slope) & (fell | flattened | too_short)
     trail = trail.spend(1).reach(pick(accepted, new, old), accepted)
 
     def move() -> _Walk:
         # y is moved toward the expected change until it shows a fifth of that curvature (Powell, 1978).
-        damped = jnp.where(
-            bend < 0.2 * assumed, expected + 0.8 * assumed / (assumed - bend) * (y - expected), y
-        )
+        kept = 0.8 * assumed / (assumed - bend)
+        damped = jnp.where(bend < 0.2 * assumed, expected + kept * (y - expected), y)
         held, to_bounds = problem.pressed(new, seen.stiffness)
         metric, uphill = learn(walk.metric, seen, s, damped, jnp.where(held, 0, new.grad))
         direction = jnp.where(held, to_bounds, -uphill)
         grown = jnp.where(walk.limited, jnp.minimum(run.radius * _GROWTH, 1 / problem.eps), run.radius)
         radius = jnp.where(first, grown, jnp.maximum(run.radius / _GROWTH, 1))
         creeping = jnp.where(first & (end_slope < 0.15 * slope), run.creeping + 1, 0)
-        size, fall = jnp.maximum(jnp.abs(new.x), typical), -inner(new.grad, direction)
-        length, long = maxima(
-            jnp.abs(direction) / size, 4 * jnp.abs(direction) > goal.allowed(new.x, typical)
-        )
+        size, allowed = jnp.maximum(jnp.abs(new.x), typical), goal.allowed(new.x, typical)
+        length, long = maxima(jnp.abs(direction) / size, 4 * jnp.abs(direction) > allowed)
+        fall = -inner(new.grad, direction)
         seems_done = ~long & (4 * fall <= goal.small_fall(new, verdict.extent)) & goal.flat_enough(new)
         ended = ~(fall > 0) | seems_done | (trail.steps >= last_step)
         return _aim(run._replace(at=new, radius=radius, creeping=creeping), metric, direction, length, ended)
@@ -131,20 +127,13 @@ def _round(goal: Goal, run: _Run, trail: Trail, first_value: Array) -> tuple[_Ru
     # A converged run takes the Newton step that is already paid for, which doubles its correct digits.
     polishes = (code == int(Status.CONVERGED)) & refines & verdict.short
     run = run._replace(at=at, lowest=jnp.minimum(run.lowest, at.value), code=code)
-    walk = _aim(
-        run, metric, direction, length, ~((polishes | (code == RUNNING)) & moves & (length < jnp.inf))
-    )
-    rate, trials = (
-        jnp.where(escapes | verdict.converged, 1, walk.rate),
-        polishes * jnp.int32(_MOST_TRIALS - 1),
-    )
-    state = (
-        walk._replace(rate=rate, limited=walk.limited | damped, trials=trials),
-        verdict.trail.reach(at, False),
-    )
-    last_step = steps + jnp.where(verdict.converged | escapes, 1, _round_length(at.x.size, steps))
-    attempt = functools.partial(_try, goal, verdict, jnp.minimum(last_step, goal.max_steps))
-    end, trail = jax.lax.while_loop(lambda state: ~state[0].ended, attempt, state)
+    goes_on = (polishes | (code == RUNNING)) & moves & (length < jnp.inf)
+    walk, once = _aim(run, metric, direction, length, ~goes_on), verdict.converged | escapes
+    rate, trials = jnp.where(once, 1, walk.rate), polishes * jnp.int32(_MOST_TRIALS - 1)
+    walk = walk._replace(rate=rate, limited=walk.limited | damped, trials=trials)
+    last_step = jnp.minimum(steps + jnp.where(once, 1, _round_length(at.x.size, steps)), goal.max_steps)
+    attempt, trail = functools.partial(_try, goal, verdict, last_step), verdict.trail.reach(at, False)
+    end, trail = jax.lax.while_loop(lambda state: ~state[0].ended, attempt, (walk, trail))
     # With nothing changed, another round would only repeat this one.
     idle = jnp.where(end.run.at.value < run.lowest, 0, run.idle + jnp.where(trail.steps == steps, 3, 1))
     return end.run._replace(idle=idle), trail, goal.first_value

@@ -22,18 +22,13 @@ _FORM = (
 
 def _reads_as_pairs(bounds: Any, one_array: bool) -> bool:
     """Whether `((a, b), (c, d))` makes sense as SciPy's pairs. For one array, only if it would pin all of it."""
-    if not all(
-        type(side) in (tuple, list) and len(side) == 2 and all(map(_is_limit, side)) for side in bounds
-    ):
+    limits = [limit for side in bounds if type(side) in (tuple, list) and len(side) == 2 for limit in side]
+    if sum(x is None or np.isscalar(x) or getattr(x, "shape", None) == () for x in limits) < 4:
         return False
     if is_traced(bounds):
         return not one_array
     widths = [np.inf if low is None or high is None else high - low for low, high in bounds]
     return min(widths) >= 0 and max(widths) > 0 and (not one_array or bounds[0] == bounds[1])
-
-
-def _is_limit(value: Any) -> bool:
-    return value is None or np.isscalar(value) or getattr(value, "shape", None) == ()
 
 
 def _side(layout: Layout, bound: Any, unlimited: float) -> Leaves:
@@ -76,9 +71,7 @@ def read_bounds(
     if not isinstance(bounds, tuple) or len(bounds) != 2:
         raise TypeError(_FORM)
     if _reads_as_pairs(bounds, layout.paths == [()]):
-        raise TypeError(
-            f"{_FORM} These bounds could be either. With x0 and each bound as an array, they cannot."
-        )
+        raise TypeError(f"{_FORM} These could be either. Make x0 and each bound an array, or a dict.")
     lower, upper = _side(layout, bounds[0], -np.inf), _side(layout, bounds[1], np.inf)
     if not is_traced(lower, upper):
         for index, fine in enumerate(each(np.less_equal, lower, upper)):

@@ -24,9 +24,7 @@ class Curvature(NamedTuple):
 
     stiffness: Array  # The scale on which each variable's curvature is about 1.
     blank: Array  # The variables that have no curvature at all.
-    newton: (
-        Array  # The step to the minimum of the quadratic model, with negative curvature taken as positive.
-    )
+    newton: Array  # The step to the quadratic model's minimum, with negative curvature taken as positive.
     softest: Array  # A direction of negative curvature, or else the flattest part of the way from the start.
     convex: Any
     noise: Any  # The scaled curvature that rounding hides.
@@ -70,9 +68,8 @@ def _slope_scale(problem: Problem, at: Sample) -> Array:
 def _way(problem: Problem, at: Sample, stiffness: Array, idle: Array) -> Array:
     """The scaled way from the start, with a little of every direction, apart from the `idle` variables."""
     way = jnp.where(idle, 0, stiffness * (at.x - problem.start))
-    return way / jnp.maximum(largest(way), jnp.finfo(way.dtype).tiny) + jnp.where(
-        idle, 0, 0.02 * scatter(way)
-    )
+    way /= jnp.maximum(largest(way), jnp.finfo(way.dtype).tiny)
+    return jnp.where(idle, 0, way + 0.02 * scatter(way))
 
 
 def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
@@ -90,9 +87,7 @@ def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
     scaled = matrix / stiffness / stiffness[:, None]
     values, vectors = eigh(jnp.where(held | held[:, None], jnp.eye(at.x.size, dtype=scaled.dtype), scaled))
     noise = problem.curvature_error * jnp.maximum(jnp.maximum(values[-1], -values[0]), 1)
-    unit = jnp.where(
-        (rows == 0) & (at.grad == 0), 0, 1 / stiffness
-    )  # Rounding must not move an unused variable.
+    unit = jnp.where((rows == 0) & (at.grad == 0), 0, 1 / stiffness)  # An unused variable stays put.
     root = vectors * unit[:, None] / jnp.sqrt(jnp.maximum(jnp.abs(values), noise))
     way = stiffness * _way(problem, at, stiffness, held | (rows == 0))
     newton, softest = times(root, times(root.T, jnp.stack([jnp.where(held, 0, -at.grad), way], 1))).T
@@ -110,12 +105,12 @@ class _Solve(NamedTuple):
     done: Array
 
 
-def _conjugate_gradients(product: Product, target: Array, shift: float, goes_on: Any) -> _Solve:
-    """Solve `product(step) + shift * step = target`, but stop along a direction of negative curvature."""
+def _conjugate_gradients(product: Product, unit: Array, target: Array, shift: float, goes_on: Any) -> _Solve:
+    """Solve `(unit H unit + shift) step = target`, but stop along a direction of negative curvature."""
 
     def iterate(solve: _Solve) -> _Solve:
         step, residual, direction, _, _, done = solve
-        image, square = product(direction), inner(residual, residual)
+        image, square = unit * product(unit * direction), inner(residual, residual)
         length = inner(direction, direction)
         bend = inner(direction, image) / length + shift
         rate = square / (length * jnp.fmax(jnp.abs(bend), shift))
@@ -164,9 +159,7 @@ def measure(problem: Problem, at: Sample, product: Product, most_fall: Any, effo
             most = jnp.where(far, jnp.where(number == _PROBES, effort, 0), _MOST_PRODUCTS)
             return solve.done < jnp.where(probing, 1, jnp.minimum(most, _MOST_PRODUCTS))
 
-        solve = _conjugate_gradients(
-            lambda v: unit * product(unit * v), divide(target, length), noise, goes_on
-        )
+        solve = _conjugate_gradients(product, unit, divide(target, length), noise, goes_on)
         rows += jnp.where(jnp.isfinite(solve.image), jnp.abs(solve.image), 0) * 4 / (3 * _SWEEP)
         swept = probing & (number % _SWEEP == _SWEEP - 1)
         return seen._replace(

@@ -86,11 +86,8 @@ def run_optimizer(goal: Goal, optimizer: Stage, like: Params, trail: Trail) -> t
             shown, cost = problem.sample(problem.clip(as_vector(reported))), cost + 1
 
         sound, moved = new.finite & shown.finite, shown.x - run.shown.x
-        slowed = (
-            (jnp.abs(moved) <= goal.allowed(shown.x, run.trail.typical)).all()
-            if goal.tol is None
-            else goal.flat_enough(shown)
-        )
+        short = (jnp.abs(moved) <= goal.allowed(shown.x, run.trail.typical)).all()
+        slowed = short if goal.tol is None else goal.flat_enough(shown)
         still = jnp.where((moved == 0).all() & (x == run.at.x).all(), run.still + 1, 0)
         shown = pick(sound, shown, run.shown)
         trail = run.trail.spend(cost).reach(shown, sound)

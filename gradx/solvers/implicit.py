@@ -48,7 +48,8 @@ def tangents(problem: Problem, changes: Any, x: Array, value: Array, trail: Trai
     def sample(function: Traced, point: Array) -> tuple[Array, Array]:
         return dataclasses.replace(problem, function=function).sample(point)[1:]
 
-    (at, product), change, converged = problem.expand(x), changes[0], code == int(Status.CONVERGED)
+    (at, product), converged = problem.expand(x), code == int(Status.CONVERGED)
+    change: Problem = changes[0]
     held, carried = problem.held(at), jnp.zeros_like(x)
     if change.bounds is not None:
         carried = jnp.where(held, jnp.where(at.grad > 0, *change.bounds), 0)

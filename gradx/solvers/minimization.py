@@ -12,6 +12,7 @@ import numpy as np
 from gradx.core import GradientTransformation, Stage, as_stage, entry, precision, ranges
 from gradx.core.context import overlay
 from gradx.core.layout import Layout
+from gradx.core.ranges import is_traced
 from gradx.core.types import Array, Leaves, Params, Scalar
 from gradx.solvers import implicit
 from gradx.solvers.automatic import run_automatic
@@ -38,7 +39,8 @@ def minimize(
     """Find a local minimum of `fn(x, *args)`, starting from `x0`.
 
     It is one compiled loop, which works under `jit` and `vmap`. Derivatives of the solution's `x` and `value`,
-    by `args`, by `bounds` or by anything that `fn` closes over, come from implicit differentiation.
+    by `args`, by `bounds` or by anything that `fn` closes over, come from implicit differentiation. They are
+    NaN unless the run has converged.
 
     Args:
         fn: A smooth function that returns a real scalar.
@@ -46,8 +48,8 @@ def minimize(
         optimizer: Any transformation. By default it is BFGS, or L-BFGS above 300 variables, restarted from the
             true curvature, which makes it insensitive to the scales of the variables.
         tol: By default a run converges when Newton's step is below the square root of the type's precision,
-            relative to each variable, and the curvature is nowhere negative. With `tol`, that step may be as
-            large as `tol`, and no entry of the gradient may be larger than `tol`.
+            relative to each variable, and no flat direction leads lower. With `tol`, that step may be as large
+            as `tol`, and no entry of the gradient may be larger than `tol`.
         max_steps: The most steps to take.
         keep_path: Whether to record every point and value.
         bounds: `(lower, upper)`, each `None`, a number, or a tree like `x0`. A start outside is moved inside.
@@ -92,7 +94,7 @@ def minimize(
     problem = function, like, box, stage, tol, limit
     solution = _compiled(_quick_to_compile(*problem))(*problem, eps, max_steps + 1 if keep_path else None)
     solution = dataclasses.replace(solution, x=whole(Layout(solution.x).leaves))
-    if keep_path and not ranges.is_traced(solution):
+    if keep_path and not is_traced(solution):
         rows = int(solution.steps) + 1
         path, values = jax.device_put(
             jax.tree.map(lambda x: np.asarray(x)[:rows], (solution.path, solution.values))
@@ -121,20 +123,22 @@ def _variables(leaves: Leaves) -> Leaves:
     return variables
 
 
-def _quick_to_compile(function: Traced, like: Params, *rest: Any) -> tuple[tuple[str, Any], ...]:
+def _quick_to_compile(function: Traced, like: Params, box: Any, stage: Any, *rest: Any) -> tuple[Any, ...]:
     """Options for one small problem on a CPU, where optimising a hundred kernels takes most of the first call."""
-    if jax.default_backend() != "cpu" or ranges.is_traced(function, like, rest, jax.device_put(0)):
+    if jax.default_backend() != "cpu" or is_traced(function, like, box, stage, rest, jax.device_put(0)):
         return ()  # Only the outermost `jit` may have options.
-    arrays = [var.aval for step in equations(function.program.jaxpr) for var in (*step.invars, *step.outvars)]
-    entries, size = max(getattr(a, "size", 0) for a in arrays), sum(map(real_size, jax.tree.leaves(like)))
-    options: tuple[tuple[str, Any], ...] = ()
+    steps, size = list(equations(function.program.jaxpr)), sum(map(real_size, jax.tree.leaves(like)))
+    entries = max([0, *(getattr(v.aval, "size", 0) for step in steps for v in (*step.invars, *step.outvars))])
+    loops = stage is not None or any(step.primitive.name in ("scan", "while") for step in steps)
+    options: tuple[Any, ...] = ()
     if jax.__version_info__ < (0, 11) and entries <= 8192 and size <= 1000:
         options = ("xla_cpu_use_fusion_emitters", False), ("xla_llvm_disable_expensive_passes", True)
-    return (*options, ("xla_backend_optimization_level", 0)) if entries <= 128 and size <= 16 else options
+    tiny = entries <= 128 and size <= 16 and not loops
+    return (*options, ("xla_backend_optimization_level", 0)) if tiny else options
 
 
 @functools.cache
-def _compiled(options: tuple[tuple[str, Any], ...]) -> Any:
+def _compiled(options: tuple[Any, ...]) -> Any:
     return jax.jit(_solve, static_argnums=(6, 7), compiler_options=dict(options))
 
 
@@ -150,13 +154,8 @@ def _solve(
         dtype = jnp.finfo(jnp.result_type(*jax.tree.leaves(like))).dtype
         problem = Problem(function, to_vector(layout.leaves, dtype), box, eps)
         problem = dataclasses.replace(problem, start=problem.clip(problem.start))
-        settings = (
-            stage,
-            like,
-            None if tol is None else jnp.asarray(tol, dtype),
-            jnp.asarray(limit, jnp.int32),
-        )
-        x, value, trail, code = _descend(rows, problem, settings)
+        tol = None if tol is None else jnp.asarray(tol, dtype)
+        x, value, trail, code = _descend(rows, problem, (stage, like, tol, jnp.asarray(limit, jnp.int32)))
         path = None if trail.path is None else jax.vmap(as_tree)(trail.path)
         return Solution(as_tree(x), value, trail.steps, trail.evaluations, code, path, trail.values)
 

@@ -5,7 +5,7 @@ them apart. At a minimum the function rises both ways along a line, or neither. 
 one way and stays level the other.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,8 @@ _SHORT, _LOST = _RAYS < 2, _RAYS >= 6
 
 class _Rays(NamedTuple):
     distance: Array  # In units of the variables' sizes.
-    change: Array  # 1 where the value rose, -1 where it fell, and 0 while it is level.
-    blocked: Array  # Whether the ray has met a bound, or left the function's domain.
+    change: Any  # 1 where the value rose, -1 where it fell, and 0 while it is level.
+    blocked: Any  # Whether the ray has met a bound, or left the function's domain.
     jitter: Array
     cost: Array
 
@@ -38,15 +38,10 @@ def look_around(
     Returns whether the point is on a plateau, whether a lower value was found, the step toward it, the jitter of
     the value under rounding, and the evaluations made.
     """
-    free, way, signs, tiny = (
-        ~problem.held(at),
-        at.x - problem.start,
-        scatter(size),
-        jnp.finfo(size.dtype).tiny,
-    )
+    free, way, signs = ~problem.held(at), at.x - problem.start, scatter(size)
     remote = ((seen.stiffness * size) ** 2 <= slack) | (jnp.abs(at.x) > 1e3 * problem.typical)
     faded = (seen.stiffness < problem.eps**0.5 * stiffest) & remote
-    lost, used = free & (seen.blank | faded), stiffest > 0
+    lost, used, tiny = free & (seen.blank | faded), stiffest > 0, jnp.finfo(size.dtype).tiny
     # Near underflow, the curvature means nothing.
     onward = jnp.where(jnp.abs(at.value) < tiny / problem.eps, way, seen.newton)
     astray = jnp.where(lost, jnp.where(way != 0, way, size * signs), 0)
@@ -59,7 +54,7 @@ def look_around(
         return (rays.change == 0) & (rays.distance < end)
 
     def farther(rays: _Rays) -> _Rays:
-        ours = _RAYS == (index := jnp.min(jnp.where(unfinished(rays), _RAYS, 7)))
+        ours = (index := jnp.min(jnp.where(unfinished(rays), _RAYS, 7))) == _RAYS
         # A lost variable may matter only in a narrow window far away.
         growth = jnp.where((rays.distance > 0.02) & ((rays.distance < 1) | _LOST), 1.3, 4)
         distance = jnp.where(ours, rays.distance * growth, rays.distance)
@@ -69,9 +64,8 @@ def look_around(
         change = jnp.where(ours & ~_SHORT, jnp.where(rise < -level, -1, jnp.int32(rise > level)), rays.change)
         blocked = ours & (jnp.isnan(rise) | (problem.bounds is not None and (point != aim).any()))
         wobble = jnp.where((index < 2) & jnp.isfinite(rise), 4 * (jnp.abs(rise) - 4 * bend[index]), 0)
-        return _Rays(
-            distance, change, rays.blocked | blocked, jnp.maximum(rays.jitter, wobble), rays.cost + 1
-        )
+        jitter = jnp.maximum(rays.jitter, wobble)
+        return _Rays(distance, change, rays.blocked | blocked, jitter, rays.cost + 1)
 
     first = jnp.where(_SHORT, end / 10, jnp.minimum(8 * jnp.sqrt(slack) / jnp.sqrt(bends), 2.5e-4))
     first = jnp.where(wanted & (lines != 0).any(1).repeat(2) & (first > 0), first, jnp.inf)

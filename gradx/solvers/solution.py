@@ -28,8 +28,8 @@ _MESSAGES = {
     Status.CONVERGED: "The point is a local minimum, to the tolerance.",
     Status.MAX_STEPS: "The steps ran out. Raise max_steps, or start again from this point.",
     Status.STALLED: (
-        "No step makes progress, but the point could not be shown to be a minimum. It may be a plateau, a kink "
-        "or a saddle, or rounding may hide the rest of the way. Try another start, float64 or a larger tol."
+        "No step makes progress, but the point could not be shown to be a minimum. It may be on a plateau or a "
+        "tail that has none, at a kink or a saddle, or rounding may hide the way. Try another start or float64."
     ),
     Status.NON_FINITE: (
         "The value or the gradient is NaN or infinite, at the start or after the last step that was kept. "

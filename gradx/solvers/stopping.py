@@ -88,11 +88,8 @@ class Goal(NamedTuple):
         """A fall that is negligible beside the value or the fall so far, or if `stuck`, beside terms that cancel."""
         share = self.problem.eps if self.tol is None else jnp.maximum(self.problem.eps, self.tol)
         level = jnp.maximum(jnp.abs(at.value), jnp.minimum(self.first_value - at.value, 1))
-        return (
-            self.rounding(at, extent)
-            + share * level
-            + stuck * 100.0 * at.x.size * self.problem.eps * extent * extent
-        )
+        cancelling = stuck * 100.0 * at.x.size * self.problem.eps * extent * extent
+        return self.rounding(at, extent) + share * level + cancelling
 
     def examine(self, at: Sample, product: Product, trail: Trail, stuck: Array, effort: Any = 1) -> Verdict:
         """Whether a point is a minimum. `stuck` says that rounding allows no more steps."""
@@ -111,11 +108,9 @@ class Goal(NamedTuple):
         # Along a flat direction Newton's step is noise over noise. Then each variable is judged on its own.
         unsettled = ~(pull / seen.stiffness <= jnp.where(stuck, 10, eps**0.25) * self.allowed(size, 0))
         short, settled = (~failed & (fall <= most_fall(span)) for failed in maxima(long, unsettled))
-        slack, looks = self.rounding(at, span) + jnp.where(short, fall, 0), short | settled | stuck
+        slack, look = self.rounding(at, span) + jnp.where(short, fall, 0), short | settled | stuck
         stiffest = jnp.maximum(trail.stiffest, jnp.where(seen.blank & (at.grad == 0), 0, seen.stiffness))
-        plateau, escapes, downhill, jitter, cost = look_around(
-            problem, at, seen, stiffest, size, slack, looks
-        )
+        plateau, escapes, downhill, jitter, cost = look_around(problem, at, seen, stiffest, size, slack, look)
         # A narrow valley looks flat too, so the full allowance for rounding waits until no step helps.
         hidden = self.rounding(at, span * stuck) + at.x.size * (eps * span) ** 2 + jitter
         near = short | (settled & (fall <= hidden))
