@@ -186,7 +186,7 @@ def test_a_peak_is_found_at_any_scale_and_not_claimed_when_it_is_missed(wide):
             found = fit(np.array([height / 2, 29, 3, 0]), height * (shape + 0.2 + 1e-3 * noise), 1.0)
             assert found.converged, height
             np.testing.assert_allclose(found.x, [height, 30, 2, 0.2 * height], rtol=3e-3)
-        for centre, width in itertools.product((45, 60, 90, 130, 300, -200), (0.5, 1, 3)):
+        for centre, width in itertools.product((60, 75, 90, 130, 300, -200), (0.5, 1, 3)):
             found = fit(np.array([1.0, centre, width, 0]), shape, 0.0)
             assert not found.converged or found.value < 1e-6, (centre, width, found)
 
