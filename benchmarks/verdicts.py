@@ -27,11 +27,13 @@ UNITS = [(1, 1), (1, 1e-15), (1, 1e15), (1e-15, 1e-15), (1e15, 1e15), ((1e-6, 1e
 COLUMNS = "runs", "reached a minimum", "false successes", "false failures"
 
 
-def with_scipy(gradient, x0, dtype, *args, **options):
+def with_scipy(gradient, x0, dtype, *args, callback=None, **options):
     def evaluate(x):
         return [np.asarray(part, float) for part in gradient(x.astype(dtype), *args)]
 
-    return scipy.optimize.minimize(evaluate, x0, jac=True, method="L-BFGS-B", options=options)
+    return scipy.optimize.minimize(
+        evaluate, x0, jac=True, method="L-BFGS-B", callback=callback, options=options
+    )
 
 
 def compiled(make, size):
@@ -53,15 +55,29 @@ def runs(make, size, has_minimum):
     )
     start, exact, _ = problems[np.float64]
 
+    plain, minima = (np.ones_like(start), np.float64(1)), []
+
     def is_minimum(x):
         if not has_minimum or not np.isfinite(x).all():
             return False
         with jax.enable_x64():
-            plain = np.ones_like(x), np.float64(1)
-            near = x + 1e-3 * rng.normal(size=x.size)
-            best = with_scipy(exact, near, float, *plain, ftol=1e-12, gtol=0, maxiter=500).fun
             first, value = (float(exact(point, *plain)[0]) for point in (start, x))
-        return value - best <= 1e-5 * (first - best)
+
+            def beaten(best):
+                return not value - best <= 1e-5 * (first - best)
+
+            def stop_once_beaten(intermediate_result):
+                if beaten(intermediate_result.fun):
+                    raise StopIteration
+
+            if any(abs(value - known) <= 1e-6 * (first - known) for known in minima):
+                return True
+            near = x + 1e-3 * np.random.default_rng(1).normal(size=x.size)
+            found = with_scipy(
+                exact, near, float, *plain, callback=stop_once_beaten, ftol=1e-12, gtol=0, maxiter=500
+            )
+        minima.extend([] if beaten(found.fun) else [value])
+        return not beaten(found.fun)
 
     for dtype, (_, gradient, fn) in problems.items():
         for spread, factor in UNITS:
