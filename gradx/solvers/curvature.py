@@ -27,6 +27,7 @@ class Curvature(NamedTuple):
     newton: Array  # The step to the quadratic model's minimum, with negative curvature taken as positive.
     softest: Array  # A direction of negative curvature, or else the flattest part of the way from the start.
     convex: Any
+    finite: Any
     noise: Any  # The scaled curvature that rounding hides.
     root: Array | None  # For a small problem, a matrix R such that R Rᵀ is the inverse Hessian.
     products: Any
@@ -73,8 +74,7 @@ def _way(problem: Problem, at: Sample, stiffness: Array, idle: Array) -> Array:
 
 
 def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
-    matrix = hessian(product, at.x)
-    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
+    matrix = jnp.where(finite := jnp.isfinite(matrix := hessian(product, at.x)), matrix, 0)
 
     def balance(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:  # Ruiz, 2001.
         rows = jnp.max(jnp.abs(matrix / state[0] / state[0][:, None]), axis=1)
@@ -93,7 +93,8 @@ def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
     newton, softest = times(root, times(root.T, jnp.stack([jnp.where(held, 0, -at.grad), way], 1))).T
     newton, convex = jnp.where(held, to_bounds, newton), values[0] >= -16 * noise
     softest = jnp.where(convex, jnp.where(values[0] < 1e3 * noise, softest, 0), root[:, 0])
-    return Curvature(stiffness, rows == 0, newton, softest, convex, noise, root, at.x.size)
+    finite = (finite | held | held[:, None]).all()
+    return Curvature(stiffness, rows == 0, newton, softest, convex, finite, noise, root, at.x.size)
 
 
 class _Solve(NamedTuple):
@@ -172,5 +173,7 @@ def measure(problem: Problem, at: Sample, product: Product, most_fall: Any, effo
         ), jnp.where(swept, 0, rows)
 
     zeros = jnp.zeros_like(at.x)
-    unknown = Curvature(zeros + 1, zeros != 0, zeros, zeros, jnp.ones((), bool), None, None, jnp.int32(0))
-    return jax.lax.fori_loop(0, _PROBES + 2, job, (unknown, zeros))[0]._replace(noise=noise)
+    unknown = Curvature(
+        zeros + 1, zeros != 0, zeros, zeros, jnp.ones((), bool), None, None, None, jnp.int32(0)
+    )
+    return jax.lax.fori_loop(0, _PROBES + 2, job, (unknown, zeros))[0]._replace(noise=noise, finite=True)

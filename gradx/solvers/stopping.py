@@ -113,7 +113,7 @@ class Goal(NamedTuple):
         plateau, escapes, downhill, jitter, cost = look_around(problem, at, seen, stiffest, size, slack, look)
         # A narrow valley looks flat too, so the full allowance for rounding waits until no step helps.
         hidden = self.rounding(at, span * stuck) + at.x.size * (eps * span) ** 2 + jitter
-        near = short | (settled & (fall <= hidden))
+        near = (short | (settled & (fall <= hidden))) & (seen.finite | (most_pull == 0))
         converged = near & ~plateau & ~escapes & at.finite & self.flat_enough(at)
         trail = trail.spend(cost + seen.products * (1 if problem.exact else 2))
         trail = trail._replace(typical=typical, stiffness=seen.stiffness, stiffest=stiffest)

@@ -171,6 +171,16 @@ def test_a_mixture_with_softmax_weights_converges_in_float32():
         np.testing.assert_allclose(found.x[1], [data[centres == c].mean() for c in (-9, 0, 9)], atol=5e-3)
 
 
+def test_a_spread_that_shrinks_until_the_hessian_overflows_is_no_minimum():
+    data = np.array([[0, 0, 0], [-1, 0.5, 2]])
+
+    def fn(p):
+        return jnp.sum(((data - p[0]) * jnp.exp(-p[1])) ** 2 / 2 + p[1])
+
+    for mean in (0.3, 0.7, 1, 2):
+        assert not gradx.minimize(fn, np.array([mean, 0.0]).repeat(2).reshape(2, 2, 1)).converged
+
+
 def peak(p, data, background):
     return jnp.sum(
         (p[0] * jnp.exp(-(((jnp.arange(201) / 2 - p[1]) / p[2]) ** 2)) + background * p[3] - data) ** 2
