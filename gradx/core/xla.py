@@ -48,6 +48,12 @@ _QUICK: dict[str, dict[str, Any]] = {
     "cpu": {"xla_backend_optimization_level": 0},
     "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0},
 }
+FEWER_CPU_PASSES = (
+    {"xla_cpu_use_fusion_emitters": False, "xla_llvm_disable_expensive_passes": True}
+    if jax.__version_info__ < (0, 11)
+    else {}
+)
+"""Options that compile many small kernels sooner, and cost them little speed."""
 
 
 @functools.cache

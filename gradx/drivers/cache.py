@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from gradx.core.opacity import opaque_parts
+from gradx.core.ranges import is_traced
 from gradx.drivers.tracing import Program, Traced, trace
 
 # A program takes a few megabytes and up to some hundreds of memory maps, of which Linux allows 65,530.
@@ -69,6 +71,22 @@ def compiled(traced: Traced, donate: bool = False, **options: Any) -> Callable[.
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, as one compiled program."""
     return compiled(trace(function, *arguments))(*arguments)
+
+
+def with_optimizer(
+    function: Callable[..., Any], static: tuple, tx: Any, *arguments: Any, **options: Any
+) -> Any:
+    """`function(*static, tx, *arguments)`, compiled, where `function` is gradx's own.
+
+    An optimizer that holds someone else's code may read anything, so then the whole is traced at each call.
+    """
+    if not opaque_parts(tx):
+        return jitted(function, *static, like=(tx, arguments), **options)(tx, *arguments)
+    bound = functools.partial(function, *static)
+    if is_traced(tx, arguments):  # The caller may differentiate it, by rules that a trace does not show.
+        return bound(tx, *arguments)
+    traced = trace(bound, tx, *arguments)
+    return compiled(traced, **options)(tx, *arguments)
 
 
 def program(operations: Program, constants: list[Any], first: Sequence[Any], rest: Sequence[Any]) -> Any:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from gradx.core import xla
+from gradx.core.ranges import is_traced
 from gradx.drivers.jaxprs import equations
 from gradx.drivers.tracing import Traced
 
@@ -29,3 +31,16 @@ def untuned(device: Any, traced: Traced) -> dict[str, Any] | None:
         for var in equation.outvars
     )
     return None if any(cuts) else xla.quick_compilation(device)
+
+
+def for_solver(function: Traced, variables: int, is_default: bool, *inputs: Any) -> dict[str, Any] | None:
+    """Options for one small problem on a CPU, where optimising a hundred kernels takes most of the first call."""
+    if jax.default_backend() != "cpu" or is_traced(inputs, jax.device_put(0)):
+        return None  # Only the outermost `jit` may have options.
+    steps = list(equations(function.program.jaxpr))
+    entries = max([0, *(getattr(v.aval, "size", 0) for step in steps for v in (*step.invars, *step.outvars))])
+    options = dict(xla.FEWER_CPU_PASSES) if entries <= 8192 and variables <= 1000 else {}
+    loops = any(step.primitive.name in ("scan", "while") for step in steps)
+    if entries <= 128 and variables <= 16 and is_default and not loops:
+        options |= xla.quick_compilation(jax.local_devices()[0]) or {}
+    return options

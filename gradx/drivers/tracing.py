@@ -23,7 +23,7 @@ _RULES = {
     "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
     "custom_vmap_call": ("rule",),
 }
-_LABELS = {"jit": ("name",), "remat2": ("policy",), "checkpoint": ("policy",)}
+_LABELS = {"jit": ("name",), "reduce": ("computation",), "remat2": ("policy",), "checkpoint": ("policy",)}
 
 
 class Program:
@@ -96,7 +96,7 @@ def _taking(jaxpr: Any, inputs: list[Any], steps: list[Any]) -> Any:
 
 
 def with_derivatives(traced: Traced, example: Any) -> Traced:
-    """A scalar function of one array, made fit to be differentiated after it has been looked up in the cache.
+    """A scalar function of one tree, made fit to be differentiated after it has been looked up in the cache.
 
     Two functions of equal values may have different custom derivatives. If there are such rules, they join the key.
     """
@@ -107,12 +107,12 @@ def with_derivatives(traced: Traced, example: Any) -> Traced:
         return jax.grad(function)(x)
 
     def second(function: Traced, x: Any) -> Any:
-        return jax.vmap(jax.grad(lambda x: first(function, x).sum()))(x[None])
+        slope = jax.grad(lambda x: sum(leaf.real.sum() for leaf in jax.tree.leaves(first(function, x))))
+        return jax.vmap(slope)(jax.tree.map(lambda leaf: leaf[None], x))
 
     for derivative in (second, first):
-        with contextlib.suppress(
-            Exception
-        ):  # If the caller needs this derivative, it will meet the same error.
+        # If the caller needs this derivative, it will meet the same error.
+        with contextlib.suppress(Exception):
             result = trace(derivative, traced, example)
             return traced.keyed_by((result.program, *map(_contents, result.constants)))
     return traced.keyed_by(object())

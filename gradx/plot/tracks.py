@@ -11,8 +11,10 @@ from gradx import tree
 from gradx.core import Stage, apply_updates, as_stage, eval_params, precision
 from gradx.core.ranges import check_size
 from gradx.core.types import Array, Params
+from gradx.drivers import cache
+from gradx.drivers.objective import real_scalar
+from gradx.drivers.tracing import Traced, trace, with_derivatives
 from gradx.solvers import Solution
-from gradx.solvers.traced import Traced, scalar, trace
 
 
 class Trajectory(NamedTuple):
@@ -46,7 +48,7 @@ def _by_name(optimizers: Any) -> dict[Any, Any]:
     return named
 
 
-def _descend(function: Traced, optimizer: Stage, start: Params, steps: int) -> tuple[Params, Array]:
+def _descend(steps: int, optimizer: Stage, function: Traced, start: Params) -> tuple[Params, Array]:
     def step(carry: Any, _: None) -> Any:
         params, state = carry
         value, grad = jax.value_and_grad(function)(params)
@@ -59,9 +61,6 @@ def _descend(function: Traced, optimizer: Stage, start: Params, steps: int) -> t
         )
 
     return jax.lax.scan(step, (start, optimizer.init(start)), length=steps + 1)[1]
-
-
-_compiled_descend = jax.jit(_descend, static_argnums=3)
 
 
 def trajectories(
@@ -87,8 +86,9 @@ def trajectories(
             found = one
         else:
             start = start_of(fn, x0)
-            function = trace(lambda x: scalar(fn(x), "The function to plot"), start)
-            found = _compiled_descend(function, as_stage(one).as_argument(), start, steps)
+            function = trace(lambda x: real_scalar("The function to plot", fn(x)), start)
+            arguments = as_stage(one).as_argument(), with_derivatives(function, start), start
+            found = cache.with_optimizer(_descend, (steps,), *arguments)
         points, values = jax.device_get(found)
         if not (end := int(np.cumprod(np.isfinite(values)).sum())):
             raise ValueError(f"The function is {values[0]} at the start. Choose an x0 inside its domain.")

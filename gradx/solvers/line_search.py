@@ -21,7 +21,8 @@ from gradx.core.roles import Role
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Leaves, OptState, Params
 from gradx.core.xla import add_up
-from gradx.solvers.traced import Traced, scalar, trace
+from gradx.drivers.objective import real_scalar
+from gradx.drivers.tracing import Traced, trace, with_derivatives
 
 
 class Point(NamedTuple):
@@ -114,11 +115,11 @@ class LineSearch(Stage):
         def objective(leaves: Leaves) -> Array:
             own = each(lambda x, given: x.astype(precision.dtype_of(given)), leaves, ctx.layout.leaves)
             whole = ctx.layout.tree(ctx.merge(own, ctx.layout.leaves))
-            return scalar(bound(whole), f"{self.title}: value_fn")
+            return jnp.asarray(real_scalar(f"{self.title}: value_fn", bound(whole)))
 
-        line = Line(trace(objective, params), params, ctx.filled(updates))
+        line = Line(with_derivatives(trace(objective, params), params), params, ctx.filled(updates))
         search = self.resolved(ctx.count, ctx.dtype)
-        value = scalar(value, f"{self.title}: the function that gave value=")
+        value = jnp.asarray(real_scalar(f"{self.title}: the function that gave value=", value))
         moves, end, last_trial, info = _search(search, line, value, grad, slots._replace(grad=None))
         kept = ctx.layout.write(slots.grad, end.grad) if self.keeps_grad else None
         return each(lambda move, _: move, moves, updates), SearchState(
@@ -171,7 +172,7 @@ def value_and_grad_from_state(value_fn: Callable[..., Array]) -> Callable[..., t
 
         def compute() -> tuple[Array, Params]:
             fresh, fresh_grad = jax.value_and_grad(value_fn)(params, *args, **kwargs)
-            return fresh.astype(value.dtype), fresh_grad
+            return jnp.asarray(fresh, value.dtype), fresh_grad
 
         if isinstance(value, jax.core.Tracer):
             return jax.lax.cond(jnp.isfinite(value), reuse, compute)

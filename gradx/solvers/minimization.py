@@ -12,15 +12,18 @@ import numpy as np
 from gradx.core import GradientTransformation, Stage, as_stage, boundary, precision, ranges
 from gradx.core.context import overlay
 from gradx.core.layout import Layout
+from gradx.core.ranges import is_traced
 from gradx.core.types import Array, Leaves, Params, Scalar
+from gradx.drivers import cache, compiling
+from gradx.drivers.objective import real_scalar
+from gradx.drivers.tracing import Traced, trace, with_derivatives, with_numbers_as_constants
 from gradx.solvers import implicit
 from gradx.solvers.automatic import run_automatic
 from gradx.solvers.boxes import read_bounds
 from gradx.solvers.driving import run_optimizer
 from gradx.solvers.problem import Problem
-from gradx.solvers.solution import Solution, Status
-from gradx.solvers.stopping import Goal, Trail, first_status
-from gradx.solvers.traced import Traced, scalar, trace
+from gradx.solvers.solution import Solution
+from gradx.solvers.stopping import Goal, Trail
 from gradx.solvers.vectors import real_size, to_leaves, to_vector
 
 
@@ -38,7 +41,8 @@ def minimize(
     """Find a local minimum of `fn(x, *args)`, starting from `x0`.
 
     It is one compiled loop, which works under `jit` and `vmap`. Derivatives of the solution's `x` and `value`,
-    by `args`, by `bounds` or by anything that `fn` closes over, come from implicit differentiation.
+    by `args`, by `bounds` or by anything that `fn` closes over, come from implicit differentiation. They are
+    NaN unless the run has converged.
 
     Args:
         fn: A smooth function that returns a real scalar.
@@ -46,8 +50,8 @@ def minimize(
         optimizer: Any transformation. By default it is BFGS, or L-BFGS above 300 variables, restarted from the
             true curvature, which makes it insensitive to the scales of the variables.
         tol: By default a run converges when Newton's step is below the square root of the type's precision,
-            relative to each variable, and the curvature is nowhere negative. With `tol`, that step may be as
-            large as `tol`, and no entry of the gradient may be larger than `tol`.
+            relative to each variable, and no flat direction leads lower. With `tol`, that step may be as large
+            as `tol`, and no entry of the gradient may be larger than `tol`.
         max_steps: The most steps to take.
         keep_path: Whether to record every point and value.
         bounds: `(lower, upper)`, each `None`, a number, or a tree like `x0`. A start outside is moved inside.
@@ -72,7 +76,9 @@ def minimize(
         ranges.check_range(tol := ranges.as_number(tol, "minimize: tol"), ranges.NONNEGATIVE, "minimize: tol")
 
     given = Layout(x0)
-    variables = _variables(given.leaves)
+    variables = _variables(
+        [None if index in given.settings else leaf for index, leaf in enumerate(given.leaves)]
+    )
     like = given.tree(variables)
     types = {jnp.finfo(leaf.dtype).dtype for leaf in variables if leaf is not None}
     dtype = max(types, key=lambda kind: kind.itemsize)
@@ -81,17 +87,20 @@ def minimize(
         return given.tree(overlay(leaves, given.leaves))
 
     def objective(vector: Array) -> Array:
-        value = scalar(fn(whole(to_leaves(vector, variables)), *args), "minimize: fn")
+        value = jnp.asarray(real_scalar("minimize: fn", fn(whole(to_leaves(vector, variables)), *args)))
         types.add(value.dtype)
         return value.astype(dtype)
 
-    function = trace(objective, jax.ShapeDtypeStruct((sum(map(real_size, variables)),), dtype))
+    point = jax.ShapeDtypeStruct((sum(map(real_size, variables)),), dtype)
+    function = with_derivatives(with_numbers_as_constants(trace(objective, point)), point)
     stage = None if optimizer is None else as_stage(optimizer).as_argument()
     box = read_bounds(Layout(like), bounds, stage, dtype)
     eps = max(float(jnp.finfo(kind).eps) for kind in types)
-    solution = _solve(function, like, box, stage, tol, limit, eps, max_steps + 1 if keep_path else None)
+    static, problem = (eps, max_steps + 1 if keep_path else None), (function, like, box, tol, limit)
+    options = compiling.for_solver(function, point.size, stage is None, problem, stage)
+    solution = cache.with_optimizer(_solve, static, stage, *problem, compiler_options=options)
     solution = dataclasses.replace(solution, x=whole(Layout(solution.x).leaves))
-    if keep_path and not ranges.is_traced(solution):
+    if keep_path and not is_traced(solution):
         rows = int(solution.steps) + 1
         path, values = jax.device_put(
             jax.tree.map(lambda x: np.asarray(x)[:rows], (solution.path, solution.values))
@@ -120,9 +129,8 @@ def _variables(leaves: Leaves) -> Leaves:
     return variables
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7))
 def _solve(
-    function: Traced, like: Params, box: Any, stage: Stage | None, tol: Any, limit: Any, eps: float, rows: Any
+    eps: float, rows: Any, stage: Stage | None, function: Traced, like: Params, box: Any, tol: Any, limit: Any
 ) -> Solution:
     layout = Layout(like)
 
@@ -133,13 +141,8 @@ def _solve(
         dtype = jnp.finfo(jnp.result_type(*jax.tree.leaves(like))).dtype
         problem = Problem(function, to_vector(layout.leaves, dtype), box, eps)
         problem = dataclasses.replace(problem, start=problem.clip(problem.start))
-        settings = (
-            stage,
-            like,
-            None if tol is None else jnp.asarray(tol, dtype),
-            jnp.asarray(limit, jnp.int32),
-        )
-        x, value, trail, code = _descend(rows, problem, jax.lax.stop_gradient(settings))
+        tol = None if tol is None else jnp.asarray(tol, dtype)
+        x, value, trail, code = _descend(rows, problem, (stage, like, tol, jnp.asarray(limit, jnp.int32)))
         path = None if trail.path is None else jax.vmap(as_tree)(trail.path)
         return Solution(as_tree(x), value, trail.steps, trail.evaluations, code, path, trail.values)
 
@@ -147,14 +150,8 @@ def _solve(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _descend(rows: int | None, problem: Problem, settings: Any) -> tuple[Array, Array, Trail, Array]:
     stage, like, tol, max_steps = settings
-    at = problem.sample(problem.start)
-    goal, begun = (
-        Goal(problem, tol, max_steps, at.value),
-        (at, Trail.begin(at, rows), first_status(problem, at)),
-    )
-    at, trail, code = (
-        run_automatic(goal, *begun) if stage is None else run_optimizer(goal, stage, like, *begun)
-    )
+    goal, trail = Goal(problem, tol, max_steps), Trail.begin(problem, rows)
+    at, trail, code = run_automatic(goal, trail) if stage is None else run_optimizer(goal, stage, like, trail)
     if trail.path is not None and trail.values is not None:
         last = jnp.minimum(jnp.arange(len(trail.path)), trail.steps)
         trail = trail._replace(path=trail.path[last], values=trail.values[last])
@@ -163,10 +160,6 @@ def _descend(rows: int | None, problem: Problem, settings: Any) -> tuple[Array, 
 
 @_descend.defjvp
 def _descend_jvp(rows: int | None, primals: Any, changes: Any) -> tuple[Any, Any]:
-    def unmoved(leaf: Array) -> Any:
-        return jnp.zeros_like(leaf) if precision.is_float(leaf) else np.zeros(leaf.shape, jax.dtypes.float0)
-
     with boundary.lenient_promotion():
-        x, _, trail, code = result = _descend(rows, *primals)
-        moved = implicit.tangents(primals[0], changes[0], x, code < int(Status.NON_FINITE))
-        return result, (*moved, *jax.tree.map(unmoved, (trail, code)))
+        result = _descend(rows, *primals)
+        return result, implicit.tangents(primals[0], changes, *result)

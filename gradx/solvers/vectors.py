@@ -1,10 +1,12 @@
 """A tree's leaves as one real vector, on which a solver's algebra is a few large products."""
 
+import functools
 import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradx.core.types import Array, Leaves
 
@@ -17,6 +19,17 @@ def dot(a: Array, b: Array) -> Array:
 def pick(condition: Array, ours: Any, theirs: Any) -> Any:
     """The tree `ours` if `condition`, and otherwise `theirs`."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), ours, theirs)
+
+
+def _reduce(whole: Any, pair: Any, *vectors: Array) -> Any:
+    if vectors[0].size > 32:  # Short vectors share one kernel, since each takes 10 ms to compile.
+        return list(map(whole, vectors))
+    zeros = tuple(np.zeros((), vector.dtype) for vector in vectors)
+    return jax.lax.reduce(vectors, zeros, lambda a, b: tuple(map(pair, a, b)), (0,))
+
+
+sums = functools.partial(_reduce, jnp.sum, jnp.add)
+maxima = functools.partial(_reduce, jnp.max, jnp.maximum)  # Of vectors with no negative entry.
 
 
 def real_size(leaf: Any) -> int:
