@@ -14,12 +14,11 @@ import jax.numpy as jnp
 import pytest
 
 import gradx
+import gradx.plot
 from gradx.conventions import keras, pytorch, textbook
 from gradx.core.module import Module
 
 MODULES_NOT_COVERED_YET = {
-    "gradx.plot",
-    "gradx.solvers",
     "gradx.sweeps",
 }
 INTERNAL_MODULES = {"drivers", "vocabulary"}
@@ -33,6 +32,8 @@ def exported(module):
         if inspect.ismodule(value):
             if module is not gradx and value.__name__.startswith(f"{module.__name__}."):
                 yield from exported(value)
+        elif isinstance(value, gradx.plot.Surface):
+            continue
         elif callable(value) and value.__module__ not in ("typing", "collections.abc", "jax"):
             yield f"{module.__name__}.{name}", value
 
@@ -70,7 +71,7 @@ def arguments(value):
         return []
     if isinstance(value, enum.EnumType):
         return list(value.__members__)
-    return [name for name in inspect.signature(value).parameters if not name.startswith("_")]
+    return [name for name in inspect.signature(value).parameters if name[0] != "_" and name != "self"]
 
 
 def is_record(value):

@@ -23,8 +23,16 @@ def convergence(
 ) -> Any:
     """Draw the function's value against the step for each optimizer, and return the axes.
 
-    `fn` may have any number of variables. Given the `minimum`, the curves show the height above it. The scale is
-    logarithmic unless some value is negative. The other arguments are as for `paths`.
+    The scale is logarithmic unless some value is negative.
+
+    Args:
+        fn: A function of any number of variables.
+        optimizers: One, a list, or a dict by label. A `Trajectory`, or a `Solution` that kept its path, may
+            stand in for one.
+        x0: The start. A standard surface has its own.
+        steps: How many steps each optimizer takes.
+        minimum: The lowest value. If it is given, the curves show the height above it.
+        ax: The axes to draw on. By default, those of a new figure.
     """
     curves = {
         name: track.values.astype(float) for name, track in trajectories(fn, optimizers, x0, steps).items()
@@ -50,9 +58,12 @@ def convergence(
 
 
 def schedules(schedules: Any, steps: int, *, ax: Any = None) -> Any:
-    """Draw one schedule, a list, or a dict by label, over `steps` steps, and return the axes.
+    """Draw schedules against the step, and return the axes.
 
-    A number stands for a constant.
+    Args:
+        schedules: One, a list, or a dict by label. A number stands for a constant.
+        steps: How many steps to draw.
+        ax: The axes to draw on. By default, those of a new figure.
     """
     check_size(steps, "plot.schedules: steps")
     if not isinstance(schedules, Mapping):

@@ -128,7 +128,18 @@ def surface(
     ylim: Limits = None,
     ax: Any = None,
 ) -> Any:
-    """Draw the paths over the function in three dimensions, and return the axes. Arguments are as for `paths`."""
+    """Draw the paths over the function in three dimensions, and return the axes.
+
+    Args:
+        fn: A function of two variables, as for `paths`.
+        optimizers: One, a list, or a dict by label. A `Trajectory`, or a `Solution` that kept its path, may
+            stand in for one.
+        x0: The start. A standard surface has its own.
+        steps: How many steps each optimizer takes.
+        xlim: The range of the first variable, as for `paths`.
+        ylim: The range of the second.
+        ax: Three-dimensional axes to draw on. By default, those of a new figure.
+    """
     if ax is not None and ax.name != "3d":
         raise TypeError('plot.surface needs axes made with projection="3d".')
     scene, ax = _scene(fn, optimizers, x0, steps, xlim, ylim), axes(ax, projection="3d")
@@ -159,8 +170,17 @@ def race(
 ) -> Any:
     """Animate the optimizers side by side on a contour map, and return matplotlib's `FuncAnimation`.
 
-    There are at most `frames` pictures, closer together at the start, where most happens. `save` is a file to
-    write, such as "race.gif". The other arguments are as for `paths`.
+    Args:
+        fn: A function of two variables, as for `paths`.
+        optimizers: One, a list, or a dict by label. A `Trajectory`, or a `Solution` that kept its path, may
+            stand in for one.
+        x0: The start. A standard surface has its own.
+        steps: How many steps each optimizer takes.
+        xlim: The range of the first variable, as for `paths`.
+        ylim: The range of the second.
+        ax: The axes to draw on. By default, those of a new figure.
+        frames: The most pictures to take. They are closer together at the start, where most happens.
+        save: A file to write, such as "race.gif".
     """
     check_size(frames, "plot.race: frames", least=2)
     scene, ax = _scene(fn, optimizers, x0, steps, xlim, ylim), axes(ax)

@@ -11,14 +11,21 @@ from gradx.core.types import Array
 
 @dataclasses.dataclass(frozen=True)
 class Surface:
-    """A function of a point (x, y). The plots take their default start and window from it."""
+    """A function of a point (x, y). The plots take their default start and window from it.
+
+    Attributes:
+        formula: The value, from x and y.
+        start: Where optimizers begin.
+        xlim: The range of x to draw.
+        ylim: The range of y to draw.
+        minima: The global minima, which the plots mark with stars.
+    """
 
     formula: Callable[[Array, Array], Array]
     start: tuple[float, float]
     xlim: tuple[float, float]
     ylim: tuple[float, float]
     minima: tuple[tuple[float, float], ...] = ()
-    """The global minima, which the plots mark with stars."""
 
     def __call__(self, point: Any) -> Array:
         return self.formula(*jnp.asarray(point))

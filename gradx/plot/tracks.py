@@ -18,7 +18,12 @@ from gradx.solvers import Solution
 
 
 class Trajectory(NamedTuple):
-    """The start and the point after each step, along a first axis, and the function's values there."""
+    """One optimizer's way down a function.
+
+    Attributes:
+        points: The start and the point after each step, along a first axis.
+        values: The function's values there.
+    """
 
     points: Any
     values: np.ndarray
@@ -66,10 +71,14 @@ def _descend(steps: int, optimizer: Stage, function: Traced, start: Params) -> t
 def trajectories(
     fn: Callable[[Params], Any], optimizers: Any, x0: Params | None = None, steps: int = 100
 ) -> dict[Any, Trajectory]:
-    """Run each optimizer on `fn` for `steps` steps. A run that diverges ends at its last finite value.
+    """Run each optimizer on `fn`. A run that diverges ends at its last finite value.
 
-    `optimizers` is one, a list, or a dict by label. A `Trajectory`, or a `Solution` from
-    `minimize(..., keep_path=True)`, may stand in for an optimizer.
+    Args:
+        fn: A function of any number of variables.
+        optimizers: One, a list, or a dict by label. A `Trajectory`, or a `Solution` that kept its path, may
+            stand in for one.
+        x0: The start. A standard surface has its own.
+        steps: How many steps each optimizer takes.
     """
     check_size(steps, "steps")
     tracks = {}

@@ -22,11 +22,15 @@ from gradx.solvers.vectors import pick
 
 
 class BacktrackingLinesearchInfo(NamedTuple):
-    """How the last search went."""
+    """How the last search went.
+
+    Attributes:
+        num_linesearch_steps: The number of trials.
+        decrease_error: By how much the last trial missed sufficient decrease.
+    """
 
     num_linesearch_steps: Array
     decrease_error: Array
-    """By how much the last trial missed sufficient decrease."""
 
 
 class scale_by_backtracking_linesearch(LineSearch):

@@ -87,11 +87,14 @@ class LbfgsState(NamedTuple):
 
 
 class scale_by_lbfgs(Stage):
-    """Multiply by an inverse Hessian built from the last `memory_size` steps (Liu and Nocedal, 1989).
+    """Multiply by an inverse Hessian built from the last few steps (Liu and Nocedal, 1989).
 
-    With `scale_init_precond`, it is built on the identity scaled to the latest curvature, and the first
-    direction is no longer than 1. Follow it with a negative scale and `scale_by_zoom_linesearch`, whose steps
-    keep the estimate positive definite.
+    Follow it with a negative scale and `scale_by_zoom_linesearch`, whose steps keep the estimate positive definite.
+
+    Args:
+        memory_size: How many steps to remember. Each takes 8 bytes a parameter.
+        scale_init_precond: Whether to build on the identity scaled to the latest curvature, with a first
+            direction no longer than 1.
     """
 
     memory_size: int = 10
@@ -153,7 +156,10 @@ class scale_by_bfgs(SecantRule):
     """Multiply by a dense inverse Hessian that every step refines (Nocedal and Wright, 2006, algorithm 6.1).
 
     It takes fewer steps than `scale_by_lbfgs`, at n² memory and time for each. A step that shows no positive
-    curvature is left out. `scale_init_precond` scales the first matrix to the first curvature seen.
+    curvature is left out.
+
+    Args:
+        scale_init_precond: Whether to scale the first matrix to the first curvature seen.
     """
 
     scale_init_precond: bool = True
@@ -180,8 +186,10 @@ class scale_by_bfgs(SecantRule):
 class scale_by_conjugate_gradient(SecantRule):
     """Add β times the last direction to the gradient, with β chosen to keep directions conjugate.
 
-    `variant` is "polak_ribiere", "fletcher_reeves", "hestenes_stiefel" or "dai_yuan". It starts again from the
-    gradient when β is negative or the sum would not descend. It needs a near-exact line search.
+    It starts again from the gradient when β is negative or the sum would not descend. It needs a near-exact search.
+
+    Args:
+        variant: The formula for β: "polak_ribiere", "fletcher_reeves", "hestenes_stiefel" or "dai_yuan".
     """
 
     variant: str = "polak_ribiere"

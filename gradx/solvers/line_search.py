@@ -155,6 +155,9 @@ def value_and_grad_from_state(value_fn: Callable[..., Array]) -> Callable[..., t
 
     Call the result as `(params, *args, state=state, **kwargs)`. The function and its other arguments must be
     those of the last `update`, and nothing but that update may have changed the params.
+
+    Args:
+        value_fn: The objective, which takes the params first.
     """
 
     def value_and_grad(params: Params, *args: Any, state: OptState, **kwargs: Any) -> tuple[Array, Params]:

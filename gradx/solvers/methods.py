@@ -32,7 +32,15 @@ def lbfgs(
     scale_init_precond: bool = True,
     linesearch: GradientTransformation | None = _FROM_ONE,
 ) -> Stage:
-    """Limited-memory BFGS: see `scale_by_lbfgs`. A `learning_rate` scales the direction before the search."""
+    """Limited-memory BFGS, for smooth functions without noise: see `scale_by_lbfgs`.
+
+    Args:
+        learning_rate: Scales the direction before the search. By default it is 1.
+        memory_size: How many steps to remember. Each takes 8 bytes a parameter.
+        scale_init_precond: Whether to build on the identity scaled to the latest curvature, with a first
+            direction no longer than 1.
+        linesearch: The stage that chooses the step's length, or `None` to step by `learning_rate` alone.
+    """
     return _descend(scale_by_lbfgs(memory_size, scale_init_precond), learning_rate, linesearch)
 
 
@@ -41,7 +49,13 @@ def bfgs(
     scale_init_precond: bool = True,
     linesearch: GradientTransformation | None = _FROM_ONE,
 ) -> Stage:
-    """Dense BFGS, for up to a few thousand variables: see `scale_by_bfgs`."""
+    """Dense BFGS, for up to a few thousand variables: see `scale_by_bfgs`.
+
+    Args:
+        learning_rate: Scales the direction before the search. By default it is 1.
+        scale_init_precond: Whether to scale the first matrix to the first curvature seen.
+        linesearch: The stage that chooses the step's length, or `None` to step by `learning_rate` alone.
+    """
     return _descend(scale_by_bfgs(scale_init_precond), learning_rate, linesearch)
 
 
@@ -50,12 +64,24 @@ def conjugate_gradient(
     variant: str = "polak_ribiere",
     linesearch: GradientTransformation | None = _NEAR_EXACT,
 ) -> Stage:
-    """Nonlinear conjugate gradients, with a fifth of L-BFGS's memory: see `scale_by_conjugate_gradient`."""
+    """Nonlinear conjugate gradients, with a fifth of L-BFGS's memory: see `scale_by_conjugate_gradient`.
+
+    Args:
+        learning_rate: Scales the direction before the search. By default it is 1.
+        variant: The formula for β: "polak_ribiere", "fletcher_reeves", "hestenes_stiefel" or "dai_yuan".
+        linesearch: The stage that chooses the step's length, or `None` to step by `learning_rate` alone.
+    """
     return _descend(scale_by_conjugate_gradient(variant), learning_rate, linesearch)
 
 
 def barzilai_borwein(
     initial_step: ScalarOrSchedule = 1e-3, max_step: ScalarOrSchedule = 1e10, variant: str = "long"
 ) -> Stage:
-    """Gradient descent whose rate follows the curvature, without values: see `scale_by_barzilai_borwein`."""
+    """Gradient descent whose rate follows the curvature, without values: see `scale_by_barzilai_borwein`.
+
+    Args:
+        initial_step: The rate of the first step.
+        max_step: The largest rate.
+        variant: "long" or "short", for the larger or the smaller of the two estimates.
+    """
     return chain(scale_by_barzilai_borwein(initial_step, max_step, variant), negate())

@@ -11,7 +11,16 @@ from gradx.core.types import Array, Params
 
 
 class Status(enum.IntEnum):
-    """Why `minimize` stopped. It prints as its name in lower case."""
+    """Why `minimize` stopped. It prints as its name in lower case.
+
+    Attributes:
+        CONVERGED: The point passed the test for a minimum.
+        MAX_STEPS: The steps ran out.
+        STALLED: No step helps, yet the point fails the test.
+        NON_FINITE: A NaN or an infinity came at the start, or after a step of your optimizer.
+        UNBOUNDED: The value kept falling as the point ran away.
+        CROSSED_BOUNDS: A traced lower bound is above its upper one.
+    """
 
     CONVERGED = 0
     MAX_STEPS = 1

@@ -17,7 +17,13 @@ from gradx.solvers.vectors import pick
 
 
 class ZoomLinesearchInfo(NamedTuple):
-    """How the last search went. The errors are those of its last trial, and are 0 if it succeeded."""
+    """How the last search went. The errors are 0 if it succeeded.
+
+    Attributes:
+        num_linesearch_steps: The number of trials.
+        decrease_error: By how much the last trial missed sufficient decrease.
+        curvature_error: By how much it missed the condition on the slope.
+    """
 
     num_linesearch_steps: Array
     decrease_error: Array

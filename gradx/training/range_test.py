@@ -39,7 +39,11 @@ class RangeTest:
         return f"RangeTest(suggestion {self.suggestion:.3g}; the loss was lowest at {rate:.3g}{note})"
 
     def plot(self, ax: Any = None) -> Any:
-        """Draws the loss against the rate, and returns the axes."""
+        """Draws the loss against the rate, and returns the axes.
+
+        Args:
+            ax: The axes to draw on. By default, those of a new figure.
+        """
         ax = axes(ax)
         ax.plot(self.learning_rates, self.losses, color=GREY, lw=0.8, label="each step")
         ax.plot(self.learning_rates, self.smoothed, label="smoothed")

@@ -127,7 +127,11 @@ class Run:
         return require("pandas", "dataframe").DataFrame(columns)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draws the losses and evaluations, and returns the axes."""
+        """Draws the losses and evaluations, and returns the axes.
+
+        Args:
+            ax: The axes to draw on. By default, those of a new figure.
+        """
         ax = axes(ax)
         ax.plot(
             np.arange(self.step - len(self.losses), self.step), self.losses, lw=0.8, label="training loss"
