@@ -63,12 +63,12 @@ __all__ = [  # noqa: RUF022
     "bias_correction", "global_norm", "incremental_update", "init_empty_state", "periodic_update", "scale_gradient",
     "tree_map_params", "update_moment", "update_moment_per_elem_norm",
     # Drivers
-    "BacktrackingLinesearchInfo", "CheckpointError", "FitState", "Interrupted", "NoWinnerError", "RangeTest",
+    "BacktrackingLinesearchInfo", "CheckpointError", "FitState", "Interrupted", "Lead", "NoWinnerError", "RangeTest",
     "Report", "Run", "Solution", "Space", "Status", "SweepResult", "Trial", "Winner", "ZoomLinesearchInfo",
     "barzilai_borwein", "bfgs", "choice", "conjugate_gradient", "fit", "grid", "halving", "integer", "lbfgs",
     "learning_rate_range_test", "log_uniform", "map_trials", "minimize", "population", "sample",
     "scale_by_backtracking_linesearch", "scale_by_barzilai_borwein", "scale_by_bfgs", "scale_by_conjugate_gradient",
-    "scale_by_lbfgs", "scale_by_zoom_linesearch", "sweep", "uniform", "value_and_grad_from_state",
+    "scale_by_lbfgs", "scale_by_zoom_linesearch", "search", "sweep", "uniform", "value_and_grad_from_state",
 ]  # fmt: skip
 
 if TYPE_CHECKING:  # A module-level `__getattr__` would make every misspelt name pass.

@@ -89,12 +89,18 @@ class Folder:
 
         `as_saved` describes the study in the terms of an older format, if the folder has one.
         """
+        self.claim(study)
+        self.require_same(differences(self.saved_study, as_saved or study))
+        return self.read()
+
+    def claim(self, study: dict[str, Any]) -> None:
+        """Describes the study that later saves belong to."""
         self._header["study"] = study
         if self._snapshot is None:
             self._commit(None)
-            return None
-        self.require_same(differences(self.saved_study, as_saved or study))
-        return self._read(self._snapshot, self.version)
+
+    def read(self) -> dict[str, np.ndarray] | None:
+        return self._read(self._snapshot, self.version) if self._snapshot else None
 
     def require_same(self, changed: list[str]) -> None:
         if changed:

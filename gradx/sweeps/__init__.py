@@ -3,12 +3,14 @@
 from gradx.sweeps.dimensions import choice, integer, log_uniform, uniform
 from gradx.sweeps.mapping import map_trials
 from gradx.sweeps.results import SweepResult
+from gradx.sweeps.searching import search
 from gradx.sweeps.spaces import Space, grid, sample
-from gradx.sweeps.standings import NoWinnerError, Trial, Winner
+from gradx.sweeps.standings import Lead, NoWinnerError, Trial, Winner
 from gradx.sweeps.strategies import halving, population
 from gradx.sweeps.sweeping import sweep
 
 __all__ = [
+    "Lead",
     "NoWinnerError",
     "Space",
     "SweepResult",
@@ -22,6 +24,7 @@ __all__ = [
     "map_trials",
     "population",
     "sample",
+    "search",
     "sweep",
     "uniform",
 ]

@@ -14,11 +14,15 @@ from gradx.drivers.leaves import digest
 from gradx.drivers.models import Weights
 from gradx.drivers.objective import Objective
 from gradx.drivers.tracing import trace
-from gradx.sweeps.dimensions import Interval
+from gradx.sweeps.dimensions import Dimension, Interval, identity
+from gradx.sweeps.roster import Roster
 from gradx.sweeps.spaces import Space
-from gradx.sweeps.strategies import Strategy
-from gradx.sweeps.structures import Structure
+from gradx.sweeps.strategies import Round, Strategy
+from gradx.sweeps.structures import INVALID
 from gradx.sweeps.study import Study, TracedTrial
+
+LAYOUTS = "the shapes of the params and state"
+_NUMBERS = {"int": int, "float": float}
 
 
 def outline(study: Study, space: Space, strategy: Strategy) -> dict[str, Any]:
@@ -26,28 +30,98 @@ def outline(study: Study, space: Space, strategy: Strategy) -> dict[str, Any]:
     return {
         "steps": study.steps,
         "batch_size": study.batch_size,
-        "seeds": len(study.seeds),
-        "key": study.seeds.words[0].tolist(),
-        "strategy": {"name": type(strategy).__name__, **dataclasses.asdict(strategy)},
-        "space": [f"{name}: {_digest(space, name)}" for name in space.names],
+        "seeds": study.seeds.count,
+        "folds": study.seeds.folds,
+        "key": list(study.seeds.key_words(0)),
+        "strategy": describe_strategy(strategy),
+        "space": [describe_column(name, space[name], one) for name, one in space.dimensions.items()],
+        "searches": [part.search.describe() for part in space.parts if part.search],
     }
 
 
-def describe(
-    study: Study, space: Space, strategy: Strategy, structures: Sequence[Structure[TracedTrial]]
-) -> dict[str, Any]:
-    parts = [_describe_structure(study, space, structure) for structure in structures]
-    return {
-        **outline(study, space, strategy),
-        "data": descriptions.of_dataset(study.dataset),
-        **{name: [part[name] for part in parts] for name in parts[0]},
-    }
+def describe_strategy(strategy: Strategy) -> dict[str, Any]:
+    return {"name": type(strategy).__name__, **dataclasses.asdict(strategy)}
 
 
-def _describe_structure(study: Study, space: Space, structure: Structure[TracedTrial]) -> dict[str, Any]:
-    trial, words = structure.traced, study.seeds.words[0]
-    key, ends = study.seeds.wrap(words), np.unique(structure.points[[0, len(structure.points) // 2, -1]])
-    points = [{name: space[point][name] for name in trial.values} for point in ends]
+def identities(space: Space, points: np.ndarray) -> list[int]:
+    """For each point, 64 bits that stand for its names and values."""
+    texts = (
+        repr(sorted((name, identity(value)) for name, value in space[point].items())) for point in points
+    )
+    return [int(digest(text), 16) for text in texts]
+
+
+class Description:
+    """A study's description. Each structure is described at a few of its points, which its probe lists."""
+
+    def __init__(self, roster: Roster, strategy: Strategy) -> None:
+        self._roster, self._outline = roster, outline(roster.study, roster.space, strategy)
+        self._probes, self._parts = dict[int, list[int]](), dict[int, dict[str, Any]]()
+        self._data: Any = None
+
+    def whole(self, rounds: Sequence[Round]) -> dict[str, Any]:
+        return {**self._outline, "rounds": [list(one) for one in rounds], **self._of_structures()}
+
+    def as_saved(self, saved: dict[str, Any], moved: dict[int, int], may_grow: bool) -> dict[str, Any]:
+        """The data, and today's functions at the `saved` probes, whose points have `moved` to other rows."""
+        if not (moved and may_grow):
+            return self._of_structures()
+        try:
+            return self._joined([self._at_probe(probe, moved) for probe in saved["structures"]])
+        except INVALID:
+            return {"structures": []}
+
+    def _of_structures(self) -> dict[str, Any]:
+        numbers = range(len(self._roster.structures))
+        return self._joined(list(map(self._part, numbers))) | {"structures": list(map(self._probe, numbers))}
+
+    def _joined(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        self._data = self._data or descriptions.of_dataset(self._roster.study.dataset)
+        return {"data": self._data, **{name: [part[name] for part in parts] for name in parts[0]}}
+
+    def _rows(self, number: int) -> list[int]:
+        points = self._roster.structures[number].points
+        return self._probes.setdefault(number, np.unique(points[[0, len(points) // 2, -1]]).tolist())
+
+    def _probe(self, number: int) -> dict[str, Any]:
+        structure = self._roster.structures[number]
+        types = {
+            name: type(value).__name__ for name, value in self._roster.space[structure.points[0]].items()
+        }
+        return {"points": self._rows(number), "traced": sorted(structure.traced_names), "types": types}
+
+    def _part(self, number: int) -> dict[str, Any]:
+        if number not in self._parts:
+            points = [self._roster.space[row] for row in self._rows(number)]
+            self._parts[number] = _describe_trial(self._roster.structures[number].traced, points)
+        return self._parts[number]
+
+    def _at_probe(self, probe: dict[str, Any], moved: dict[int, int]) -> dict[str, Any]:
+        roster, rows = self._roster, [moved[point] for point in probe["points"]]
+        number = int(roster.structure_of[rows[0]])
+        if number >= 0 and number not in self._parts and (roster.structure_of[rows] == number).all():
+            self._probes[number] = rows
+            if self._probe(number) == probe | {"points": rows}:
+                return self._part(number)
+        # More values may have turned a constant into a traced number, or a column of integers into one of floats.
+        points = [
+            {
+                name: _NUMBERS.get(probe["types"][name], lambda x: x)(value)
+                for name, value in roster.space[row].items()
+            }
+            for row in rows
+        ]
+        static = {name: value for name, value in points[0].items() if name not in probe["traced"]}
+        shapes = jax.eval_shape(lambda values: values, {name: points[0][name] for name in probe["traced"]})
+        return _describe_trial(TracedTrial(roster.study, static, shapes), points)
+
+
+def _describe_trial(trial: TracedTrial, whole_points: list[dict[str, Any]]) -> dict[str, Any]:
+    study, words = trial.study, trial.study.seeds.words[0]
+    key, points = (
+        study.seeds.wrap(words),
+        [{name: point[name] for name in trial.values} for point in whole_points],
+    )
 
     def first_weights(values: Any, words: Any) -> Any:
         return jax.tree.leaves(trial.first_weights(values, words)[0])
@@ -73,14 +147,13 @@ def _describe_structure(study: Study, space: Space, structure: Structure[TracedT
         "loss_fn": descriptions.of_loss(objective, inputs),
         "evaluate": study.evaluate and of_function(measure, inputs),
         "the optimizer": descriptions.of_optimizer(
-            trial.optimizer, points, first.params, study.optimizer_at(space[ends[0]])
+            trial.optimizer, points, first.params, study.optimizer_at(whole_points[0])
         ),
-        "the shapes of the params and state": trial.layout.describe(),
+        LAYOUTS: trial.layout.describe(),
     }
 
 
-def _digest(space: Space, name: str) -> str:
-    column, dimension = space[name], space.dimensions[name]
+def describe_column(name: str, column: np.ndarray, dimension: Dimension) -> str:
     if column.dtype == object:
         # A function's repr holds its address, which differs from one process to the next.
         data = re.sub(
@@ -90,4 +163,4 @@ def _digest(space: Space, name: str) -> str:
         # In single precision, because another machine's exp may differ in the last bit of a double.
         data = (column.astype(np.float32) if column.dtype.kind == "f" else column).tobytes()
     bounds = repr(dataclasses.astuple(dimension)) if isinstance(dimension, Interval) else ""
-    return digest(data + bounds.encode())
+    return f"{name}: {digest(data + bounds.encode())}"

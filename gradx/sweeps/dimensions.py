@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import re
 from collections.abc import Hashable, Iterable, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradx.drivers.leaves import numeric_array
+from gradx.drivers.leaves import digest, numeric_array
 from gradx.sweeps.memory import require_memory
 
 # The share of a continuous range, at each end, that counts as its edge.
@@ -27,6 +28,14 @@ class Dimension:
         """The values at these fractions, from [0, 1), of the way through the prior."""
         raise NotImplementedError
 
+    def locate(self, values: np.ndarray) -> np.ndarray:
+        """The fractions at which `at` gives these values, or NaN where a value has no place on its scale."""
+        raise NotImplementedError
+
+    def coordinates(self, fractions: np.ndarray) -> np.ndarray:
+        """A row for each fraction. Equal values have equal rows, and the most unlike are a distance of 1 apart."""
+        raise NotImplementedError
+
     def nudge(self, value: Any, factor: float) -> Any:
         """A value near `value` and inside the range, for a population to try."""
         raise NotImplementedError
@@ -38,6 +47,10 @@ class Dimension:
     @property
     def is_logarithmic(self) -> bool:
         return False
+
+    @property
+    def varies(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,21 @@ class Interval(Dimension):
         values = low + fractions * (high - low)
         values = np.clip(np.exp(values) if self.log else values, self.low, self.high)
         return np.floor(values).astype(np.int64) if self.whole else values
+
+    def locate(self, values: np.ndarray) -> np.ndarray:
+        numbers = np.array([value if _is_number(value) else np.nan for value in values.tolist()], float)
+        low, high = self._scale(self.low), self._scale(self.high + self.whole)
+        with np.errstate(all="ignore"):
+            fractions = (self._scale(numbers + self.whole / 2) - low) / (high - low)
+        return np.where(np.isfinite(fractions), fractions, np.nan)
+
+    def coordinates(self, fractions: np.ndarray) -> np.ndarray:
+        if self.whole:
+            low, high = self._scale(self.low), self._scale(self.high + 1)
+            values = low + fractions * (high - low)
+            middles = np.floor(np.exp(values) if self.log else values) + 0.5
+            fractions = (self._scale(middles) - low) / (high - low)
+        return fractions[:, None]
 
     def nudge(self, value: Any, factor: float) -> Any:
         if self.whole:
@@ -86,6 +114,26 @@ class Choice(Dimension):
     def at(self, fractions: np.ndarray) -> np.ndarray:
         return self.values[(fractions * len(self.values)).astype(np.int64)]
 
+    def locate(self, values: np.ndarray) -> np.ndarray:
+        if self._ordered is not None:
+            own, given = self.values.tolist(), [one if _is_number(one) else None for one in values.tolist()]
+        else:
+            kinds = codes(np.fromiter(map(_plain, [*self.values, *values]), object)).tolist()
+            own, given = kinds[: len(self.values)], kinds[len(self.values) :]
+        places = {value: place for place, value in enumerate(own)}
+        return (np.array([places.get(value, np.nan) for value in given]) + 0.5) / len(own)
+
+    def coordinates(self, fractions: np.ndarray) -> np.ndarray:
+        places = (fractions * len(self.values)).astype(np.int64)
+        if self._ordered is not None:
+            return np.searchsorted(self._ordered, self.values[places, None]) / max(1, len(self._ordered) - 1)
+        kinds = codes(self.values)
+        return (kinds[places, None] == np.arange(kinds.max() + 1)) / np.sqrt(2)
+
+    @property
+    def varies(self) -> bool:
+        return bool(codes(self.values).any()) if self._ordered is None else len(self._ordered) > 1
+
     def nudge(self, value: Any, factor: float) -> Any:
         if self._ordered is None:
             return value
@@ -112,17 +160,33 @@ class Choice(Dimension):
 
 
 def uniform(low: float, high: float) -> Dimension:
-    """Real numbers from `low` to `high`, all equally likely."""
+    """Real numbers from `low` to `high`, all equally likely.
+
+    Args:
+        low: The least value.
+        high: The greatest value.
+    """
     return Interval(*_bounds("uniform", float(low), float(high), log=False))
 
 
 def log_uniform(low: float, high: float) -> Dimension:
-    """Real numbers from `low` to `high`, each decade equally likely. The usual prior for a rate."""
+    """Real numbers from `low` to `high`, each decade equally likely. The usual prior for a rate.
+
+    Args:
+        low: The least value, above zero.
+        high: The greatest value.
+    """
     return Interval(*_bounds("log_uniform", float(low), float(high), log=True), log=True)
 
 
 def integer(low: int, high: int, *, log: bool = False) -> Dimension:
-    """Whole numbers from `low` to `high`, both included. With `log`, each decade is equally likely."""
+    """Whole numbers from `low` to `high`, both included.
+
+    Args:
+        low: The least value.
+        high: The greatest value.
+        log: Whether each decade is equally likely, rather than each number.
+    """
     try:
         low, high = operator.index(low), operator.index(high)
     except TypeError:
@@ -135,8 +199,26 @@ def integer(low: int, high: int, *, log: bool = False) -> Dimension:
 
 
 def choice(*values: Any) -> Dimension:
-    """One of some values, of any type, given as a list or one by one."""
+    """One of some values, of any type.
+
+    Args:
+        *values: The values, as a list or one by one.
+    """
     return Choice(as_column("choice", values[0] if len(values) == 1 else values))
+
+
+def spanning(dimensions: list[Dimension], column: np.ndarray) -> Dimension:
+    """One dimension for a name that has these in the parts of a space, and the values in `column`."""
+    intervals = [one for one in dimensions if isinstance(one, Interval)]
+    if not intervals or not is_numeric(column) or not np.isfinite(column).all():
+        return Choice(column)
+    low = min(column.min().item(), *(one.low for one in intervals))
+    high = max(column.max().item(), *(one.high for one in intervals))
+    return Interval(low, high, low > 0 and any(one.log for one in intervals), column.dtype.kind == "i")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _bounds(name: str, low: float, high: float, log: bool) -> tuple[float, float]:
@@ -206,14 +288,28 @@ def _plain(item: Any) -> Any:
     return item.item() if isinstance(item, np.generic | np.ndarray | jax.Array) and item.ndim == 0 else item
 
 
+def identity(value: Any) -> str:
+    """A text that stands for the value in any process."""
+    value = _plain(value)
+    if isinstance(value, float):
+        # In single precision, because another machine's exp may differ in the last bit of a double.
+        with np.errstate(over="ignore"):
+            return repr(value if value.is_integer() and abs(value) < 2**31 else float(np.float32(value)))
+    if isinstance(value, np.ndarray | jax.Array):
+        return digest(np.asarray(value))
+    if _is_number(value):
+        return f"{value}.0"
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(getattr(value, "__name__", value)))
+
+
 def codes(column: np.ndarray) -> np.ndarray:
     """For each entry, a number that equal entries share, counted in order of first appearance."""
 
-    def identity(value: Any) -> Any:
+    def key(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return value.shape, value.dtype, value.tobytes()
         if isinstance(value, list):
-            return list, *map(identity, value)
+            return list, *map(key, value)
         try:
             hash(value)
         except TypeError:
@@ -221,4 +317,4 @@ def codes(column: np.ndarray) -> np.ndarray:
         return type(value), value
 
     seen: dict[Hashable, int] = {}
-    return np.array([seen.setdefault(identity(value), len(seen)) for value in column], np.int64)
+    return np.array([seen.setdefault(key(value), len(seen)) for value in column], np.int64)

@@ -1,67 +1,120 @@
 """Resuming a sweep from a folder of format 1, whose rows of bytes held every number of a model among the params."""
 
+import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from gradx.drivers import format_1
+from gradx.drivers.fingerprints import differences
 from gradx.drivers.folder import Folder
 from gradx.drivers.leaves import Flat, as_arrays, from_rows, to_row
 from gradx.drivers.objective import Carry
 from gradx.drivers.packing import Packing
-from gradx.sweeps.description import outline
+from gradx.sweeps.description import LAYOUTS, describe_column, describe_strategy
+from gradx.sweeps.dimensions import codes
 from gradx.sweeps.ledger import pack_rows, unpack_rows
 from gradx.sweeps.programs import Job, Program
+from gradx.sweeps.roster import Roster
 from gradx.sweeps.spaces import Space
-from gradx.sweeps.strategies import Population, Strategy
+from gradx.sweeps.strategies import GentleHalving, Halving, Strategy
 from gradx.sweeps.study import TracedTrial
 
 _REPLAYED_STEPS = 8
+_SHORT_AXIS = 10
+
+
+def missing_parts(saved: dict[str, Any], points: int, strategy: Strategy) -> dict[str, Any]:
+    """What format 2 would say too. `halving()` was `halving(3)` then, so it stands for that, with those rounds."""
+    parts: dict[str, Any] = {"folds": None, "searches": [], "rounds": []}
+    if saved["strategy"]["name"] == "Halving":
+        began = Halving(saved["strategy"]["factor"], saved["strategy"]["min_steps"])
+        parts["rounds"] = began.rounds(points, saved["steps"])
+        if began == Halving(3, None) and isinstance(strategy, GentleHalving):
+            parts["strategy"] = describe_strategy(strategy)
+    return parts
+
+
+def find_points(saved: list[str], count: int, roster: Roster) -> np.ndarray | None:
+    """Where the saved points now are. Only a digest of each column was kept, so they must come first or be a grid."""
+    space, dimensions = roster.space, roster.space.dimensions
+
+    def matches(rows: np.ndarray) -> bool:
+        is_chosen = np.isin(rows, roster.chosen()).all()
+        return is_chosen and saved == [
+            describe_column(name, space[name][rows], dimensions[name]) for name in space.names
+        ]
+
+    if len(space) < count or len(saved) != len(space.names):
+        return None
+    if matches(rows := np.arange(count)):
+        return rows
+    inside, repeats = np.ones(len(space), bool), count
+    for name in space.names:
+        kinds = codes(space[name])
+        values = space[name][np.unique(kinds, return_index=True)[1]]
+        for axis in _sublists(len(values)):
+            if repeats % len(axis) == 0:
+                column = np.resize(values[axis].repeat(repeats // len(axis)), count)
+                if describe_column(name, column, dimensions[name]) in saved:
+                    inside, repeats = inside & np.isin(kinds, axis), repeats // len(axis)
+                    break
+    return rows if matches(rows := np.flatnonzero(inside)) else None
+
+
+def _sublists(length: int) -> Iterator[list[int]]:
+    """Every choice from a short axis, and the beginnings and ends of a long one."""
+    for size in range(length, 0, -1):
+        ends = range(size), range(length - size, length)
+        yield from map(list, itertools.combinations(range(length), size) if length <= _SHORT_AXIS else ends)
 
 
 def load(
     folder: Folder,
-    description: dict[str, Any],
-    space: Space,
-    strategy: Strategy,
-    programs: Sequence[Program],
-    structure_of: np.ndarray,
+    entries: dict[str, np.ndarray],
+    outline: dict[str, Any],
+    roster: Roster,
+    points: np.ndarray | None,
+    may_grow: bool,
 ) -> dict[str, np.ndarray]:
-    """The ledger's entries, as today's gradx would have saved them."""
-    study, saved = programs[0].trial.study, folder.saved_study
-    as_saved = outline(study, space, strategy) | {"data": format_1.digest_of_arrays(study.dataset.arrays)}
-    as_saved["the optimizer"] = {
-        "0": format_1.of_optimizer(study.optimizer_at(space[0]), saved["the optimizer"]["0"])
-    }
-    if isinstance(strategy, Population):  # Its choices depend on which names are traced.
+    """The ledger's entries, as today's gradx would have saved them. `points` says where the saved ones now are."""
+    study, saved, programs, is_population = roster.study, folder.saved_study, roster.programs, not may_grow
+    as_saved = outline | {"data": format_1.digest_of_arrays(study.dataset.arrays)}
+    if points is not None and roster.structure_of[points[0]] >= 0:
+        first = study.optimizer_at(roster.space[points[0]])
+        as_saved["the optimizer"] = {"0": format_1.of_optimizer(first, saved["the optimizer"]["0"])}
+    if is_population:  # Its choices depend on which names are traced.
         as_saved["the number of structures"] = len(programs)
-    entries = folder.load(description, as_saved)
-    assert entries is not None
+    folder.require_same(differences(saved, as_saved))
+    assert points is not None
+    space, structure_of = roster.space.take(points), roster.structure_of[points]
+    if (structure_of < 0).any():
+        raise folder.refusal(f"holds a study that trained {space[structure_of.argmin()]}, which is not valid")
 
-    layouts = list(saved["the shapes of the params and state"].values())
-    firsts = [space[int(np.argmax(structure_of == number))] for number in range(len(programs))]
-    converters = [_converter(one.trial, first, layouts) for one, first in zip(programs, firsts, strict=True)]
-    if None in converters:
-        folder.require_same(["the shapes of the params and state"])
+    layouts = list(saved[LAYOUTS].values())
+    converters = {
+        number: _converter(programs[number].trial, space[first], layouts)
+        for number, first in zip(*np.unique(structure_of, return_index=True), strict=True)
+    }
+    if None in converters.values():
+        folder.require_same([LAYOUTS])
     # A population's member may have taken on another's structure, which its size then tells.
     for name in ("states", "candidates", "champion"):
         labels, rows = [], []
         for label, row in unpack_rows(name, entries):
             if name == "states":
-                own = [converters[structure_of[label[0]]], *converters]
+                own = [converters[structure_of[label[0]]], *converters.values()]
                 rows.append(next(new for convert in own if (new := convert(row, False)) is not None))
             else:
-                label = (
-                    label if isinstance(strategy, Population) else (*label[:3], int(structure_of[label[1]]))
-                )
+                label = label if is_population else (*label[:3], int(structure_of[label[1]]))
                 rows.append(converters[label[3]](row, True))
             labels.append(label)
         entries |= pack_rows(name, labels, rows)
     for (round, point, seed, structure), weights in unpack_rows("champion", entries):
-        if not (isinstance(strategy, Population) and entries["round"]):
+        if not (is_population and entries["round"]):
             folder.require_same(_replay(programs[structure], space, entries, round, point, seed, weights))
     return entries
 

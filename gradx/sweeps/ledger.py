@@ -125,17 +125,20 @@ class Ledger:
         means, best_seeds = scores.mean(axis=1, dtype=np.float64), np.nanargmin(scores, axis=1)
         rows = {seed: row for row, seed in enumerate(job.seeds.tolist())}
 
-        def candidate(place: int) -> Candidate:
+        def candidate(place: int) -> Candidate | None:
+            """None if the best seed's weights were let go before the study grew."""
             point, seed = int(job.points[place]), int(best_seeds[place])
             if seed not in rows:
-                return self.candidates[point]
+                kept = self.candidates.get(point)
+                return kept if kept and (kept.round, kept.seed) == (self.round, seed) else None
             return Candidate(self.round, point, seed, job.structure, outcome.weights(rows[seed], place))
 
         for place in np.flatnonzero(np.isnan(means) & ~np.isinf(scores).any(axis=1)).tolist():
-            self.candidates[int(job.points[place])] = candidate(place)
+            if best := candidate(place):
+                self.candidates[best.point] = best
         place = int(np.argsort(means, kind="stable")[0])
         if np.isfinite(means[place]) and self._beats_champion(self.round, int(job.points[place])):
-            self.champion = candidate(place)
+            self.champion = candidate(place) or self.champion
         if self.candidates:
             for point in job.points[~np.isnan(means)].tolist():
                 self.candidates.pop(point, None)
@@ -157,7 +160,23 @@ class Ledger:
                 after.curves[member] = self.curves[donor]
                 for seed in range(self.reached.shape[1]):
                     after.states[member, seed] = self.states[donor, seed]
+        after.evaluations, after.reached = self.evaluations.copy(), self.reached.copy()
+        after.settle()
         return after
+
+    def settle(self) -> None:
+        """Begins a round in which a study that has grown may have scores already, and may lack states."""
+        live, out = self.cohort.live, np.ones(len(self.reached), bool)
+        out[live] = False
+        self.evaluations[self.round :, out] = np.nan
+        if self.champion and np.isnan(self.evaluations[self.champion[:2]]).any():
+            self.champion = None
+        waiting = np.isnan(self.scores) & (self.reached > 0) & ~out[:, None]
+        if lost := [trial for trial in map(tuple, np.argwhere(waiting).tolist()) if trial not in self.states]:
+            trials, self.curves = tuple(np.transpose(lost)), self.curves.copy()
+            self.reached[trials], self.curves[trials] = 0, 0
+        self._leaders = []
+        self._admit_scored(live)
 
     def export(self, points: np.ndarray) -> dict[str, np.ndarray]:
         """The entries of these points as plain arrays, for a checkpoint or for another process."""
@@ -194,6 +213,9 @@ class Ledger:
         for label, row in unpack_rows("champion", entries):
             if self._beats_champion(*label[:2]):
                 self.champion = Candidate._make((*label, row))
+        self._admit_scored(points)
+
+    def _admit_scored(self, points: np.ndarray) -> None:
         for point, mean in zip(
             points.tolist(), self.scores[points].mean(axis=1, dtype=np.float64), strict=True
         ):

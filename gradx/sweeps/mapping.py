@@ -58,7 +58,17 @@ def map_trials(
 ) -> Any:
     """Calls `fn(**point)` at every point of `space`, compiled once for each structure and run in chunks.
 
-    With `key` or `seeds`, the call is `fn(key, **point)`. The other arguments are those of `sweep`.
+    Args:
+        fn: A traceable function. With `key` or `seeds`, the call is `fn(key, **point)`.
+        space: The points, in any form that `sweep` takes but a `search`.
+        seeds: How many times to run each point. All points see the same keys.
+        key: The key of seed 0, from which the others follow.
+        static: Names of numbers never to trace. Those that cannot be traced are found without it.
+        chunk_size: The most trials in one call on one device. The default fits the cache or the memory.
+        workers: How many threads run chunks. The default on a CPU is about one a core.
+        devices: The devices to use. The default is those of `jax.set_mesh` or `jax.default_device`, or else all.
+        memory_limit: The bytes of host memory that the study may plan on. The default is the job's limit.
+        progress: Whether to show a bar. None shows one for long work on a terminal or in a notebook.
 
     Returns:
         What `fn` returns, as NumPy arrays with a leading axis of points, and then one of seeds if `seeds`
@@ -66,6 +76,8 @@ def map_trials(
     """
     require_function("fn", fn, "fn(**point)")
     space, machine = as_space(space), Machine.of(devices, workers, chunk_size, memory_limit)
+    if any(part.search for part in space.parts):
+        raise TypeError("map_trials has no score to guide a search by. Use gradx.sample, or gradx.sweep.")
     keys = Seeds(as_key(key), optional_whole("seeds", seeds) or 1)
     takes_key = key is not None or seeds is not None
 

@@ -70,19 +70,19 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
     clipped = np.minimum(scores, norm.vmax)
     for ax, name in zip(axes, names, strict=True):
         axis = _Axis(result, name)
-        x = axis.places
+        x, has = axis.places, axis.has
         for chosen, style in [
             (early, {"color": GREY, "label": "stopped early"}),
             (full & (scores == clipped), {"color": "tab:blue", "label": "trained to the end"}),
             (full & (scores > clipped), {"color": "tab:blue", "marker": "^", "label": "off the scale"}),
         ]:
-            if chosen.any():
+            if (chosen := chosen & has).any():
                 ax.scatter(x[chosen], clipped[chosen], s=14, alpha=0.7, linewidths=0, **style)
-        if diverged.any():
+        if (failed := diverged & has).any():
             top = ax.get_xaxis_transform()
             ax.plot(
-                x[diverged],
-                np.ones(diverged.sum()),
+                x[failed],
+                np.ones(failed.sum()),
                 "x",
                 ms=5,
                 color=RED,
@@ -93,8 +93,7 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
         if axis.is_ordered and axis.levels is not None:
             envelope = [np.min(clipped[full & (x == level)], initial=np.inf) for level in axis.levels]
             ax.plot(axis.levels, envelope, color="tab:blue", lw=1)
-        if result.has_winner:
-            point = result.best.index
+        if result.has_winner and has[point := result.best.index]:
             ax.plot(
                 x[point], scores[point], "*", ms=14, color="tab:orange", mec="black", mew=0.5, label="best"
             )
@@ -120,11 +119,12 @@ def plot_heatmap(result: Standings, x: str | None = None, y: str | None = None, 
         raise ValueError("A heat map needs two hyperparameters that vary. For one, use plot_sensitivity.")
     x, y = x or spare.pop(0), y or spare.pop(0)
     ax = axes(ax)
-    (column, x_labels), (row, y_labels) = _Axis(result, x).cells(), _Axis(result, y).cells()
+    across, up = _Axis(result, x), _Axis(result, y)
+    (column, x_labels), (row, y_labels), has = across.cells(), up.cells(), across.has & up.has
     scores, full = result.mean_scores, _went_furthest(result)
 
     def lowest(chosen: Any) -> np.ndarray:
-        cells = np.full((len(y_labels), len(x_labels)), np.nan)
+        cells, chosen = np.full((len(y_labels), len(x_labels)), np.nan), chosen & has
         np.fmin.at(cells, (row[chosen], column[chosen]), scores[chosen])
         return cells
 
@@ -148,8 +148,7 @@ def plot_heatmap(result: Standings, x: str | None = None, y: str | None = None, 
     ]:
         if chosen.any():
             ax.plot(*np.nonzero(chosen)[::-1], ls="", **style)
-    if result.has_winner:
-        point = result.best.index
+    if result.has_winner and has[point := result.best.index]:
         ax.plot(column[point], row[point], "*", ms=16, color="tab:orange", mec="black", mew=0.6, label="best")
     ax.set_xticks(range(len(x_labels)), x_labels, rotation=45, ha="right", rotation_mode="anchor")
     ax.set_yticks(range(len(y_labels)), y_labels)
@@ -172,13 +171,19 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
     rulers.append((np.where(diverged, 1.08, heights), ticks + [(1.08, "diverged")] * bool(diverged.any())))
     table = np.stack([places for places, _ in rulers], axis=1)
     colours, full = require("matplotlib", "plot").colormaps[_COLOURS], _went_furthest(result)
+
+    def line(point: int) -> tuple[np.ndarray, np.ndarray]:
+        """It goes straight past the names that the point lacks."""
+        places = np.flatnonzero(~np.isnan(table[point]))
+        return places, table[point, places]
+
     for point in _thinned(result.ranking)[::-1].tolist():
         if full[point]:
-            ax.plot(table[point], color=colours(heights[point]), lw=1, alpha=0.75)
+            ax.plot(*line(point), color=colours(heights[point]), lw=1, alpha=0.75)
         elif diverged[point] or np.isfinite(scores[point]):
-            ax.plot(table[point], color=RED if diverged[point] else GREY, lw=0.6, alpha=0.4)
+            ax.plot(*line(point), color=RED if diverged[point] else GREY, lw=0.6, alpha=0.4)
     if result.has_winner:
-        ax.plot(table[result.best.index], color="black", lw=2.2, label="best")
+        ax.plot(*line(result.best.index), color="black", lw=2.2, label="best")
     if (np.isfinite(scores) & ~full).any():
         ax.plot([], color=GREY, label="stopped early")
     backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.8}
@@ -200,14 +205,16 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
 def plot_schedule(result: Standings, name: str | None = None, ax: Any = None) -> Any:
     """One hyperparameter of each member of a population, and the schedule that trained the winner."""
     numeric = [
-        one for one in _names(result, None if name is None else [name]) if is_numeric(result.space[one])
+        one
+        for one in _names(result, None if name is None else [name])
+        if is_numeric(result.space.given(one)[1])
     ]
     if not numeric:
         raise ValueError("plot_schedule needs a hyperparameter whose values are numbers.")
     name, ax, end = numeric[0], axes(ax), result.evaluation_steps[-1]
 
     def draw(changes: list[tuple[int, dict[str, Any]]], **style: Any) -> None:
-        steps, values = [step for step, _ in changes], [values[name] for _, values in changes]
+        steps, values = [step for step, _ in changes], [values.get(name, np.nan) for _, values in changes]
         ax.hlines(values, steps, [*steps[1:], end], **style)
 
     members = {member: [(0, result.space[member])] for member in _thinned(result.ranking).tolist()}
@@ -216,7 +223,9 @@ def plot_schedule(result: Standings, name: str | None = None, ax: Any = None) ->
     for number, changes in enumerate(members.values()):
         draw(changes, color=GREY, lw=1, label=None if number else "members")
     if result.has_winner:
-        steps, values = zip(*((step, values[name]) for step, values in result.best.schedule), strict=True)
+        steps, values = zip(
+            *((step, values.get(name, np.nan)) for step, values in result.best.schedule), strict=True
+        )
         ax.step(
             [*steps, end],
             [*values, values[-1]],
@@ -231,16 +240,19 @@ def plot_schedule(result: Standings, name: str | None = None, ax: Any = None) ->
 
 
 class _Axis:
-    """One hyperparameter's values as places along an axis."""
+    """One hyperparameter's values as places along an axis, which are NaN for the points that lack it."""
 
     def __init__(self, result: Standings, name: str) -> None:
-        column = result.hyperparams[name]
-        self.is_ordered, self.log = is_numeric(column), result.space.dimensions[name].is_logarithmic
-        self.places = column.astype(float) if self.is_ordered else codes(column)
-        self.is_ordered = self.is_ordered and np.isfinite(self.places).all()
-        if not self.is_ordered:
-            self.places, self.log = codes(column), False
-        levels, first = np.unique(self.places, return_index=True)
+        points, column = result._ended.given(name)
+        if not len(points):  # A population has died out of every part that had the name.
+            points, column = result.space.given(name)
+        self.is_ordered = is_numeric(column) and np.isfinite(column).all()
+        self.log = self.is_ordered and result.space.dimensions[name].is_logarithmic
+        self._given = column.astype(float) if self.is_ordered else codes(column)
+        self.places = np.full(len(result.space), np.nan)
+        self.places[points] = self._given
+        self.has = ~np.isnan(self.places)
+        levels, first = np.unique(self._given, return_index=True)
         few = not self.is_ordered or (
             len(levels) <= 2 * _MOST_LEVELS and (len(levels) < len(column) or len(levels) <= 8)
         )
@@ -249,19 +261,19 @@ class _Axis:
 
     def _fractions(self, values: np.ndarray) -> np.ndarray:
         low, high, values = (
-            np.log(one) if self.log else one for one in (self.places.min(), self.places.max(), values)
+            np.log(one) if self.log else one for one in (self._given.min(), self._given.max(), values)
         )
-        return (values - low) / (high - low) if high > low else np.full(len(values), 0.5)
+        return (values - low) / (high - low) if high > low else 0 * values + 0.5
 
     def _spread(self, count: int) -> np.ndarray:
-        return (np.geomspace if self.log else np.linspace)(self.places.min(), self.places.max(), count)
+        return (np.geomspace if self.log else np.linspace)(self._given.min(), self._given.max(), count)
 
     def cells(self) -> tuple[np.ndarray, list[str]]:
         """Each point's cell, and the cells' labels."""
         if self.levels is not None:
-            return np.searchsorted(self.levels, self.places), self.labels
-        count = int(np.clip(np.sqrt(len(self.places) / 2), 3, _MOST_LEVELS))
-        cells = np.minimum(self._fractions(self.places) * count, count - 1).astype(int)
+            return np.searchsorted(self.levels, self.places) * self.has, self.labels
+        count = int(np.clip(np.sqrt(len(self._given) / 2), 3, _MOST_LEVELS))
+        cells = np.fmin(self._fractions(self.places) * count, count - 1).astype(int)
         return cells, [_short(centre) for centre in self._spread(2 * count + 1)[1::2]]
 
     def ruler(self) -> tuple[np.ndarray, list[tuple[float, str]]]:
@@ -269,7 +281,9 @@ class _Axis:
         if self.levels is not None:
             heights = np.linspace(0, 1, len(self.levels)) if len(self.levels) > 1 else np.array([0.5])
             ticks = list(zip(heights, self.labels, strict=True))
-            return heights[self.cells()[0]], ticks[:: -(-len(ticks) // _MOST_LEVELS)]
+            return np.where(self.has, heights[self.cells()[0]], np.nan), ticks[
+                :: -(-len(ticks) // _MOST_LEVELS)
+            ]
         return self._fractions(self.places), list(
             zip(np.linspace(0, 1, 5), map(_short, self._spread(5)), strict=True)
         )
@@ -282,7 +296,7 @@ def _short(value: Any) -> str:
 
 def _names(result: Standings, names: Sequence[str] | None) -> list[str]:
     if names is None:
-        varying = [name for name in result.space.names if codes(result.space[name]).any()]
+        varying = [name for name in result.space.names if codes(result.space.given(name)[1]).any()]
         return varying or list(result.space.names[:1])
     names = [names] if isinstance(names, str) else list(names)
     if not names or any(name not in result.space.names for name in names):
@@ -291,9 +305,8 @@ def _names(result: Standings, names: Sequence[str] | None) -> list[str]:
 
 
 def _point_label(result: Standings, point: int) -> str:
-    values = (
-        f"{literal(name)}={_short(result.hyperparams[name][point])}" for name in _names(result, None)[:4]
-    )
+    own = result._ended[point]
+    values = [f"{literal(name)}={_short(own[name])}" for name in _names(result, None) if name in own][:4]
     return f"score {result.mean_scores[point]:.3g}: {', '.join(values)}"
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -33,6 +33,13 @@ def gather(message: Any) -> list[Any]:
     padded = np.pad(data, (0, -(-sizes.max() // piece) * piece - len(data)))
     received = np.concatenate([_stack(part) for part in padded.reshape(-1, piece)], axis=1)
     return [pickle.loads(row[:size].tobytes()) for row, size in zip(received, sizes, strict=True)]
+
+
+def from_first(make: Callable[[], Any]) -> Any:
+    """What `make` returns or raises in process 0, the only one to call it."""
+    with sharing_errors():
+        made = make() if jax.process_index() == 0 else None
+    return gather(made)[0]
 
 
 def _stack(row: np.ndarray) -> np.ndarray:

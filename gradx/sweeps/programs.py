@@ -119,8 +119,7 @@ class Program:
         if batch_size is None:
             return None
         shuffles = (
-            self._shuffle(tuple(study.seeds.words[seed].tolist()), study.dataset.rows, batch_size)
-            for seed in seeds
+            self._shuffle(study.seeds.key_words(seed), study.training_rows, batch_size) for seed in seeds
         )
         table = np.stack([shuffle.table(first, steps) for shuffle in shuffles])
         return jax.device_put(table, self.chunk.sharding(Per.SEED))

@@ -1,23 +1,41 @@
 """What `sweep` returns."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from gradx.core.extras import require
-from gradx.sweeps import pictures
+from gradx.sweeps import exports, importance, pictures
 from gradx.sweeps.ledger import Ledger
-from gradx.sweeps.spaces import Space
+from gradx.sweeps.roster import Roster
+from gradx.sweeps.spaces import Part, Space
 from gradx.sweeps.standings import Standings, Winner, changes_of
 from gradx.sweeps.study import Study, TracedTrial
-from gradx.sweeps.tables import label, summary
+from gradx.sweeps.tables import summary
 
 
 class SweepResult(Standings):
-    """The outcome of `sweep`. Print it for a table of the best points. Each `plot_` method returns its axes."""
+    """The outcome of `sweep`. Print it for a table of the best points. Each `plot_` method returns its axes.
+
+    Attributes:
+        space: The points, as they began. In a search, those that it chose.
+        hyperparams: Each name's value at each point, or None where it has none. In a population, as they ended.
+        scores: (points, seeds). Each trial's last score; infinity if it diverged or was never scored. With k folds,
+            column `seed * k + fold` is one trial, here and wherever there is a seed.
+        diverged: (points, seeds). Whether its loss, params or score turned non-finite.
+        steps: (points, seeds). The step at which it was last scored, or 0.
+        curves: (points, seeds, at most 100). Its mean training loss over each span of steps, or NaN.
+        curve_steps: The step at which each span ends.
+        evaluations: (rounds, points, seeds). The scores of each round, or NaN where there is none.
+        evaluation_steps: The step at which each round ends.
+        lineage: In a population, who copied whom.
+        finished: False after Ctrl-C or an exception.
+        invalid: For each point whose values do not go together, the reason. Such a point is not run.
+    """
 
     __repr__ = summary
+    importance = importance.importance
+    to_dataframe = exports.to_dataframe
+    to_optuna = exports.to_optuna
     plot_curves = pictures.plot_curves
     plot_sensitivity = pictures.plot_sensitivity
     plot_heatmap = pictures.plot_heatmap
@@ -26,8 +44,13 @@ class SweepResult(Standings):
 
     @classmethod
     def of(
-        cls, study: Study, space: Space, trials: Sequence[TracedTrial], ledger: Ledger, finished: bool
+        cls, roster: Roster, ledger: Ledger, finished: bool, estimates: np.ndarray | None
     ) -> "SweepResult":
+        study, trials = roster.study, [structure.traced for structure in roster.structures]
+        space, ended = (
+            Space(one.columns, [Part(part.dimensions) for part in one.parts], one.part_of)
+            for one in (roster.space, ledger.cohort.space)
+        )
         stops = np.array([one.stop for one in ledger.rounds])
         scored = ~np.isnan(ledger.evaluations)
         last = len(stops) - 1 - np.argmax(scored[::-1], axis=0)
@@ -45,7 +68,7 @@ class SweepResult(Standings):
             )
         return cls(
             space=space,
-            hyperparams=ledger.cohort.space.columns,
+            hyperparams=ended.columns,
             scores=np.where(np.isnan(scores), np.inf, scores),
             diverged=np.isinf(scores),
             steps=np.where(np.isnan(scores), 0, stops[last]),
@@ -55,28 +78,17 @@ class SweepResult(Standings):
             evaluation_steps=stops,
             lineage=lineage,
             finished=finished,
+            invalid={point: _reason(error) for point, error in sorted(roster.invalid.items())},
+            _ended=ended,
             _seeds=study.seeds,
+            _folds=study.folds,
             _winner=winner,
+            _estimates=estimates,
         )
 
-    def to_dataframe(self) -> Any:
-        """One row a trial, in the order of the space. A name that is also a column's gains a `_`."""
-        points, seeds = self.scores.shape
-        own = {
-            "point": np.arange(points).repeat(seeds),
-            "seed": np.tile(np.arange(seeds), points),
-            "score": self.scores.ravel(),
-            "diverged": self.diverged.ravel(),
-            "steps": self.steps.ravel(),
-            "rank": (np.argsort(self.ranking) + 1).repeat(seeds),
-        }
-        values = {
-            name + "_" * (name in own): [
-                label(value) if callable(value) else value for value in column.repeat(seeds, axis=0)
-            ]
-            for name, column in self.hyperparams.items()
-        }
-        return require("pandas", "dataframe").DataFrame(values | own)
+
+def _reason(error: Exception) -> str:
+    return str(error) or type(error).__name__
 
 
 def _mean_curves(

@@ -7,75 +7,102 @@ books are saved. With one process and no checkpoints, a wave is a whole round.
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from gradx.drivers.folder import Folder
 from gradx.drivers.progress import Bar
-from gradx.sweeps.ledger import Ledger
+from gradx.sweeps.archive import Archive
+from gradx.sweeps.ledger import Candidate, Ledger
 from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.processes import gather, sharing_errors
-from gradx.sweeps.programs import Job, Program
+from gradx.sweeps.programs import Job
+from gradx.sweeps.roster import Roster
 from gradx.sweeps.strategies import Cohort, Strategy
-from gradx.sweeps.study import Study
 
 _SELECTION_STREAM = 0x5E1EC7
 _EXCHANGE_SECONDS = 10.0
 
 
 class Runner:
-    def __init__(
-        self, study: Study, strategy: Strategy, programs: Sequence[Program], ledger: Ledger, workers: int
-    ) -> None:
-        self.ledger = ledger
-        self._study, self._strategy, self._programs, self._workers = study, strategy, programs, workers
-        self._folder: Folder | None = None
-        self._seconds: float | None = None
+    """Attributes:
+    estimates: Once a search has finished, what its points are ranked by.
+    """
+
+    def __init__(self, roster: Roster, strategy: Strategy, ledger: Ledger) -> None:
+        self.ledger, self.is_finished = ledger, False
+        self.estimates: np.ndarray | None = None
+        self._roster, self._study, self._programs, self._strategy = (
+            roster,
+            roster.study,
+            roster.programs,
+            strategy,
+        )
+        self._archive: Archive | None = None
         self._unsaved = False
 
-    @property
-    def is_finished(self) -> bool:
-        ledger = self.ledger
-        return not len(ledger.unfinished()) and (
-            ledger.round + 1 == len(ledger.rounds) or not len(ledger.cohort.live)
-        )
-
-    def resume(self, open_folder: Callable[[], tuple[Folder, Any]], seconds: float | None) -> None:
-        """Saves from now on, and carries on from what was saved. Only process 0 touches the folder."""
-        self._seconds, saved = seconds, None
-        with sharing_errors():
-            if jax.process_index() == 0:
-                self._folder, saved = open_folder()
-        if (saved := gather(saved)[0]) is not None:
-            self.ledger.evaluations[:] = saved["evaluations"]
-            while self.ledger.round < saved["round"]:
-                self.ledger.cohort = self._select()
-                self.ledger.round += 1
-            self.ledger.absorb(saved)
+    def resume(self, archive: Archive) -> None:
+        """Saves from now on, and carries on from what was saved."""
+        self._archive, ledger = archive, self.ledger
+        if (saved := archive.restore(list(ledger.rounds))) is not None:
+            ledger.evaluations[:, saved["points"]] = saved["evaluations"]
+            while ledger.round < saved["round"]:
+                ledger.cohort = self._select()
+                ledger.round += 1
+            ledger.absorb(saved)
+            ledger.settle()
 
     def run(self, progress: bool | None) -> None:
-        if self.is_finished:
-            return
         with Bar("sweep", self._work_until(len(self.ledger.rounds)), self._work_done(), progress) as bar:
-            builders = [build for program in self._programs for build in program.builders()]
-            run_jobs(lambda build: build(), builders, max(3, self._workers))
-            while not self.is_finished:
-                if len(self.ledger.unfinished()):
-                    self._wave(bar)
-                else:
-                    self.ledger = self.ledger.next_round(self._select())
+            while self._advance(bar):
                 with sharing_errors():
-                    if self._folder and self._folder.seconds_left(self._seconds) <= 0:
+                    if self._seconds_left() <= 0:
                         self.save()
+        self._crown()
+        self.is_finished = True
         self.save()
 
     def save(self) -> None:
-        if self._folder and self._unsaved:
-            self._folder.save(self.ledger.export(np.arange(len(self.ledger.reached))))
+        if self._archive and self._unsaved:
+            self._archive.save(self.ledger)
             self._unsaved = False
+
+    def _seconds_left(self) -> float:
+        return self._archive.seconds_left() if self._archive else math.inf
+
+    def _advance(self, bar: Bar) -> bool:
+        """Does the next piece of work, if there is one."""
+        ledger, roster = self.ledger, self._roster
+        if len(ledger.unfinished()):
+            roster.build()
+            self._wave(bar)
+        elif not roster.is_complete:
+            roster.extend(ledger.scores.mean(axis=1, dtype=np.float64))
+            roster.plan(ledger.rounds)
+            ledger.cohort, self._unsaved = roster.cohort(), True
+        elif ledger.round + 1 < len(ledger.rounds) and len(ledger.cohort.live):
+            self.ledger = ledger.next_round(self._select())
+        else:
+            return False
+        return True
+
+    def _crown(self) -> None:
+        """Trains the winner's best seed again if its weights were let go, as a search or a grown study may have."""
+        ledger = self.ledger
+        estimates = self._roster.estimates(ledger.scores.mean(axis=1, dtype=np.float64))
+        self.estimates = estimates if self._roster.searches else None
+        point = int(np.argmin(estimates))
+        if np.isinf(estimates[point]) or (ledger.champion and ledger.champion[:2] == (ledger.round, point)):
+            return
+        structure, seed = int(ledger.cohort.structures[point]), int(np.argmin(ledger.scores[point]))
+        job, blank = Job(structure, np.array([point]), np.array([seed]), 0), np.zeros_like(ledger.curves)
+        self._roster.build()
+        outcome = self._programs[structure].run(
+            job, self._study.steps, ledger.cohort.space, {}, blank, threading.Event(), lambda steps: None
+        )
+        ledger.champion = Candidate(ledger.round, point, seed, structure, outcome.weights(0, 0))
+        self._unsaved = True
 
     def _select(self) -> Cohort:
         def mutable(structure: int) -> set[str]:
@@ -94,9 +121,9 @@ class Runner:
         by_structure = unfinished[np.argsort(ledger.cohort.structures[unfinished], kind="stable")]
         mine = np.sort(by_structure[jax.process_index() :: jax.process_count()])
         before = ledger.reached[mine]
-        seconds = self._folder.seconds_left(self._seconds) if self._folder else math.inf
+        seconds = self._seconds_left()
         if jax.process_count() > 1:
-            seconds = gather(seconds if self._folder else _EXCHANGE_SECONDS)[0]
+            seconds = gather(seconds if self._archive else _EXCHANGE_SECONDS)[0]
         deadline = time.monotonic() + seconds
 
         def advanced(steps: int) -> None:
@@ -118,7 +145,7 @@ class Runner:
         self._unsaved = True
         jobs = ledger.jobs(mine, [program.chunk for program in self._programs])
         with sharing_errors():
-            run_jobs(work, jobs, max(1, min(self._workers, len(jobs))), halt, tick)
+            run_jobs(work, jobs, max(1, min(self._roster.threads, len(jobs))), halt, tick)
         if jax.process_count() > 1:
             changed = mine[(ledger.reached[mine] != before).any(axis=1)]
             messages = gather(ledger.export(changed))
@@ -139,4 +166,5 @@ class Runner:
     def _work_done(self) -> Any:
         ledger = self.ledger
         start = ledger.rounds[ledger.round - 1].stop if ledger.round else 0
-        return self._work_until(ledger.round) + int((ledger.reached[ledger.cohort.live] - start).sum())
+        reached = ledger.reached[ledger.cohort.live].clip(start, ledger.rounds[ledger.round].stop)
+        return self._work_until(ledger.round) + int((reached - start).sum())

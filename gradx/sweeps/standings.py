@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gradx.sweeps.dimensions import identity
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.strategies import Copy
-from gradx.sweeps.study import Seeds
+from gradx.sweeps.study import Folds, Seeds
 
 Changes = list[tuple[int, dict[str, Any]]]
 
@@ -20,7 +21,12 @@ class NoWinnerError(RuntimeError):
 
 
 class Trial(NamedTuple):
-    """To repeat a trial, give `key` to both `init_fn` and `fit`."""
+    """To repeat a trial, give `key` to both `init_fn` and `fit`.
+
+    Attributes:
+        hyperparams: Its point's values.
+        key: Its seed's key.
+    """
 
     hyperparams: dict[str, Any]
     key: jax.Array
@@ -53,23 +59,30 @@ class Winner:
     schedule: Changes = field(repr=False)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Standings:
-    """The numbers of a sweep.
+class Lead(NamedTuple):
+    """How far the winner is ahead of the next point, seed by seed.
 
     Attributes:
-        space: The points, as they began.
-        hyperparams: Each name's value at each point. In a population, as they ended.
-        scores: (points, seeds). Each trial's last score; infinity if it diverged or was never scored.
-        diverged: (points, seeds). Whether its loss, params or score turned non-finite.
-        steps: (points, seeds). The step at which it was last scored, or 0.
-        curves: (points, seeds, at most 100). Its mean training loss over each span of steps, or NaN.
-        curve_steps: The step at which each span ends.
-        evaluations: (rounds, points, seeds). The scores of each round, or NaN where there is none.
-        evaluation_steps: The step at which each round ends.
-        lineage: In a population, who copied whom.
-        finished: False after Ctrl-C or an exception.
+        runner_up: The next point in the ranking.
+        gap: The mean of its scores less the winner's.
+        low: The lower end of the gap's confidence interval.
+        high: The upper end of that interval.
     """
+
+    runner_up: int
+    gap: float
+    low: float
+    high: float
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the noise of the seeds is too small to explain the gap."""
+        return self.low > 0
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Standings:
+    """The numbers of a sweep. `SweepResult` describes them."""
 
     space: Space
     hyperparams: dict[str, np.ndarray]
@@ -82,8 +95,12 @@ class Standings:
     evaluation_steps: np.ndarray
     lineage: tuple[Copy, ...]
     finished: bool
+    invalid: dict[int, str]
+    _ended: Space
     _seeds: Seeds
+    _folds: Folds | None
     _winner: Winner | None
+    _estimates: np.ndarray | None
 
     @property
     def has_winner(self) -> bool:
@@ -100,13 +117,14 @@ class Standings:
         if not self.finished:
             return "There is no winner: the sweep was stopped before any point had a finite score."
         remedy = "Try lower learning rates or gradient clipping, and check the data for NaN."
-        if self.diverged.all():
-            return f"There is no winner: all {self.diverged.size} trials diverged. {remedy}"
-        if self.diverged.any(axis=1).all():
+        diverged = np.delete(self.diverged, list(self.invalid), axis=0)
+        if diverged.all():
+            return f"There is no winner: all {diverged.size} trials diverged. {remedy}"
+        if diverged.any(axis=1).all():
             return f"There is no winner: every point diverged under at least one seed. {remedy}"
         return (
             "There is no winner: every point that halving kept diverged later. "
-            "Try lower learning rates, or raise min_steps so that points are judged later."
+            "Try lower learning rates, or pass min_steps so that points are judged later."
         )
 
     @property
@@ -114,17 +132,71 @@ class Standings:
         return self.scores.mean(axis=1, dtype=np.float64)
 
     @property
+    def is_judged(self) -> np.ndarray:
+        """Whether each point has a mean score, or has diverged."""
+        return np.isfinite(self.mean_scores) | self.diverged.any(axis=1)
+
+    @property
     def ranking(self) -> np.ndarray:
-        """The points, best first. One that trained further ranks above one that was stopped."""
-        means = self.mean_scores
-        return np.lexsort((means, -self.steps.min(axis=1), np.isinf(means)))
+        """The points, best first. One that trained further ranks above one that was stopped.
+
+        A search ranks by its model of the scores, which can tell a lucky point from a good one by its neighbours.
+        """
+        means = self.mean_scores if self._estimates is None else self._estimates
+        return np.lexsort((means, -self.steps.min(axis=1), np.isinf(means), ~self.is_judged))
 
     @property
     def edges(self) -> dict[str, str]:
         """The names whose best value is at the `"low"` or `"high"` edge of their range."""
-        values = self._winner.hyperparams if self._winner else {}
-        sides = {name: self.space.dimensions[name].edge(value) for name, value in values.items()}
-        return {name: side for name, side in sides.items() if side}
+        if self._winner is None:
+            return {}
+        space, values = self._ended, self._winner.hyperparams
+        dimensions = space.parts[space.part_of[self._winner.index]].dimensions
+        fixed = {
+            name: identity(value) for name, value in values.items() if not isinstance(value, int | float)
+        }
+        # Another part extends the range if it differs from the winner's in numbers alone.
+        kin = [
+            point
+            for point in (
+                space[row] for row in np.flatnonzero(space.part_of != space.part_of[self._winner.index])
+            )
+            if point.keys() == values.keys()
+            and all(identity(point[name]) == one for name, one in fixed.items())
+        ]
+        sides = {}
+        for name, value in values.items():
+            if side := dimensions[name].edge(value):
+                others = (point[name] for point in kin if isinstance(point[name], int | float))
+                if not any(other < value if side == "low" else other > value for other in others):
+                    sides[name] = side
+        return sides
+
+    def intervals(self, level: float = 0.95) -> np.ndarray:
+        """(points, 2). Student's interval for each point's mean score, or NaN without two finite scores for it."""
+        return _interval(self.scores, level)
+
+    def lead(self, level: float = 0.95) -> Lead | None:
+        """The winner against the next point, in the last round that scored both. None without two seeds and points.
+
+        All points see the same keys, so scores are compared in pairs, which is sharper than comparing `intervals`.
+        """
+        if self._winner is not None and self.scores.shape[1] > 1:
+            best = self._winner.index
+            for point in [point for point in self.ranking[:2].tolist() if point != best][:1]:
+                pairs = self.evaluations[:, [best, point]].astype(float)
+                pairs = pairs[~np.isnan(pairs).any(axis=(1, 2))]
+                if len(pairs) and np.isfinite(pairs[-1]).all():
+                    gaps = pairs[-1, 1] - pairs[-1, 0]
+                    return Lead(point, float(gaps.mean()), *_interval(gaps, level).tolist())
+        return None
+
+    def rows(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """With folds, the rows of the data that this column of `scores` trained on, and those that it held out."""
+        if self._folds is None:
+            raise ValueError("This sweep had no folds, so every trial trained on all the rows.")
+        fold = _within("seed", seed, len(self._seeds)) % self._folds.count
+        return self._folds.training(fold), self._folds.held_out(fold)
 
     def trial(self, i: int, seed: int = 0) -> Trial:
         """The values and key of point `i` under one seed. In a population, see `schedule` too."""
@@ -136,6 +208,17 @@ class Standings:
         return changes_of(
             self.space, self.lineage, _within("i", i, len(self.space)), self.evaluation_steps[-1]
         )
+
+
+def _interval(samples: np.ndarray, level: float) -> np.ndarray:
+    from scipy.special import stdtrit
+
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
+    count, samples = samples.shape[-1], np.where(np.isfinite(samples), samples, np.nan).astype(float)
+    spread = samples.std(axis=-1, ddof=1, keepdims=True) if count > 1 else np.nan
+    half = stdtrit(max(count - 1, 1), (1 + level) / 2) * spread / np.sqrt(count)
+    return samples.mean(axis=-1, keepdims=True) + half * np.array([-1, 1])
 
 
 def _within(name: str, index: int, count: int) -> int:

@@ -4,6 +4,7 @@ A strategy's choices follow from the scores and the key alone. So a checkpoint s
 every process of a distributed sweep reaches the same choices by itself.
 """
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,6 +15,9 @@ from gradx.drivers.arguments import optional_whole, whole
 from gradx.sweeps.spaces import Space
 
 _NUDGES = (0.8, 1.2)
+# For default halving: the share of the steps after which each cut comes, and the share of the points that is left.
+_CUTS = ((0.06, 1 / 2), (0.18, 1 / 3), (0.33, 1 / 6), (0.5, 1 / 16))
+_FEWEST_STEPS, _FEWEST_KEPT = 5, 2
 
 
 class Round(NamedTuple):
@@ -77,10 +81,32 @@ class Halving(Strategy):
         shortest, cuts = self.min_steps or max(5, steps // 100), 0
         while self.factor ** (cuts + 1) <= min(points, steps // shortest):
             cuts += 1
-        sizes = [points // self.factor**rung for rung in range(cuts + 1)] + [0]
-        return [
-            Round(steps // self.factor ** (cuts - rung), *sizes[rung : rung + 2]) for rung in range(cuts + 1)
-        ]
+        stops = [steps // self.factor**rung for rung in range(cuts, -1, -1)]
+        return _rounds(stops, [points // self.factor**rung for rung in range(cuts + 1)])
+
+
+@dataclass(frozen=True)
+class GentleHalving(Strategy):
+    def rounds(self, points: int, steps: int) -> list[Round]:
+        stops, sizes = list[int](), [points]
+        for when, share in _CUTS:
+            stop, size = round(when * steps), max(_FEWEST_KEPT, math.ceil(share * points))
+            if stop >= _FEWEST_STEPS and size < sizes[-1]:
+                stops.append(stop)
+                sizes.append(size)
+        return _rounds([*stops, steps], sizes)
+
+
+def _rounds(stops: list[int], sizes: list[int]) -> list[Round]:
+    return list(map(Round, stops, sizes, [*sizes[1:], 0]))
+
+
+def continued(began: list[Round], fresh: list[Round]) -> list[Round]:
+    """The rounds of a saved study that now has as many points as `fresh`. They end where they always did."""
+    stops, points = [one.stop for one in began], fresh[0].points
+    if points != began[0].points and stops == [one.stop for one in fresh]:
+        return fresh
+    return _rounds(stops, [-(-one.points * points // began[0].points) for one in began])
 
 
 @dataclass(frozen=True)
@@ -110,18 +136,16 @@ class Population(Strategy):
             return replace(cohort, live=ranked)
         share = max(1, int(self.fraction * ended.points))
         donors, safe = ranked[:share], ranked[: ended.points - share]
-        space = Space(
-            {name: column.copy() for name, column in cohort.space.columns.items()}, cohort.space.dimensions
-        )
+        space = cohort.space.take(np.arange(len(cohort.space)))
         structures, copies = cohort.structures.copy(), []
         for member in np.setdiff1d(cohort.live, safe).tolist():
             donor = int(donors[int(generator.random() * len(donors))])
-            structures[member] = structures[donor]
+            structures[member], space.part_of[member] = structures[donor], space.part_of[donor]
             for name, column in space.columns.items():
                 column[member] = column[donor]
                 if name in mutable(structures[donor]):
                     afresh, fraction = generator.random(2)
-                    dimension = space.dimensions[name]
+                    dimension = space.parts[space.part_of[donor]].dimensions[name]
                     if afresh < self.resample:
                         column[member] = dimension.at(np.array([fraction]))[0]
                     else:
@@ -130,15 +154,22 @@ class Population(Strategy):
         return Cohort(cohort.live, space, structures, (*cohort.lineage, *copies))
 
 
-def halving(factor: int = 3, min_steps: int | None = None) -> Strategy:
+def halving(factor: int | None = None, min_steps: int | None = None) -> Strategy:
     """Successive halving (Jamieson and Talwalkar, 2016): stop most trials early, and train the best on.
 
+    Without arguments, it cuts at 6%, 18%, 33% and 50% of the steps, and takes under a quarter of the work. With
+    either, the rounds are geometric, which is quicker and more often loses the winner.
+
     Args:
-        factor: Each round keeps one point in `factor`, and ends after `factor` times as many steps.
-        min_steps: The fewest steps on which a trial may be judged. The default is a hundredth of the
-            sweep's steps, and at least 5. Raise it past a warm-up, or where early ranks mislead.
+        factor: Each round keeps one point in `factor`, and ends after `factor` times as many steps. Beside
+            `min_steps`, the default is 3.
+        min_steps: The fewest steps on which a trial may be judged. Beside `factor`, the default is a hundredth
+            of the sweep's steps, and at least 5.
     """
-    return Halving(whole("factor", factor, at_least=2), optional_whole("min_steps", min_steps))
+    if factor is None and min_steps is None:
+        return GentleHalving()
+    factor = whole("factor", 3 if factor is None else factor, at_least=2)
+    return Halving(factor, optional_whole("min_steps", min_steps))
 
 
 def population(interval: int | None = None, fraction: float = 0.25, resample: float = 0.25) -> Strategy:

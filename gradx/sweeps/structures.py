@@ -7,7 +7,7 @@ function, is static.
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import jax
@@ -25,6 +25,8 @@ class _HasFunctions(Protocol):
 
 Trial = TypeVar("Trial", bound=_HasFunctions)
 _MANY_PROGRAMS = 16
+# What code raises for values that do not go together. JAX's complaints about shapes are among them.
+INVALID = (ArithmeticError, AssertionError, TypeError, ValueError)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,17 +56,45 @@ def value_shapes(space: Space, names: Iterable[str]) -> dict[str, jax.ShapeDtype
 
 def values_at(space: Space, shapes: dict[str, Any], points: np.ndarray) -> dict[str, np.ndarray]:
     with np.errstate(over="ignore"):  # A value past float32 becomes infinity, as it does in JAX.
-        return {name: space[name][points].astype(shape.dtype) for name, shape in shapes.items()}
+        return {name: _typed(space[name][points], shape.dtype) for name, shape in shapes.items()}
+
+
+def _typed(column: np.ndarray, dtype: Any) -> np.ndarray:
+    return (np.array(column.tolist()) if column.dtype == object else column).astype(dtype)
 
 
 def find_structures(
-    space: Space, static: Iterable[str], trace: Callable[[dict[str, Any], dict[str, Any]], Trial]
+    space: Space,
+    static: Iterable[str],
+    trace: Callable[[dict[str, Any], dict[str, Any]], Trial],
+    points: np.ndarray | None = None,
+    invalid: dict[int, Exception] | None = None,
 ) -> list[Structure[Trial]]:
     """`trace(static_values, traced_shapes)` must raise if the code needs the value of a traced name.
 
-    The `functions` of its result take the traced values first.
+    The `functions` of its result take the traced values first. With `invalid`, points whose values cannot be traced
+    together are entered there and left out. An error that one name alone explains is always raised.
     """
+    structures = []
+    for number in range(len(space.parts)):
+        rows, part = space.part(number)
+        wanted = np.arange(len(rows)) if points is None else np.flatnonzero(np.isin(rows, points))
+        errors = None if invalid is None else dict[int, Exception]()
+        if len(wanted):
+            found = _find_in_part(part, static, trace, wanted, errors)
+            structures += [replace(one, points=rows[one.points]) for one in found]
+        if invalid is not None and errors:
+            invalid.update({int(rows[point]): error for point, error in errors.items()})
+    return structures
 
+
+def _find_in_part(
+    space: Space,
+    static: Iterable[str],
+    trace: Callable[[dict[str, Any], dict[str, Any]], Trial],
+    points: np.ndarray,
+    invalid: dict[int, Exception] | None,
+) -> list[Structure[Trial]]:
     def attempt(point: int, names: tuple[str, ...]) -> Trial:
         values = {name: value for name, value in space[point].items() if name not in names}
         traced, sizes = (
@@ -75,35 +105,60 @@ def find_structures(
             raise OverflowError("Traced integers have 32 bits, so these must be Python's.")
         return traced
 
-    def works(point: int, names: tuple[str, ...]) -> Trial | None:
+    def outcome(point: int, names: tuple[str, ...]) -> Trial | Exception:
         try:
             return attempt(point, names)
-        except Exception:  # Whatever is not a tracer's fault comes back when nothing is traced.
-            return None
+        except Exception as error:  # Whatever is not a tracer's fault comes back when nothing is traced.
+            return error
+
+    def works(point: int, names: tuple[str, ...]) -> bool:
+        return not isinstance(outcome(point, names), Exception)
+
+    def rest_of(group: np.ndarray, error: Exception, names: tuple[str, ...]) -> np.ndarray:
+        """Marks the points that fail as the group's first does, since tracing the names they differ in is no help."""
+        if invalid is None or not isinstance(error, INVALID):
+            raise error
+        unread = next(
+            (some for some in (names, floats(names)) if some and str(outcome(group[0], some)) == str(error)),
+            (),
+        )
+        blamed = [name for name in space.names if name not in unread and dimensions[name].varies]
+        if len(blamed) < 2:
+            raise error
+        alike = next(one for one in _split(space, group, blamed) if one[0] == group[0])
+        invalid.update(dict.fromkeys(alike.tolist(), error))
+        return np.setdiff1d(group, alike)
+
+    def floats(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in names if space[name].dtype.kind != "i")
 
     def find(points: np.ndarray, names: tuple[str, ...]) -> Iterator[Structure[Trial]]:
-        for group in _split(space, points, [name for name in space.names if name not in names]):
+        groups = _split(space, points, [name for name in space.names if name not in names])[::-1]
+        while groups:
+            group = groups.pop()
             first = int(group[0])
-            traced = works(first, names) if names else attempt(first, ())
-            if traced is not None:
+            if not isinstance(traced := outcome(first, names), Exception):
                 yield Structure(group, names, traced)
                 continue
-            kept = tuple(name for name in names if space[name].dtype.kind != "i")
-            if not kept or kept == names or works(first, kept) is None:
+            kept = floats(names)
+            if not kept or kept == names or not works(first, kept):
                 kept = ()
-                attempt(first, kept)
+                if isinstance(error := outcome(first, ()) if names else traced, Exception):
+                    groups += [rest] if len(rest := rest_of(group, error, names)) else []
+                    continue
             for name in [name for name in names if name not in kept]:
-                if len(kept) + 1 < len(names) and works(first, (*kept, name)) is not None:
+                if len(kept) + 1 < len(names) and works(first, (*kept, name)):
                     kept += (name,)
-            _warn_if_many(space, group, [name for name in names if name not in kept])
+            needed = [name for name in names if name not in kept]
+            warn_if_many(len(_split(space, group, needed)), needed)
             yield from find(group, kept)
 
-    def varies(name: str) -> bool:
-        dimension = space.dimensions[name]
-        return not isinstance(dimension, Choice) or len(dimension.values) > 1
+    def has_many(name: str) -> bool:
+        return not isinstance(dimension := dimensions[name], Choice) or len(dimension.values) > 1
 
+    dimensions = space.dimensions
     numbers = (name for name in space.names if space[name].dtype.kind in "iufc" and name not in static)
-    return list(find(np.arange(len(space)), tuple(filter(varies, numbers))))
+    return list(find(points, tuple(filter(has_many, numbers))))
 
 
 def _largest(space: Space, name: str) -> float | None:
@@ -125,9 +180,16 @@ def _split(space: Space, points: np.ndarray, names: list[str]) -> list[np.ndarra
     return np.split(points[np.argsort(group.ravel(), kind="stable")], np.cumsum(counts)[:-1])
 
 
-def _warn_if_many(space: Space, points: np.ndarray, names: list[str]) -> None:
-    count = len(_split(space, points, names))
-    if count > _MANY_PROGRAMS:
+def alike(space: Space, structure: Structure[Any], points: np.ndarray) -> np.ndarray:
+    """Those of `points` that can run on this structure's programs."""
+    first = structure.points[0]
+    points = np.r_[first, points[space.part_of[points] == space.part_of[first]]]
+    static = [name for name in space[first] if name not in structure.traced_names]
+    return next(group for group in _split(space, points, static) if group[0] == first)[1:]
+
+
+def warn_if_many(count: int, names: list[str], before: int = 0) -> None:
+    if before <= _MANY_PROGRAMS < count:
         warnings.warn(
             f"Your code needs the concrete value of {', '.join(names)}, so {count} programs will be "
             "compiled. Use fewer values, or no Python `if` or shape that depends on them. To accept it, "

@@ -36,9 +36,12 @@ INDEX = jax.ShapeDtypeStruct((), np.int32)
 
 
 class Seeds:
-    """The key of each seed. Seed 0 has the key that was passed in, and every point shares them all."""
+    """The key of each seed. Seed 0 has the key that was passed in, and every point shares them all.
 
-    def __init__(self, key: Array, count: int) -> None:
+    With `folds`, each key comes that many times in a row, and its words end in the number of the fold.
+    """
+
+    def __init__(self, key: Array, count: int, folds: int | None = None) -> None:
         require_memory(f"{count:,} seeds", 1000 * count, "Use fewer.")
         first = key_words(key)
         others = [
@@ -46,14 +49,39 @@ class Seeds:
             for seed in range(1, count)
         ]
         self.words = np.stack([first, *others])
+        self.count, self.folds, self._width = count, folds, len(first)
+        if folds:
+            numbers = np.tile(np.arange(folds, dtype=first.dtype), count)
+            self.words = np.column_stack([self.words.repeat(folds, axis=0), numbers])
         self._dtype: Any = key.dtype
-        self.shape = jax.ShapeDtypeStruct(first.shape, first.dtype)
+        self.shape = jax.ShapeDtypeStruct(self.words.shape[1:], first.dtype)
 
     def __len__(self) -> int:
         return len(self.words)
 
     def wrap(self, words: Any) -> Array:
-        return jax.random.wrap_key_data(words, dtype=self._dtype)
+        return jax.random.wrap_key_data(words[: self._width] if self.folds else words, dtype=self._dtype)
+
+    def key_words(self, seed: int) -> tuple[int, ...]:
+        return tuple(self.words[seed, : self._width].tolist())
+
+
+class Folds:
+    """The rows of the data, shuffled once and cut into equal parts. The few that are left over always train."""
+
+    def __init__(self, count: int, rows: int) -> None:
+        if count > rows:
+            raise ValueError(f"folds is {count}, but data has only {rows} rows. Use fewer folds.")
+        self.count, self.size = count, rows // count
+        self._order = np.random.RandomState(0).permutation(rows).astype(np.int32)
+
+    def training(self, fold: Any, places: Any = None, xp: Any = np) -> Any:
+        """The rows at these places of the fold's training data, or all of them."""
+        places = xp.arange(len(self._order) - self.size) if places is None else places
+        return xp.asarray(self._order)[places + self.size * (places >= fold * self.size)]
+
+    def held_out(self, fold: Any, xp: Any = np) -> Any:
+        return xp.asarray(self._order)[fold * self.size + xp.arange(self.size)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +100,22 @@ class Study:
     loss_args: tuple[str, ...]
     init_args: tuple[str, ...]
     evaluate_args: tuple[str, ...]
+    folds: Folds | None = None
+
+    @property
+    def training_rows(self) -> int:
+        return self.dataset.rows - (self.folds.size if self.folds else 0)
+
+    def rows_to_train(self, words: Array, places: Any) -> Any:
+        """The rows of the data at these places of what a trial trains on. None stands for all of them."""
+        return self.folds.training(words[-1].astype(np.int32), places, jnp) if self.folds else places
+
+    def for_optimizer(self, values: dict[str, Any]) -> dict[str, Any]:
+        elsewhere = {"batch_size", *self.loss_args, *self.init_args, *self.evaluate_args}
+        return {name: value for name, value in values.items() if name not in elsewhere}
 
     def optimizer_at(self, values: dict[str, Any]) -> Stage:
-        elsewhere = {"batch_size", *self.loss_args, *self.init_args, *self.evaluate_args}
-        keywords = {name: value for name, value in values.items() if name not in elsewhere}
+        keywords = self.for_optimizer(values)
         try:
             tx = self.optimizer(**keywords)
         except TypeError as error:
@@ -99,6 +139,8 @@ class Study:
     def scoring_data(self) -> Dataset:
         """Without `evaluate`, a trial's score is its loss on these rows."""
         dataset = self.dataset
+        if self.folds:
+            return dataset
         if self.evaluate is not None:
             return Dataset(None, 0)
         if dataset.rows <= _SCORING_ROWS or self.batch_size is None:
@@ -115,7 +157,8 @@ class TracedTrial:
 
     def __init__(self, study: Study, static: dict[str, Any], values: dict[str, Any]) -> None:
         self.study, self.values, self.static = study, values, static
-        self.batch_size = study.dataset.check_batch_size(static.get("batch_size", study.batch_size))
+        self._training = Dataset(None, study.training_rows)
+        self.batch_size = self._training.check_batch_size(static.get("batch_size", study.batch_size))
         # Known once `start` has been traced.
         self.skeleton: Skeleton
         self.packing: Packing
@@ -152,7 +195,8 @@ class TracedTrial:
         self.footprint = Footprint(hot, peak, *decompositions(*jaxprs), draws_by_batch(*jaxprs))
 
     def _bind(self, fn: Any, names: tuple[str, ...], values: dict[str, Any]) -> Callable[..., Any]:
-        return functools.partial(fn, **{name: (self.static | values)[name] for name in names})
+        point = self.static | values
+        return functools.partial(fn, **{name: point[name] for name in names if name in point})
 
     def optimizer(self, values: dict[str, Any]) -> Stage:
         return self.study.optimizer_at(self.static | values)
@@ -164,7 +208,7 @@ class TracedTrial:
             study.has_key,
             study.has_aux,
             self.skeleton,
-            study.dataset.steps_per_epoch(self.batch_size),
+            self._training.steps_per_epoch(self.batch_size),
             self.packing if packed else Packing(),
         )
 
@@ -189,7 +233,11 @@ class TracedTrial:
         study = self.study
         if study.evaluate is None:
             return at_least_float32(objective(weights, batch, key, study.steps)[0])
-        score = objective.score(self._bind(study.evaluate, study.evaluate_args, values), weights)
+        evaluate, held_out = (
+            self._bind(study.evaluate, study.evaluate_args, values),
+            [batch] * bool(study.folds),
+        )
+        score = objective.score(lambda model, *state: evaluate(model, *held_out, *state), weights)
         return at_least_float32(real_scalar("evaluate", score, kind=jnp.number))
 
     def weights_of(self, row: np.ndarray) -> Weights:
@@ -210,7 +258,7 @@ class TracedTrial:
     ) -> tuple[list[Array], Array]:
         carry, batch, key = (
             self.layout.unflatten(leaves),
-            take_rows(arrays, rows),
+            take_rows(arrays, self.study.rows_to_train(words, rows)),
             self.study.seeds.wrap(words),
         )
         carry, loss, _ = self.objective(values).step(carry, self.optimizer(values), batch, key, index)
@@ -227,9 +275,14 @@ class TracedTrial:
         weights = carry.to_evaluate(self.optimizer(values))
         if self.refreshes:
             weights = objective.refresh_on_rows(
-                weights, lambda rows: take_rows(arrays[1], rows), table, key, step
+                weights,
+                lambda rows: take_rows(arrays[1], self.study.rows_to_train(words, rows)),
+                table,
+                key,
+                step,
             )
-        score = self.measure(objective, values, weights, arrays[0], key)
+        held_out = self.study.folds and self.study.folds.held_out(words[-1].astype(np.int32), jnp)
+        score = self.measure(objective, values, weights, take_rows(arrays[0], held_out), key)
         if not self.strict:
             # Guards count from zero. A trial that has skipped every step has failed, whatever its first weights score.
             first = jax.tree.map(lambda leaf: 0, carry.opt_state)

@@ -22,10 +22,12 @@ def label(value: Any) -> str:
 
 
 def summary(result: Standings) -> str:
-    points, seeds = result.scores.shape
+    points = len(result.scores)
     steps = int(result.evaluation_steps[-1])
-    title = f"Sweep of {_count(points, 'point')} x {_count(seeds, 'seed')}, {_count(steps, 'step')}"
-    stopped = (result.steps < steps) & ~result.diverged
+    folds = result._seeds.folds
+    repeats = _count(result._seeds.count, "seed") + (f" x {folds} folds" if folds else "")
+    title = f"Sweep of {_count(points, 'point')} x {repeats}, {_count(steps, 'step')}"
+    stopped = np.delete((result.steps < steps) & ~result.diverged, list(result.invalid), axis=0)
     notes = {
         "diverged": result.diverged.sum(),
         "stopped early" if result.finished else "unfinished when interrupted": stopped.sum(),
@@ -34,6 +36,18 @@ def summary(result: Standings) -> str:
     lines = [title + "".join(f"; {count} {what}" for what, count in notes.items() if count), *_table(result)]
     if points > _ROWS:
         lines.append(f"... and {points - _ROWS} more: see to_dataframe().")
+    for point in list(result.invalid)[:1]:
+        lines.append(
+            f"{_count(len(result.invalid), 'point')} invalid and not run: see invalid. "
+            f"Point {point}: {result.invalid[point].splitlines()[0]}"
+        )
+    if lead := result.lead():
+        low, high = result.intervals()[result.best.index]
+        verdict = "is clear" if lead.is_clear else f"may be chance: try more {'folds' if folds else 'seeds'}"
+        lines.append(
+            f"At 95%, the best score is {result.best.score:.5g} +- {(high - low) / 2:.2g}. Its lead over point "
+            f"{lead.runner_up}, {lead.gap:.2g} +- {lead.high - lead.gap:.2g}, {verdict}."
+        )
     if not result.has_winner:
         lines.append(result.why_no_winner())
     for name, side in result.edges.items():
@@ -47,6 +61,8 @@ def _table(result: Standings) -> list[str]:
     shown = result.ranking[:_ROWS].tolist()
 
     def score(point: int) -> str:
+        if point in result.invalid:
+            return "invalid"
         if result.diverged[point].any():
             return "diverged"
         return f"{means[point]:.5g}" if np.isfinite(means[point]) else "not run"
@@ -59,13 +75,14 @@ def _table(result: Standings) -> list[str]:
         columns.append(["std", *spreads])
     if result.steps.min() < result.steps.max():
         columns.append(["steps", *(str(result.steps[point].min()) for point in shown)])
-    for name, column in result.hyperparams.items():
-        cells = (label(column[point]) for point in shown)
+    rows = [result._ended[point] for point in shown]
+    for name in result.space.names:
+        cells = (label(row[name]) if name in row else "" for row in rows)
         columns.append(
             [name, *(cell if len(cell) <= _WIDEST else cell[: _WIDEST - 3] + "..." for cell in cells)]
         )
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-    return ["  ".join(row) for row in zip(*padded, strict=True)]
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
 def _count(number: int, noun: str) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradx
-from tests.sweeps.problems import evolved, exhaustive, halved, sweep
+from tests.sweeps.problems import conditional, evolved, exhaustive, halved, sweep
 from tests.training.problems import evaluate, fit
 
 PLOTS = ["plot_curves", "plot_sensitivity", "plot_heatmap", "plot_parallel_coordinates", "plot_schedule"]
@@ -55,6 +55,19 @@ def test_parallel_coordinates_and_the_schedule_follow_the_winner():
     assert line(result.plot_parallel_coordinates(), "best").get_ydata().tolist() == [rate / 4, momentum, 0]
     drawn = line(evolved().plot_schedule(), "the winner's line").get_xydata()[:-1].tolist()
     assert drawn == [[step, values["learning_rate"]] for step, values in evolved().best.schedule]
+
+
+def test_absent_values_are_left_out():
+    result = conditional()
+    method, rate, momentum = result.plot_sensitivity()
+    assert [len(ax.collections[0].get_offsets()) for ax in (method, rate, momentum)] == [7, 7, 4]
+    assert momentum.collections[0].get_offsets()[:, 0].tolist() == [0, 0.5, 0, 0.5]
+    cells = result.plot_heatmap("learning_rate", "momentum").images[0].get_array()
+    np.testing.assert_allclose(np.sort(cells.compressed()), np.sort(result.mean_scores[:4]))
+    lines = result.plot_parallel_coordinates().lines[:7]
+    assert sorted(one.get_xdata().tolist() for one in lines) == [[0, 1, 2, 3]] * 4 + [[0, 1, 3]] * 3
+    labels = [text.get_text() for text in result.plot_curves(top=7).get_legend().get_texts()]
+    assert sum("momentum" in label for label in labels) == 4
 
 
 @pytest.fixture(scope="module")

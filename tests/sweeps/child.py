@@ -13,9 +13,11 @@ from gradx.sweeps.ledger import Ledger
 from tests.sweeps.problems import WIDE, sweep
 from tests.training.problems import evaluate, fit
 
+SEARCH = gradx.search(16, learning_rate=gradx.log_uniform(1e-4, 0.01), momentum=[0.0, 0.3, 0.6])
 STUDIES = {
     "fit": functools.partial(fit, steps=120, evaluate=evaluate, evaluate_every=7),
-    "halving": functools.partial(sweep, WIDE, seeds=2, strategy=gradx.halving(), chunk_size=4, workers=2),
+    "halving": functools.partial(sweep, WIDE, seeds=2, strategy=gradx.halving(3), chunk_size=4, workers=2),
+    "search": functools.partial(sweep, SEARCH, chunk_size=4),
     "population": functools.partial(sweep, WIDE, strategy=gradx.population(15), chunk_size=4, workers=1),
 }
 

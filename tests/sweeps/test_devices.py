@@ -33,7 +33,7 @@ from tests.training.problems import (
 
 
 def check_sweeps():
-    options = {"seeds": 2, "strategy": gradx.halving()}
+    options = {"seeds": 2, "strategy": gradx.halving(3)}
     alone = sweep(WIDE, **options)
     with (
         compilations(cold=True) as names,

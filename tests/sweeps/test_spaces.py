@@ -46,6 +46,19 @@ def test_a_dict_has_one_point_a_row():
     ]
 
 
+def test_a_sum_has_each_parts_own_names_and_types():
+    first, second = gradx.grid(a=[1, 2], b=0.5), gradx.sample(2, a=gradx.uniform(3, 4), c="x")
+    space = sum([first, second, [{"d": None}]])
+    assert list(space) == [*first, *second, {"d": None}]
+    assert [type(point.get("a")) for point in space] == [int, int, float, float, type(None)]
+    assert space["b"].tolist() == [0.5, 0.5, None, None, None]
+
+
+def test_a_list_of_dicts_keeps_its_order_and_its_values_whole():
+    points = [{"a": 1, "sizes": [8, 8]}, {"b": "x"}, {"sizes": [4], "a": 2}, {"b": "y"}]
+    assert list(as_space(points)) == points
+
+
 def test_nudges_stay_in_range_and_respect_decays():
     assert gradx.log_uniform(0.1, 1).nudge(0.9, 1.2) == 1
     assert gradx.uniform(0.8, 0.9999).nudge(0.99, 0.8) == pytest.approx(0.992)
@@ -68,6 +81,12 @@ def test_nudges_stay_in_range_and_respect_decays():
         (lambda: gradx.integer(0.5, 2), "whole bounds"),
         (lambda: as_space({}), "space is empty"),
         (lambda: as_space({"a": [1, 2], "b": [1]}), "one length"),
+        (lambda: as_space([]), "space is empty"),
+        (lambda: gradx.search(0, a=[1]), "budget"),
+        (lambda: gradx.search(4), "space is empty"),
+        (lambda: gradx.search(4, parallel=0, a=[1]), "parallel"),
+        (lambda: gradx.search(4, start_from={}, a=[1]), "result of a sweep"),
+        (lambda: gradx.map_trials(abs, gradx.search(4, a=[1])), "no score"),
         (lambda: as_space([0.1]), "space must be"),
     ],
 )

@@ -8,7 +8,10 @@ import optax
 import pytest
 
 import gradx
+from gradx.sweeps.format_1 import missing_parts
+from gradx.sweeps.strategies import continued
 from tests.sweeps import record
+from tests.sweeps.problems import training
 from tests.sweeps.record import HERE, STUDIES, summary
 from tests.training.problems import assert_close, contents
 
@@ -33,6 +36,32 @@ def test_a_stored_folder_resumes(stored, name, tmp_path):
         for folder in ("finished", "half", "half"):
             assert_close(summary(STUDIES[name](checkpoint_dir=root / folder)), expected, 1e-4)
         assert [path.suffix for path in (root / "half").glob("snapshot*")] == [".npz"]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("rates", [[0.001, 0.01, 0.03, 0.1, 0.2], [0.0001, 0.001, 0.01, 0.02, 0.03, 0.1]])
+def test_a_stored_folder_grows(stored, version, rates, tmp_path):
+    def grown(**where):
+        space, options = gradx.grid(learning_rate=rates), {"strategy": gradx.halving(2), "seeds": 2}
+        return gradx.sweep(
+            record.loss, record.init, gradx.adam, record.DATA, space, 20, 2, **options, **where
+        )
+
+    folder = shutil.copytree(stored / str(version) / "sweep" / "finished", tmp_path / "sweep")
+    with training() as steps:
+        result = grown(checkpoint_dir=folder)
+    with training() as afresh:
+        assert_close(summary(result), summary(grown()), 1e-4)
+    assert sum(steps) < sum(afresh)
+
+
+def test_a_default_halving_of_format_1_keeps_its_geometric_rounds():
+    saved = {"steps": 405, "strategy": {"name": "Halving", "factor": 3, "min_steps": None}}
+    parts = missing_parts(saved, 243, gradx.halving())
+    assert parts["strategy"] == {"name": "GentleHalving"}
+    for points, sizes in [(243, [243, 81, 27, 9, 3]), (486, [486, 162, 54, 18, 6])]:
+        rounds = continued(parts["rounds"], gradx.halving().rounds(points, 405))
+        assert [one[:2] for one in rounds] == list(zip([5, 15, 45, 135, 405], sizes, strict=True))
 
 
 def penalised(params, batch):

@@ -11,8 +11,17 @@ from tests.training.problems import DATA, assert_close, compilations, evaluate, 
 def test_the_rungs_of_halving():
     rounds = gradx.halving(min_steps=1).rounds(81, 81)
     assert [(one.stop, one.points) for one in rounds] == [(1, 81), (3, 27), (9, 9), (27, 3), (81, 1)]
-    assert [one.stop for one in gradx.halving().rounds(243, 405)] == [5, 15, 45, 135, 405]
-    for points, steps, factor in itertools.product([1, 2, 10, 243, 1000], [1, 7, 100, 12345], [2, 3, 10]):
+    assert [one.stop for one in gradx.halving(3).rounds(243, 405)] == [5, 15, 45, 135, 405]
+    assert gradx.halving().rounds(240, 1000) == [
+        (60, 240, 120),
+        (180, 120, 80),
+        (330, 80, 40),
+        (500, 40, 15),
+        (1000, 15, 0),
+    ]
+    for points, steps, factor in itertools.product(
+        [1, 2, 10, 243, 1000], [1, 7, 100, 12345], [None, 2, 3, 10]
+    ):
         rounds = gradx.halving(factor).rounds(points, steps)
         assert (rounds[0].points, rounds[-1].stop, rounds[-1].keep) == (points, steps, 0)
         assert all(0 < a.stop < b.stop and a.keep == b.points > 0 for a, b in itertools.pairwise(rounds))
@@ -32,9 +41,20 @@ def test_halving_equals_the_textbook_procedure_on_separate_fits():
     assert (np.isfinite(result.curves).sum(axis=2) == result.steps).all()
 
 
+def test_default_halving_waits_for_a_warm_up_that_geometric_rounds_cut_short():
+    def optimizer(learning_rate, warmup):
+        return gradx.sgd(lambda step: learning_rate * (step >= warmup) + 1e-4 * (warmup == 0))
+
+    # The one good point does nothing for ten steps, and so trails all the others at first.
+    space = {"learning_rate": [0.0] * 80 + [0.1], "warmup": [0] * 80 + [10]}
+    results = [sweep(space, optimizer, steps=405, strategy=gradx.halving(factor)) for factor in (None, 3)]
+    assert [result.best.index == 80 for result in results] == [True, False]
+    assert results[0].steps.mean() < 405 / 4
+
+
 def test_halving_compiles_once_and_says_when_the_best_is_on_an_edge():
     with compilations() as names:
-        result = sweep({"learning_rate": np.geomspace(1e-5, 1e-2, 28)}, strategy=gradx.halving())
+        result = sweep({"learning_rate": np.geomspace(1e-5, 1e-2, 28)}, strategy=gradx.halving(3))
     assert len([name for name in names if "advance" in name]) == 1
     assert result.edges == {"learning_rate": "high"}
     assert "The best learning_rate, 0.01, is at the high edge of its range" in repr(result)

@@ -1,0 +1,58 @@
+"""Choosing the next batch of a search. A point is a row of fractions, one for each dimension's prior."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gradx.sweeps.surrogate import Surrogate
+
+_ANYWHERE, _NEARBY, _PARENTS = 256, 384, 8
+# How many deviations below its mean a candidate is hoped to score.
+_HOPE = 2.0
+_LAST_FRACTION = 1 - 1e-9
+
+
+def propose(
+    model: Surrogate,
+    encode: Callable[[np.ndarray], list[np.ndarray]],
+    tried: np.ndarray,
+    parents: np.ndarray,
+    count: int,
+    generator: np.random.Generator,
+) -> np.ndarray:
+    """`count` promising points that differ from each other, and from those `tried` while the space has others."""
+    width, spare = tried.shape[1], 1 + count // 64
+
+    def near(centres: np.ndarray, widest: float) -> np.ndarray:
+        size = _NEARBY * spare
+        centres = centres[generator.integers(len(centres), size=size)]
+        reach = widest * 10 ** -generator.random((size, 1)) * np.minimum(model.lengths[:width], 1)
+        moved = centres + reach * generator.normal(size=centres.shape)
+        # A small step seldom leaves a choice, so some coordinates are drawn afresh.
+        afresh = generator.random(moved.shape) < 0.3 / width
+        return np.where(afresh, generator.random(moved.shape), moved).clip(0, _LAST_FRACTION)
+
+    def judged(candidates: np.ndarray) -> tuple[np.ndarray, ...]:
+        points = model.scaled(encode(candidates))
+        return candidates, points, *model.posterior(points)
+
+    first = judged(np.vstack([generator.random((_ANYWHERE * spare, width)), near(parents[:_PARENTS], 0.5)]))
+    second = judged(near(first[0][np.argsort(_bound(*first[2:4]))[:_PARENTS]], 0.25))
+    candidates, points, mean, variance, explained = map(np.concatenate, zip(first, second, strict=True))
+
+    taken, chosen = {row.tobytes() for row in model.scaled(encode(tried))}, []
+    explained = np.hstack([explained, np.zeros((len(points), count))])
+    for place in range(-count, 0):
+        order = np.argsort(_bound(mean, variance), kind="stable")
+        best = next((one for one in order if points[one].tobytes() not in taken), order[0])
+        taken.add(points[best].tobytes())
+        chosen.append(best)
+        # Whatever it will score, its neighbours will then be less uncertain.
+        shared = model.covariance(points, points[best, None])[:, 0] - explained @ explained[best]
+        explained[:, place] = shared / np.sqrt(max(variance[best], 0) + model.noise)
+        variance -= explained[:, place] ** 2
+    return candidates[chosen]
+
+
+def _bound(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    return mean - _HOPE * np.sqrt(np.maximum(variance, 0))

@@ -1,0 +1,171 @@
+"""The points of a sweep so far, their structures, and the programs that run them. A search adds to all three."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradx.sweeps.machines import Machine
+from gradx.sweeps.pool import run_jobs
+from gradx.sweeps.processes import from_first
+from gradx.sweeps.programs import Program
+from gradx.sweeps.spaces import Space, columns_at
+from gradx.sweeps.strategies import Cohort, Round
+from gradx.sweeps.structures import Structure, alike, find_structures, warn_if_many
+from gradx.sweeps.study import Study, TracedTrial
+from gradx.sweeps.validity import check_each_name, invalid_together
+
+
+class Roster:
+    """Attributes:
+    space: The points as they began. The rows that a search has yet to choose are placeholders.
+    tried: For each part that is a search, the fractions of the points that it has chosen.
+    structure_of: Each point's structure, or -1 if it is invalid or not chosen yet.
+    invalid: The error of each point whose values do not go together.
+    """
+
+    def __init__(self, study: Study, space: Space, static: set[str], machine: Machine, saved: bool) -> None:
+        self.searches = {number: part.search for number, part in enumerate(space.parts) if part.search}
+        self.study, self.space = study, space.take(np.arange(len(space))) if self.searches else space
+        self.tried = {number: np.zeros((0, len(one.priors))) for number, one in self.searches.items()}
+        self.structure_of, self.invalid = np.full(len(space), -1), dict[int, Exception]()
+        self.structures, self.programs, self.threads = list[Structure[TracedTrial]](), list[Program](), 2**31
+        self._static, self._machine, self._saved, self._built = static, machine, saved, 0
+        self._put = functools.cache(functools.partial(_put, study))
+
+    def begin(self, tried: dict[int, np.ndarray]) -> None:
+        """Enlists the fixed points, and those that each search had `tried` or else begins with."""
+        for number, search in self.searches.items():
+            first = tried[number] if number in tried else search.next_batch(self.tried[number], np.zeros(0))
+            self._fill(number, first[: search.n])
+        self._enlist()
+        if not self.structures:
+            error = self.invalid[min(self.invalid)]
+            error.add_note(
+                f"No point of the space is valid. This is the error of {self.space[min(self.invalid)]}."
+            )
+            raise error
+
+    @property
+    def is_complete(self) -> bool:
+        return all(len(self.tried[number]) == search.n for number, search in self.searches.items())
+
+    def extend(self, scores: np.ndarray) -> None:
+        """Enlists the next batch of each search, given each point's mean score."""
+        for number, search in self.searches.items():
+            if len(self.tried[number]) < search.n:
+                known = self._known(number, scores)
+                self._fill(number, from_first(functools.partial(search.next_batch, *known)))
+        self._enlist()
+
+    def estimates(self, scores: np.ndarray) -> np.ndarray:
+        """What to rank the points by: their mean scores, but within a search in the order of its model."""
+        found = np.where(np.isnan(scores), np.inf, scores)
+        for number, search in self.searches.items():
+            known = self._known(number, scores)
+            found[self._rows(number)] = from_first(functools.partial(search.estimates, *known))
+        return found
+
+    def cohort(self) -> Cohort:
+        return Cohort(np.flatnonzero(self.structure_of >= 0), self.space, self.structure_of.copy())
+
+    def chosen(self) -> np.ndarray:
+        """The points that are not placeholders."""
+        is_chosen = ~np.isin(self.space.part_of, list(self.searches))
+        for number in self.searches:
+            is_chosen[self._rows(number)] = True
+        return np.flatnonzero(is_chosen)
+
+    def _rows(self, number: int) -> np.ndarray:
+        return np.flatnonzero(self.space.part_of == number)[: len(self.tried[number])]
+
+    def _known(self, number: int, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        own = scores[self._rows(number)]
+        return self.tried[number], np.where(np.isnan(own), np.inf, own)
+
+    def _fill(self, number: int, fractions: np.ndarray) -> None:
+        rows = np.flatnonzero(self.space.part_of == number)[len(self.tried[number]) :][: len(fractions)]
+        for name, values in columns_at(self.searches[number].priors, fractions).items():
+            column = self.space[name]
+            column[rows] = values if column.ndim == values.ndim else np.fromiter(values, object)
+        self.tried[number] = np.vstack([self.tried[number], fractions])
+
+    def _enlist(self) -> None:
+        study, space, invalid, chosen = self.study, self.space, self.invalid, self.chosen()
+        waiting = np.setdiff1d(chosen[self.structure_of[chosen] < 0], list(invalid))
+
+        def valid(points: np.ndarray, structure: Structure[TracedTrial]) -> np.ndarray:
+            errors = invalid_together(study, space, points, structure.traced)
+            invalid.update(errors)
+            return np.setdiff1d(points, list(errors))
+
+        for number, structure in enumerate(self.structures):
+            joining = alike(space, structure, waiting)
+            self.structure_of[valid(joining, structure)], waiting = number, np.setdiff1d(waiting, joining)
+        if not len(waiting):
+            return
+        trace, before = functools.partial(TracedTrial, study), len(self.structures)
+        self._machine, found = self._machine.after_tracing(
+            lambda: find_structures(space, self._static, trace, waiting, invalid)
+        )
+        for structure in found:
+            check_each_name(study, space, structure)
+            if len(points := valid(structure.points, structure)):
+                self.structures.append(replace(structure, points=points))
+                self.structure_of[points] = len(self.structures) - 1
+        if before and found:
+            static = found[0].traced.static.keys() - self._static
+            needed = [
+                name for name in static if space[name].dtype != object and space.dimensions[name].varies
+            ]
+            warn_if_many(len(self.structures) * bool(needed), sorted(needed), before)
+
+    def plan(self, rounds: Sequence[Round]) -> None:
+        """Refuses a study that cannot fit, and sizes the chunks of the structures that have no program yet."""
+        study, structures = self.study, self.structures[len(self.programs) :]
+        if not structures:
+            return
+        seeds, points = len(study.seeds), rounds[0].points
+        sizes = np.repeat(
+            [one.traced.layout.bytes for one in structures], [len(one.points) for one in structures]
+        )
+        states = seeds * int(np.sort(sizes)[::-1][: rounds[0].keep].sum())
+        books = len(self.space) * seeds * 16 * (study.curve_length + len(rounds))
+        # A save or an exchange copies the states, and a round replaces them while the last round's exist.
+        kept = books + states * (3 if self._saved or jax.process_count() > 1 else 1)
+        remedy = "Use fewer points or seeds, or a smaller model or chunk_size."
+        if states:
+            remedy = f"Its strategy keeps the state of {rounds[0].keep * seeds:,} trials. {remedy}"
+        lengths = np.diff([0, *(one.stop for one in rounds)]).tolist()
+
+        def load(structure: Structure[TracedTrial]) -> list[tuple[int, int]]:
+            whole, work = points, [(one.points, n) for one, n in zip(rounds, lengths, strict=True)]
+            if search := self.searches.get(part := self.space.part_of[structure.points[0]]):
+                whole = int((self.structure_of[self._rows(part)] >= 0).sum())
+                work = [(min(search.parallel, search.n), study.steps)] * -(-search.n // search.parallel)
+            share = len(structure.points) / whole / jax.process_count()
+            return [(math.ceil(round(size * share, 6)), n) for size, n in work]
+
+        loads = [(structure.traced.footprint, load(structure)) for structure in structures]
+        threads, chunks = self._machine.plan(loads, seeds, kept, remedy)
+        self.threads = min(self.threads, threads)
+        self.programs += [
+            Program(one.traced, chunk, math.ceil(work[0][0] / chunk.points), len(self.structures), self._put)
+            for one, chunk, (_, work) in zip(structures, chunks, loads, strict=True)
+        ]
+
+    def build(self) -> None:
+        """Compiles the programs that are new."""
+        if builders := [build for program in self.programs[self._built :] for build in program.builders()]:
+            run_jobs(lambda build: build(), builders, max(3, self.threads))
+        self._built = len(self.programs)
+
+
+def _put(study: Study, sharding: Any) -> Any:
+    arrays = jax.device_put(study.dataset.arrays, sharding)
+    is_same = study.scoring_data is study.dataset
+    return arrays, arrays if is_same else jax.device_put(study.scoring_data.arrays, sharding)
