@@ -43,10 +43,7 @@ def hyperband(task, seed):
 
 
 def search(task, seed):
-    first = task.sweep(gradx.search(32, key=seed, **task.ranges), key=seed)
-    # The same points as a search of 64 from nothing, without training the first 32 again.
-    second = task.sweep(gradx.search(64, key=seed, start_from=first, **task.ranges), key=seed)
-    return [first.best.hyperparams, second.best.hyperparams]
+    return [task.sweep(gradx.search(n, key=seed, **task.ranges), key=seed).best.hyperparams for n in (32, 64)]
 
 
 CONTENDERS = {

@@ -85,10 +85,8 @@ class Archive:
 
     def _adapted(self, entries: Entries) -> Entries:
         folder, roster, saved = self._folder, self._roster, self._folder.saved_study
-        ours, may_grow = (
-            outline(roster.study, roster.space, self._strategy),
-            not isinstance(self._strategy, Population),
-        )
+        ours = outline(roster.study, roster.space, self._strategy)
+        may_grow = Population.__name__ not in (ours["strategy"]["name"], saved["strategy"]["name"])
         if not may_grow:
             rows = roster.chosen() if ours["space"] == saved["space"] else None
         elif folder.version == 1:
@@ -97,7 +95,7 @@ class Archive:
             rows = self._find_points(entries["identities"])
         if rows is not None and may_grow:
             ours["space"] = saved["space"]
-        if may_grow and ours["seeds"] > saved["seeds"] and saved["strategy"]["name"] != "Population":
+        if may_grow and ours["seeds"] > saved["seeds"]:
             ours["seeds"] = saved["seeds"]
         searches = collections.Counter(saved["searches"]) - collections.Counter(ours.pop("searches"))
         if rows is None or searches:

@@ -8,7 +8,7 @@ from gradx.sweeps.surrogate import Surrogate
 
 _ANYWHERE, _NEARBY, _PARENTS = 256, 384, 8
 # How many deviations below its mean a candidate is hoped to score.
-_HOPE = 2.0
+_HOPE = 2.5
 _LAST_FRACTION = 1 - 1e-9
 
 

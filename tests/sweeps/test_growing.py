@@ -32,7 +32,7 @@ def test_more_points_and_seeds_train_only_the_new_trials(tmp_path):
     for space, options, message in [
         (SMALL, {"seeds": 3}, "space"),
         (LARGE, {"seeds": 2}, r"seeds \(3 there, 2 here\)"),
-        (LARGE, {"seeds": 3, "folds": 2}, "folds"),
+        (LARGE, {"seeds": 3, "folds": 2, "evaluate": None}, "folds"),
         (LARGE + sample(2), {"seeds": 4, "evaluate": lambda params: params["b"]}, "evaluate"),
     ]:
         with pytest.raises(gradx.CheckpointError, match=f"differs in {message}"):

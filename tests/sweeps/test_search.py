@@ -158,6 +158,20 @@ def test_added_searches_each_spend_their_budget():
     assert result.best.score < 0.01
 
 
+def test_a_search_resumes_with_the_structures_that_it_met_and_checks_each(tmp_path):
+    def run(n, power=1):
+        def score(b, width):
+            return (b - 0.3) ** 2 + jnp.ones(width).sum() ** (power if width == 2 else 1)
+
+        return bowl(gradx.search(n, b=RANGES["b"], width=gradx.integer(1, 2)), score, checkpoint_dir=tmp_path)
+
+    first, second = run(12), run(16)
+    assert list(second.space)[:12] == list(first.space)
+    assert second.best.hyperparams == pytest.approx({"b": 0.3, "width": 1}, abs=0.1)
+    with pytest.raises(gradx.CheckpointError, match="differs in evaluate"):
+        run(20, power=2)
+
+
 def test_bad_searches():
     with pytest.raises(ValueError, match="Leave out strategy"):
         sweep(gradx.search(8, **RATES), strategy=gradx.halving())
