@@ -11,6 +11,7 @@ from gradx.drivers.fingerprints import differences
 from gradx.drivers.folder import Folder
 from gradx.sweeps import format_1
 from gradx.sweeps.description import LAYOUTS, Description, identities, outline
+from gradx.sweeps.dimensions import codes
 from gradx.sweeps.ledger import Ledger, pack_rows, unpack_rows
 from gradx.sweeps.processes import from_first
 from gradx.sweeps.roster import Roster
@@ -92,7 +93,7 @@ class Archive:
         elif folder.version == 1:
             rows = format_1.find_points(saved["space"], len(entries["points"]), roster)
         else:
-            rows = self._find_points(entries["identities"])
+            rows = self._find_points(entries)
         if rows is not None and may_grow:
             ours["space"] = saved["space"]
         if may_grow and ours["seeds"] > saved["seeds"]:
@@ -107,13 +108,25 @@ class Archive:
             folder.require_same(differences(saved, ours | self._description.as_saved(saved, moved, may_grow)))
         return self._regrown(entries, moved) if may_grow else entries
 
-    def _find_points(self, saved: np.ndarray) -> np.ndarray | None:
+    def _find_points(self, entries: Entries) -> np.ndarray | None:
         """Where each saved point now is, or None if one is gone. Equal points keep their order."""
         points, places = self._roster.chosen(), collections.defaultdict(list)
         for point, name in zip(points[::-1].tolist(), self._identified(points)[::-1].tolist(), strict=True):
             places[name].append(point)
-        rows = [places[name].pop() for name in saved.tolist() if places[name]]
-        return np.array(rows) if len(rows) == len(saved) else None
+        rows = np.array([places[name].pop() for name in entries["identities"].tolist() if places[name]], int)
+        if len(rows) < len(entries["points"]):
+            return None
+        # A function is known here only by its name. Its probe vouches for the points that still share it.
+        for number, probe in enumerate(self._folder.saved_study["structures"]):
+            shared = rows[entries["structures"] == number]
+            static = (
+                name
+                for name, kind in probe["types"].items()
+                if name not in probe["traced"] and kind not in ("int", "float")
+            )
+            if any(codes(self._roster.space[name][shared]).any() for name in static):
+                return None
+        return rows
 
     def _regrown(self, entries: Entries, moved: dict[int, int]) -> Entries:
         """The books go back to the first round with every score kept, so the choices are those of a fresh study."""
@@ -147,7 +160,11 @@ class Archive:
             for (point, seed), row in unpack_rows("states", entries)
             if fits(point)
         ]
-        kept = {"states": states, "candidates": weights("candidates"), "champion": weights("champion")}
+        kept: dict[str, list[Any]] = {
+            "states": states,
+            "candidates": weights("candidates"),
+            "champion": weights("champion"),
+        }
         if more:
             kept["candidates"] += kept["champion"]
         for name, pairs in kept.items():

@@ -16,6 +16,8 @@ from gradx.sweeps.memory import require_memory
 
 # The share of a continuous range, at each end, that counts as its edge.
 _MARGIN = 0.05
+# The fractions that a search keeps between. Like a sample, it never takes an end itself, which may be invalid.
+INSIDE = (1e-6, 1 - 1e-6)
 # The least that a sweep keeps in its books for one trial.
 BYTES_A_POINT = 256
 _LONGEST_ITERATOR = 10**6

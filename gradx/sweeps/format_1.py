@@ -43,7 +43,7 @@ def find_points(saved: list[str], count: int, roster: Roster) -> np.ndarray | No
     space, dimensions = roster.space, roster.space.dimensions
 
     def matches(rows: np.ndarray) -> bool:
-        is_chosen = np.isin(rows, roster.chosen()).all()
+        is_chosen = bool(np.isin(rows, roster.chosen()).all())
         return is_chosen and saved == [
             describe_column(name, space[name][rows], dimensions[name]) for name in space.names
         ]

@@ -14,6 +14,8 @@ from gradx.sweeps.tables import label
 _COLOURS = "viridis_r"
 _MOST_LINES = 400
 _MOST_LEVELS = 16
+# Below the foot of an axis. A line that went straight past would seem to have a value there.
+_ABSENT = -0.12
 
 
 def plot_curves(result: Standings, top: int = 3, ax: Any = None) -> Any:
@@ -164,6 +166,10 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
     names, ax = _names(result, names), axes(ax)
     scores, norm = result.mean_scores, _norm(result.mean_scores)
     rulers = [_Axis(result, name).ruler() for name in names]
+    rulers = [
+        (np.nan_to_num(places, nan=_ABSENT), ticks + [(_ABSENT, "absent")] * bool(np.isnan(places).any()))
+        for places, ticks in rulers
+    ]
     marks = np.linspace(0, 1, 5)
     heights = np.asarray(norm(np.clip(scores, norm.vmin, norm.vmax)))
     ticks = [(mark, f"{norm.inverse(mark):.3g}") for mark in marks]
@@ -172,18 +178,13 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
     table = np.stack([places for places, _ in rulers], axis=1)
     colours, full = require("matplotlib", "plot").colormaps[_COLOURS], _went_furthest(result)
 
-    def line(point: int) -> tuple[np.ndarray, np.ndarray]:
-        """It goes straight past the names that the point lacks."""
-        places = np.flatnonzero(~np.isnan(table[point]))
-        return places, table[point, places]
-
     for point in _thinned(result.ranking)[::-1].tolist():
         if full[point]:
-            ax.plot(*line(point), color=colours(heights[point]), lw=1, alpha=0.75)
+            ax.plot(table[point], color=colours(heights[point]), lw=1, alpha=0.75)
         elif diverged[point] or np.isfinite(scores[point]):
-            ax.plot(*line(point), color=RED if diverged[point] else GREY, lw=0.6, alpha=0.4)
+            ax.plot(table[point], color=RED if diverged[point] else GREY, lw=0.6, alpha=0.4)
     if result.has_winner:
-        ax.plot(*line(result.best.index), color="black", lw=2.2, label="best")
+        ax.plot(table[result.best.index], color="black", lw=2.2, label="best")
     if (np.isfinite(scores) & ~full).any():
         ax.plot([], color=GREY, label="stopped early")
     backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.8}

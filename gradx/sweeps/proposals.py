@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gradx.sweeps.dimensions import INSIDE
 from gradx.sweeps.surrogate import Surrogate
 
 _ANYWHERE, _NEARBY, _PARENTS = 256, 384, 8
 # How many deviations below its mean a candidate is hoped to score.
 _HOPE = 2.5
-_LAST_FRACTION = 1 - 1e-9
 
 
 def propose(
@@ -30,7 +30,7 @@ def propose(
         moved = centres + reach * generator.normal(size=centres.shape)
         # A small step seldom leaves a choice, so some coordinates are drawn afresh.
         afresh = generator.random(moved.shape) < 0.3 / width
-        return np.where(afresh, generator.random(moved.shape), moved).clip(0, _LAST_FRACTION)
+        return np.where(afresh, generator.random(moved.shape), moved).clip(*INSIDE)
 
     def judged(candidates: np.ndarray) -> tuple[np.ndarray, ...]:
         points = model.scaled(encode(candidates))

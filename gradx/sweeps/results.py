@@ -56,6 +56,9 @@ class SweepResult(Standings):
         last = len(stops) - 1 - np.argmax(scored[::-1], axis=0)
         scores = np.take_along_axis(ledger.evaluations, last[None], axis=0)[0]
         curves, curve_steps = _mean_curves(study, trials, ledger)
+        steps = np.where(np.isnan(scores), 0, stops[last])
+        if finished and len(stops) > 1:  # Before the study grew, a trial may have gone further.
+            curves[steps[..., None] <= np.arange(study.curve_length) * study.curve_stride] = np.nan
         winner, champion, lineage = None, ledger.champion, ledger.cohort.lineage
         if champion and (champion.round == len(stops) - 1 or not finished):
             trial = trials[champion.structure]
@@ -71,7 +74,7 @@ class SweepResult(Standings):
             hyperparams=ended.columns,
             scores=np.where(np.isnan(scores), np.inf, scores),
             diverged=np.isinf(scores),
-            steps=np.where(np.isnan(scores), 0, stops[last]),
+            steps=steps,
             curves=curves,
             curve_steps=curve_steps,
             evaluations=ledger.evaluations,

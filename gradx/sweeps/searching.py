@@ -7,7 +7,7 @@ import numpy as np
 
 from gradx.drivers.arguments import optional_whole, whole
 from gradx.drivers.leaves import digest
-from gradx.sweeps.dimensions import Choice, Dimension, identity
+from gradx.sweeps.dimensions import INSIDE, Choice, Dimension, identity
 from gradx.sweeps.memory import require_memory
 from gradx.sweeps.proposals import propose
 from gradx.sweeps.spaces import Part, Space, as_priors, columns_at, draw, words_of
@@ -32,7 +32,7 @@ class Search:
     def next_batch(self, tried: np.ndarray, scores: np.ndarray) -> np.ndarray:
         count = min(self.parallel, self.n - len(tried))
         if self.earlier is not None and not len(tried):
-            return self.earlier[0][:1].clip(0, 1 - 1e-9)
+            return self.earlier[0][:1].clip(*INSIDE)
         if self.earlier is None and not np.isfinite(scores).any():
             # A model of nothing but failures would have nothing to say.
             stop = min(self.n, max(_FIRST_POINTS, len(tried) + count))

@@ -159,7 +159,7 @@ class Standings:
         kin = [
             point
             for point in (
-                space[row] for row in np.flatnonzero(space.part_of != space.part_of[self._winner.index])
+                space[int(row)] for row in np.flatnonzero(space.part_of != space.part_of[self._winner.index])
             )
             if point.keys() == values.keys()
             and all(identity(point[name]) == one for name, one in fixed.items())

@@ -281,7 +281,8 @@ class TracedTrial:
                 key,
                 step,
             )
-        held_out = self.study.folds and self.study.folds.held_out(words[-1].astype(np.int32), jnp)
+        folds = self.study.folds
+        held_out = folds.held_out(words[-1].astype(np.int32), jnp) if folds else None
         score = self.measure(objective, values, weights, take_rows(arrays[0], held_out), key)
         if not self.strict:
             # Guards count from zero. A trial that has skipped every step has failed, whatever its first weights score.

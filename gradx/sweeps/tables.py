@@ -36,6 +36,8 @@ def summary(result: Standings) -> str:
     lines = [title + "".join(f"; {count} {what}" for what, count in notes.items() if count), *_table(result)]
     if points > _ROWS:
         lines.append(f"... and {points - _ROWS} more: see to_dataframe().")
+    if result._estimates is not None:
+        lines.append("A search ranks its points by its model of the scores, which discounts luck.")
     for point in list(result.invalid)[:1]:
         lines.append(
             f"{_count(len(result.invalid), 'point')} invalid and not run: see invalid. "

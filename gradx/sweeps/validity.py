@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradx.sweeps.dimensions import Choice, Dimension, is_numeric
+from gradx.sweeps.dimensions import INSIDE, Choice, Dimension, is_numeric
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.structures import INVALID, Structure
 from gradx.sweeps.study import Study, TracedTrial
@@ -62,8 +62,8 @@ def _numbers(space: Space, points: np.ndarray, trial: TracedTrial) -> dict[str, 
 
 
 def _ends(dimension: Dimension) -> list[Any]:
-    """A search may go to the very ends of a range."""
-    values = dimension.values if isinstance(dimension, Choice) else dimension.at(np.array([0, 1 - 1e-9]))
+    """A search may go as good as to the ends of a range."""
+    values = dimension.values if isinstance(dimension, Choice) else dimension.at(np.array(INSIDE))
     return [values.min().item(), values.max().item()]
 
 

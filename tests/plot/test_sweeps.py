@@ -65,7 +65,7 @@ def test_absent_values_are_left_out():
     cells = result.plot_heatmap("learning_rate", "momentum").images[0].get_array()
     np.testing.assert_allclose(np.sort(cells.compressed()), np.sort(result.mean_scores[:4]))
     lines = result.plot_parallel_coordinates().lines[:7]
-    assert sorted(one.get_xdata().tolist() for one in lines) == [[0, 1, 2, 3]] * 4 + [[0, 1, 3]] * 3
+    assert sorted(one.get_ydata()[2] for one in lines) == [-0.12] * 3 + [0, 0, 1, 1]
     labels = [text.get_text() for text in result.plot_curves(top=7).get_legend().get_texts()]
     assert sum("momentum" in label for label in labels) == 4
 

@@ -75,12 +75,23 @@ def test_halving_grows_to_the_choices_of_a_fresh_study(points, seeds, rounds, tm
     with training() as afresh:
         expected = sweep(**options)
     assert_close((result.evaluations, result.best.params), (expected.evaluations, expected.best.params))
-    known = ~np.isnan(expected.curves)
-    assert_close(result.curves[known], expected.curves[known])
+    assert_close(result.curves, expected.curves)
     assert sum(second) < sum(afresh) - sum(first) / 2
     with training() as third:
         assert sweep(**options, checkpoint_dir=tmp_path).best.index == expected.best.index
     assert not third
+
+
+def test_another_function_of_the_same_name_is_refused_at_any_point(tmp_path):
+    def run(methods):
+        space = {"method": methods, "learning_rate": [0.01, 0.02, 0.03, 0.04, 0.05]}
+        return sweep(space, lambda method, learning_rate: method(learning_rate), checkpoint_dir=tmp_path)
+
+    plain, doubled = (lambda rate: gradx.sgd(rate)), (lambda rate: gradx.sgd(2 * rate))
+    run([plain] * 5)
+    for methods in ([doubled] * 5, [plain, doubled, plain, plain, plain]):
+        with pytest.raises(gradx.CheckpointError, match="a different study"):
+            run(methods)
 
 
 def test_a_population_does_not_grow(tmp_path):

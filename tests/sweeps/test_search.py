@@ -176,6 +176,6 @@ def test_bad_searches():
     with pytest.raises(ValueError, match="Leave out strategy"):
         sweep(gradx.search(8, **RATES), strategy=gradx.halving())
     with pytest.raises(ValueError, match="learning_rate"):
-        sweep(gradx.search(8, learning_rate=gradx.uniform(-1e-6, 1)))
+        sweep(gradx.search(8, learning_rate=gradx.uniform(-1e-4, 1)))
     with pytest.raises(ValueError, match="population"):
         gradx.search(8, start_from=evolved(), **RATES)

@@ -2,13 +2,15 @@
 
 import functools
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import optax
 import pytest
 
 import gradx
-from gradx.sweeps.format_1 import missing_parts
+from gradx.sweeps.description import describe_column
+from gradx.sweeps.format_1 import find_points, missing_parts
 from gradx.sweeps.strategies import continued
 from tests.sweeps import record
 from tests.sweeps.problems import training
@@ -62,6 +64,16 @@ def test_a_default_halving_of_format_1_keeps_its_geometric_rounds():
     for points, sizes in [(243, [243, 81, 27, 9, 3]), (486, [486, 162, 54, 18, 6])]:
         rounds = continued(parts["rounds"], gradx.halving().rounds(points, 405))
         assert [one[:2] for one in rounds] == list(zip([5, 15, 45, 135, 405], sizes, strict=True))
+
+
+def test_a_grid_of_format_1_is_found_inside_a_larger_one():
+    old, new = (
+        gradx.grid(a=[1.0, 3.0], b=["x", "z"], c=5),
+        gradx.grid(a=[1.0, 2.0, 3.0], b=["x", "y", "z"], c=[4, 5]),
+    )
+    saved = [describe_column(name, old[name], one) for name, one in old.dimensions.items()]
+    rows = find_points(saved, 4, SimpleNamespace(space=new, chosen=lambda: np.arange(18)))
+    assert [new[row] for row in rows] == list(old)
 
 
 def penalised(params, batch):
