@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from gradx.core import xla
 from gradx.drivers import cache
 from gradx.drivers.jaxprs import coarsest_precision, dtypes, is_jaxpr, opened
 from gradx.drivers.leaves import digest, host_array, is_trainable, size_in_bytes
@@ -95,7 +96,7 @@ def of_function(
 def quickly(arrays: Any) -> dict[str, Any]:
     """Options of `jit` for a program that runs only a few times. On small arrays, optimising it would not pay."""
     is_small = jax.default_backend() == "cpu" and size_in_bytes(arrays) < _QUICK_BYTES
-    return {"compiler_options": {"xla_backend_optimization_level": 0} if is_small else None}
+    return {"compiler_options": xla.quick_compilation(jax.local_devices()[0]) if is_small else None}
 
 
 def _results(traced: Traced, inputs: Sequence[tuple]) -> list[Sketch]:

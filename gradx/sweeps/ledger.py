@@ -1,6 +1,6 @@
 """The books of a sweep: how far each trial has come, and the few states that are still needed.
 
-A state is one row of bytes on the host. It is dropped as soon as enough points have beaten its own, so
+A state is one row of bytes, or is `Held` on the device. It is dropped as soon as enough points have beaten its own, so
 memory follows what the strategy must keep and not the number of trials.
 """
 
@@ -46,7 +46,7 @@ class Ledger:
         self.evaluations = np.full((len(rounds), *shape), np.nan, dtype)
         self.reached = np.zeros(shape, np.int64)
         self.curves = np.zeros((*shape, curve_length), dtype)
-        self.states: dict[tuple[int, int], np.ndarray] = {}
+        self.states: dict[tuple[int, int], Any] = {}
         self.candidates: dict[int, Candidate] = {}
         self.champion: Candidate | None = None
         self._leaders: list[tuple[float, int]] = []  # A heap, with the worst of them on top.
@@ -182,7 +182,7 @@ class Ledger:
         """The entries of these points as plain arrays, for a checkpoint or for another process."""
         with self._lock:
             wanted = set(points.tolist())
-            states = {trial: row for trial, row in self.states.items() if trial[0] in wanted}
+            states = {trial: np.asarray(row) for trial, row in self.states.items() if trial[0] in wanted}
             candidates = [one for point, one in self.candidates.items() if point in wanted]
             champions = [self.champion] if self.champion else []
             return {

@@ -77,6 +77,11 @@ class Machine:
     def on_cpu(self) -> bool:
         return xla.platform_of(self.devices[0]) == "cpu"
 
+    def can_hold(self, state_bytes: int) -> bool:
+        """Whether the states of all trials may stay on the accelerator, while those of the next round join them."""
+        is_one = len(self.devices) == 1 and self.mesh is None
+        return is_one and not self.on_cpu and state_bytes < device_memory(self.devices[0]) / 4
+
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         """JAX computes only on the mesh of `jax.set_mesh`, so that is set aside unless the study runs on it."""
         return jax.set_mesh(self.mesh)

@@ -12,14 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradx.core import xla
+from gradx.drivers import compiling
 from gradx.drivers.batches import Shuffle, rows_at, window_length
-from gradx.drivers.leaves import from_rows, is_trainable, size_in_bytes, to_row
+from gradx.drivers.leaves import size_in_bytes
 from gradx.drivers.loop import take_steps
 from gradx.drivers.objective import REFRESH_BATCHES
 from gradx.drivers.progress import Pace
 from gradx.drivers.tracing import Traced
 from gradx.sweeps.chunks import Chunk, Per
 from gradx.sweeps.spaces import Space
+from gradx.sweeps.stacks import Held, Stack, stacked
 from gradx.sweeps.structures import values_at
 from gradx.sweeps.study import INDEX, TracedTrial
 
@@ -43,18 +46,28 @@ class Outcome(NamedTuple):
     step: int
     curves: np.ndarray
     scores: np.ndarray | None
-    state: Callable[[int, int], np.ndarray]
+    state: Callable[[int, int], Any]
     weights: Callable[[int, int], np.ndarray]
 
 
 class Program:
-    """Start, advance and score, for chunks of one shape. Step bounds are traced, so rounds share them."""
+    """Start, advance and score, for chunks of one shape. Step bounds are traced, so rounds share them.
+
+    With `holds_states`, trials that will train again wait on the device.
+    """
 
     def __init__(
-        self, trial: TracedTrial, chunk: Chunk, columns: int, structures: int, put: Callable[[Any], Any]
+        self,
+        trial: TracedTrial,
+        chunk: Chunk,
+        columns: int,
+        structures: int,
+        put: Callable[[Any], Any],
+        holds_states: bool,
     ) -> None:
-        self.trial, self.chunk = trial, chunk
-        study = trial.study
+        self.trial, self.chunk, self._holds_states = trial, chunk, holds_states
+        study, device = trial.study, chunk.devices[0]
+        self._on_cpu = xla.platform_of(device) == "cpu"
         self._window = min(study.steps, window_length(trial.batch_size and trial.batch_size * chunk.seeds))
         self._arrays, self._scoring_arrays = put(chunk.sharding(Per.CHUNK))
         self._pace = Pace()
@@ -68,8 +81,14 @@ class Program:
         self._keeps_starts = trial.starts_alike and affordable
         draws = len(study.seeds) * (1 if self._keeps_starts else columns)
         work = draws * size_in_bytes(trial.carry.params)
-        quick = chunk.devices[0].platform == "cpu" and work < _UNOPTIMISED_BYTES
-        self._start_options = {"xla_backend_optimization_level": 0} if quick else None
+        self._options: dict[str, Any] = {}
+        if self._on_cpu and work < _UNOPTIMISED_BYTES:
+            self._options["start"] = xla.quick_compilation(device)
+        chunks = columns * -(-len(study.seeds) // chunk.seeds)
+        param_bytes = chunk.seeds * chunk.points_per_device * size_in_bytes(trial.carry.params)
+        if compiling.is_brief(device, chunks * study.steps, param_bytes):
+            traces = {"start": trial.start, "advance": trial.step, "score": trial.score}
+            self._options = {name: compiling.untuned(device, traced) for name, traced in traces.items()}
 
     def builders(self) -> list[Callable[[], None]]:
         """A call for each program, which compiles it unless it is in the cache."""
@@ -77,10 +96,14 @@ class Program:
         first = (Per.POINT, trial.values), (Per.SEED, trial.study.seeds.shape)
         scoring = (Per.CHUNK, trial.scoring_arrays), (Per.SEED, trial.refresh_table), (Per.CHUNK, INDEX)
         state = Per.TRIAL, trial.layout.shapes
+
+        def each(name: str, traced: Traced, arguments: Any) -> Callable[..., Any]:
+            return chunk.compile_each(name, traced, arguments, self._options.get(name))
+
         makers = {
             "advance": self._compile_advance,
-            "start": functools.partial(chunk.compile_each, "start", trial.start, first, self._start_options),
-            "score": functools.partial(chunk.compile_each, "score", trial.score, (*first, state, *scoring)),
+            "start": functools.partial(each, "start", trial.start, first),
+            "score": functools.partial(each, "score", trial.score, (*first, state, *scoring)),
         }
         return [functools.partial(self._build, *pair) for pair in makers.items()]
 
@@ -105,8 +128,10 @@ class Program:
         )
 
         def compile_with(clocks: list[int]) -> Callable[..., Any]:
-            static = self.chunk, study.curve_stride, tuple(clocks)
-            return self.chunk.compile("advance", _advance, static, trial.step, arguments)
+            static = self.chunk, study.curve_stride, tuple(clocks), not self._on_cpu
+            return self.chunk.compile(
+                "advance", _advance, static, trial.step, arguments, self._options.get("advance")
+            )
 
         outermost = [i for i in trial.counters if trial.layout.names[i] == "opt_state/count"]
         for clocks in filter(None, (trial.counters, outermost)):
@@ -129,7 +154,7 @@ class Program:
         job: Job,
         stop: int,
         space: Space,
-        states: dict[tuple[int, int], np.ndarray],
+        states: dict[tuple[int, int], Any],
         curves: np.ndarray,
         halt: threading.Event,
         advanced: Callable[[int], None],
@@ -144,8 +169,8 @@ class Program:
             if self._keeps_starts:
                 self._starts[tuple(seeds)] = leaves
         else:
-            rows = np.array([[states[point, seed] for point in points.tolist()] for seed in seeds.tolist()])
-            leaves = from_rows(rows, trial.layout.shapes)
+            rows = [[states[point, seed] for point in points.tolist()] for seed in seeds.tolist()]
+            leaves = stacked(rows, trial.layout.shapes)
         curves = curves[points[None, :], seeds[:, None]]
         while step < stop and not (step > job.start and halt.is_set()):
             first = step - step % self._window
@@ -159,24 +184,25 @@ class Program:
             until = until if healthy.any() else stop
             advanced((until - step) * len(job.points) * len(job.seeds))
             step = until
-        scores, weights = None, []
+        scores, weights = None, Stack([], self._on_cpu)
         if step == stop:
             arrays = self._scoring_arrays, self._arrays if trial.refreshes else None
             table = self._table(tuple(seeds.tolist()), 0, REFRESH_BATCHES) if trial.refreshes else None
-            scores, weights = jax.tree.map(
-                np.asarray, compiled["score"](values, words, leaves, arrays, table, np.int32(step))
-            )
+            scores, scored = compiled["score"](values, words, leaves, arrays, table, np.int32(step))
+            scores, weights = np.asarray(scores), Stack(scored, self._on_cpu)
             # Checked here, because each leaf's check would be one more kernel to compile.
-            for leaf in filter(is_trainable, weights[: len(jax.tree.leaves(trial.carry.params))]):
-                healthy &= np.isfinite(leaf).all(axis=tuple(range(2, leaf.ndim)))
+            healthy &= weights.finite(len(jax.tree.leaves(trial.carry.params)))
             scores = np.where(healthy & np.isfinite(scores), scores, np.inf)
-        return Outcome(step, curves, scores, _rows_of(leaves), _rows_of(weights))
+        state = Stack(leaves, self._on_cpu)
+        kept = functools.partial(Held, state) if self._holds_states else state.row
+        return Outcome(step, curves, scores, kept, weights.row)
 
 
 def _advance(
     chunk: Chunk,
     stride: int,
     clocks: tuple[int, ...],
+    in_blocks: bool,
     traced: Traced,
     leaves: list[Array],
     curves: Array,
@@ -206,12 +232,8 @@ def _advance(
     all_trials = chunk.vectorize(one_trial, takes, (Per.TRIAL, Per.CHUNK, Per.TRIAL))
     own, shared = split(leaves)
     carry = own, {i: leaf.ravel()[0] for i, leaf in shared.items()}
-    (own, shared), curves = take_steps(step, carry, jnp.moveaxis(curves, -1, 0), bounds, stride=stride)
+    (own, shared), curves = take_steps(
+        step, carry, jnp.moveaxis(curves, -1, 0), bounds, stride=stride, in_blocks=in_blocks
+    )
     shared = {i: jnp.broadcast_to(leaf, curves.shape[1:]) for i, leaf in shared.items()}
     return join(own, shared), jnp.moveaxis(curves, 0, -1)
-
-
-def _rows_of(leaves: list[Array]) -> Callable[[int, int], np.ndarray]:
-    """Most trials' states are never wanted, so they come to the host only on demand."""
-    on_host = functools.cache(lambda: [np.asarray(leaf) for leaf in leaves])
-    return lambda seed, point: to_row(on_host(), (seed, point))

@@ -153,8 +153,16 @@ class Roster:
         loads = [(structure.traced.footprint, load(structure)) for structure in structures]
         threads, chunks = self._machine.plan(loads, seeds, kept, remedy)
         self.threads = min(self.threads, threads)
+        holds = self._machine.can_hold(len(self.space) * seeds * int(max(sizes)))
         self.programs += [
-            Program(one.traced, chunk, math.ceil(work[0][0] / chunk.points), len(self.structures), self._put)
+            Program(
+                one.traced,
+                chunk,
+                math.ceil(work[0][0] / chunk.points),
+                len(self.structures),
+                self._put,
+                holds,
+            )
             for one, chunk, (_, work) in zip(structures, chunks, loads, strict=True)
         ]
 

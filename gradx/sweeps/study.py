@@ -101,6 +101,7 @@ class Study:
     init_args: tuple[str, ...]
     evaluate_args: tuple[str, ...]
     folds: Folds | None = None
+    packs: bool = True
 
     @property
     def training_rows(self) -> int:
@@ -247,7 +248,7 @@ class TracedTrial:
 
     def _start(self, values: dict[str, Any], words: Array) -> list[Array]:
         tx, (weights, self.skeleton) = self.optimizer(values), self.first_weights(values, words)
-        self.packing = Packing.of(weights.params, tx, fewest=3)
+        self.packing = Packing.of(weights.params, tx, fewest=3) if self.study.packs else Packing()
         params = self.packing.pack(weights.params)
         carry = Carry(params, as_arrays(tx.init(params)), weights.model_state, weights.buffers)
         self.carry, self.refreshes = shapes_of(carry), self.objective(values).has_stale_statistics(carry, tx)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradx.drivers import compiling
 from gradx.drivers.arguments import as_key, optional_whole, require_concrete, require_function, whole
 from gradx.drivers.data import Dataset, is_stream
 from gradx.drivers.fingerprints import differences
@@ -128,6 +129,8 @@ def sweep(
         known_names("init_args", init_args, space),
         known_names("evaluate_args", evaluate_args, space),
         Folds(folds, dataset.rows) if folds else None,
+        # Packed weights are slices, which rule out a quick compilation. A folder is packed, to open on any device.
+        packs=checkpoint_dir is not None or not compiling.is_brief(machine.devices[0], steps, 0),
     )
     static = {"batch_size", *known_names("static", static, space)}
     roster = Roster(study, space, static, machine, saved=checkpoint_dir is not None)
