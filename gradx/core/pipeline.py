@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from gradx.core.context import Context, each
+from gradx.core.context import Context, each, overlay
 from gradx.core.module import Module, modules, value_at
 from gradx.core.numerics import safe_increment
 from gradx.core.ranges import is_traced
@@ -214,35 +214,46 @@ class Pipeline:
 
         `likely` says that few steps are skipped.
         """
-        fallback = (
-            each(lambda update: jnp.full_like(update, -0.0), updates) if otherwise is None else otherwise
-        )
-        step = functools.partial(self.step, updates, state)
-        if not all(stage.traits.replayable for stage in self.descendants()):
-            return _either(go, lambda: step(ctx.but()), fallback, state)
+        return self.spending_step_if(go, updates, state, ctx, otherwise, likely)[:2]
 
-        def emitted(state: State) -> tuple[Leaves, State]:
+    def spending_step_if(
+        self,
+        go: Array,
+        updates: Leaves,
+        state: State,
+        ctx: Context,
+        otherwise: Any = None,
+        likely: bool = False,
+    ) -> tuple[Leaves, State, Leaves]:
+        """`step_if`, and what to store where `updates` came from. That is they, unless `go` has spent them."""
+        zeros = functools.partial(each, lambda update: jnp.full_like(update, -0.0))
+        fallback = zeros(updates) if otherwise is None else otherwise
+        step, choose = functools.partial(self.step, updates, state), functools.partial(jnp.where, go)
+
+        def emitted(state: State) -> tuple[Leaves, State, Leaves]:
             before = state._replace(count=jnp.maximum(state.count - 1, 0))
             results, _ = self.step(updates, before, ctx.but(replay=True))
-            return each(functools.partial(jnp.where, go), results, fallback), state
+            return each(choose, results, fallback), state, updates
 
-        if ctx.replay:
+        is_replayable = all(stage.traits.replayable for stage in self.descendants())
+        if is_replayable and ctx.replay:
             return emitted(state)
-        if not is_traced(go):
-            return _either(go, lambda: step(ctx.but()), fallback, state)
+        if not (is_replayable and is_traced(go)):
+            return *_either(go, lambda: step(ctx.but()), fallback, state), updates
         once = jax.jit(lambda: step(ctx.but()))  # So that both forms share one trace.
 
-        def on_cpu() -> tuple[Leaves, State]:
+        def on_cpu() -> tuple[Leaves, State, Leaves]:
             # A `cond` that returned updates would write out a whole tree of zeros. So only the state goes through
             # it, and the updates are emitted afterwards, in the same pass that applies them.
             return emitted(jax.lax.cond(go, lambda: once()[1], lambda: state))
 
-        def on_accelerator() -> tuple[Leaves, State]:
-            # There that would be a second pass, whereas a selection joins the first.
-            if not likely:
-                return _either(go, once, fallback, state)
-            (results, new), choose = once(), functools.partial(jnp.where, go)
-            return each(choose, results, fallback), jax.tree.map(choose, new, state)
+        def on_accelerator() -> tuple[Leaves, State, Leaves]:
+            # There that would be a second pass. A selection joins the first, and a `cond` can work in place.
+            if likely:
+                results, new = once()
+                return each(choose, results, fallback), jax.tree.map(choose, new, state), updates
+            results, new = _either(go, once, updates, state)
+            return each(choose, results, fallback), new, overlay(results, updates)
 
         return by_platform(cpu=on_cpu, accelerator=on_accelerator)
 

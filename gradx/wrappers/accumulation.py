@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from gradx.core import norms, precision
 from gradx.core.boundary import floats, lenient_promotion
-from gradx.core.context import Context, Withheld, each
+from gradx.core.context import Context, Withheld, each, overlay
 from gradx.core.gaps import pending_sums
 from gradx.core.module import child, hyper, value_at
 from gradx.core.numerics import divide, zero_count
@@ -124,7 +124,10 @@ class MultiSteps(Wrapper):
         go = jnp.logical_not(skip) & (mini_step >= value_at(self.every_k_schedule, slots.gradient_step))
         gathered = each(lambda acc, update: acc.astype(update.dtype), sums, updates)
         inner = ctx.but(extra=self._of_the_cycle(ctx.extra, total))
-        updates, inner_state = self.wrapped.step_if(go, gathered, slots.inner_opt_state, inner)
+        updates, inner_state, spent = self.wrapped.spending_step_if(
+            go, gathered, slots.inner_opt_state, inner
+        )
+        sums = overlay(each(lambda new, acc: new if new.dtype == acc.dtype else acc, spent, sums), sums)
         return updates, MultiStepsState(
             mini_step=jnp.where(go, 0, mini_step),
             gradient_step=jnp.copy(inner_state.count),
