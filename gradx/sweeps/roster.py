@@ -112,8 +112,9 @@ class Roster:
         self._machine, found = self._machine.after_tracing(
             lambda: find_structures(space, self._static, trace, waiting, invalid)
         )
+        if not before:  # Once a search is under way, what is invalid is only marked.
+            check_each_name(study, space, found)
         for structure in found:
-            check_each_name(study, space, structure)
             if len(points := valid(structure.points, structure)):
                 self.structures.append(replace(structure, points=points))
                 self.structure_of[points] = len(self.structures) - 1

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -232,6 +232,9 @@ class TracedTrial:
     ) -> Array:
         study = self.study
         if study.evaluate is None:
+            if study.folds:
+                loss_fn, model = objective.loss_fn, objective.model(weights, inference=True)
+                objective = replace(objective, loss_fn=lambda _, *rest: loss_fn(model, *rest))
             return at_least_float32(objective(weights, batch, key, study.steps)[0])
         evaluate, held_out = (
             self._bind(study.evaluate, study.evaluate_args, values),

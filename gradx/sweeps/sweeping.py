@@ -129,6 +129,15 @@ def sweep(
         known_names("evaluate_args", evaluate_args, space),
         Folds(folds, dataset.rows) if folds else None,
     )
+    if (
+        folds
+        and evaluate is None
+        and (swept := [name for name in study.loss_args if space.dimensions[name].varies])
+    ):
+        raise ValueError(
+            f"loss_fn changes with {swept[0]}, so its values on the held-out folds cannot be compared. "
+            "Pass evaluate(params, held_out)."
+        )
     static = {"batch_size", *known_names("static", static, space)}
     roster = Roster(study, space, static, machine, saved=checkpoint_dir is not None)
     with machine.entered(), contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """Finding the values that an optimizer refuses. It cannot check a tracer, so it is built from the numbers too."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,22 +16,34 @@ from gradx.sweeps.study import Study, TracedTrial
 _SPREAD = 64
 
 
-def check_each_name(study: Study, space: Space, structure: Structure[TracedTrial]) -> None:
-    """Raises if the least or greatest value of a name is wrong whatever the other numbers are."""
-    trial, part = structure.traced, space.parts[space.part_of[structure.points[0]]]
+def check_each_name(study: Study, space: Space, structures: Sequence[Structure[TracedTrial]]) -> None:
+    """Raises if the least or greatest value of a name is wrong whatever the other values in its part are."""
 
-    def build(values: Any) -> None:
-        trial.optimizer(values | {name: end})
+    def own_error(structure: Structure[TracedTrial], value: dict[str, Any]) -> Exception | None:
+        """The error that the value causes while the other numbers are unknown."""
+        trial = structure.traced
 
-    for name, column in _numbers(space, structure.points, trial).items():
-        for end in set(
-            _ends(part.dimensions[name]) if part.search else [column.min().item(), column.max().item()]
-        ):
-            if _error(study, space[structure.points[0]] | {name: end}):
-                try:
-                    jax.eval_shape(build, trial.values)
-                except jax.errors.JAXTypeError:  # It needs the other numbers too.
-                    continue
+        def build(values: Any) -> None:
+            trial.optimizer(values | value)
+
+        if _error(study, space[structure.points[0]] | value):
+            try:
+                jax.eval_shape(build, trial.values)
+            except INVALID as error:
+                return None if isinstance(error, jax.errors.JAXTypeError) else error
+        return None
+
+    for structure in structures:
+        part = space.parts[number := space.part_of[structure.points[0]]]
+        kin = [one for one in structures if space.part_of[one.points[0]] == number]
+        for name, column in _numbers(space, structure.points, structure.traced).items():
+            for end in (
+                _ends(part.dimensions[name]) if part.search else [column.min().item(), column.max().item()]
+            ):
+                if (error := own_error(structure, {name: end})) and all(
+                    own_error(one, {name: end}) for one in kin
+                ):
+                    raise error
 
 
 def invalid_together(

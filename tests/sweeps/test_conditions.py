@@ -1,5 +1,7 @@
 """Conditional spaces, points whose values do not go together, and folds."""
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -57,6 +59,13 @@ def test_numbers_that_an_optimizer_refuses_together_are_marked(strategy, tmp_pat
     assert result.to_dataframe()["invalid"].notna().tolist() == [True, False, False, False]
 
 
+def test_a_number_may_be_invalid_with_one_structure_only():
+    result = sweep(gradx.grid(warmup=[30, 5], total=[20, 45]), warmed, static="total", chunk_size=1)
+    assert list(result.invalid) == [0]
+    with pytest.raises(ValueError, match="learning_rate"):
+        sweep(gradx.grid(method=["sgd", "adagrad"], learning_rate=[0.1, -0.1]), by_method)
+
+
 def test_one_invalid_point_among_many_is_found():
     warmup, total = np.arange(1, 201), np.arange(201, 401)
     warmup[77], total[77] = 190, 180
@@ -101,12 +110,27 @@ def test_each_fold_equals_fit_on_its_rows(batch_size, score):
     assert repr(result).startswith("Sweep of 2 points x 2 seeds x 3 folds")
 
 
+def test_a_held_out_fold_is_scored_in_inference_mode():
+    class Model(eqx.Module):
+        weight: jax.Array
+        inference: bool = False
+
+    def loss_fn(model, batch):
+        return 0 * model.weight + (1.0 if model.inference else 2.0)
+
+    result = gradx.sweep(
+        loss_fn, lambda key: Model(jnp.zeros(())), gradx.sgd, DATA, {"learning_rate": 0.1}, 1, folds=2
+    )
+    assert (result.scores.tolist(), result.curves.tolist()) == ([[1, 1]], [[[2], [2]]])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"folds": 1}, "at least 2"),
         ({"folds": 33}, "only 32 rows"),
         ({"folds": 2, "batch_size": 20}, "only 16 rows"),
+        ({"folds": 2, "evaluate": None, "loss_args": "momentum"}, "changes with momentum"),
     ],
 )
 def test_bad_folds(options, message):
