@@ -6,7 +6,7 @@ from gradx.sweeps.dimensions import Dimension
 from gradx.sweeps.standings import Standings
 from gradx.sweeps.surrogate import Surrogate
 
-_DRAWS = 2048
+_DRAWS, _LEAST_DISTANCE = 2048, 0.2
 
 
 def importance(result: Standings) -> dict[str, float]:
@@ -38,7 +38,9 @@ def importance(result: Standings) -> dict[str, float]:
     keys = np.stack([result.mean_scores, result.steps.min(axis=1) * np.isfinite(result.mean_scores)])[
         :, order
     ]
-    model = Surrogate(seen, np.cumsum(np.r_[False, (keys[:, 1:] != keys[:, :-1]).any(axis=0)]))
+    places = np.cumsum(np.r_[False, (keys[:, 1:] != keys[:, :-1]).any(axis=0)])
+    kept = np.arange(len(order)) if result._estimates is None else _apart(np.hstack(seen))
+    model = Surrogate([block[kept] for block in seen], places[kept])
     means, effects = model.mean(model.scaled(drawn)), {}
     for place, (name, rows) in enumerate(zip(dimensions, present, strict=True)):
         shuffled = drawn[place].copy()
@@ -47,6 +49,15 @@ def importance(result: Standings) -> dict[str, float]:
         effects[name] = float(np.mean((changed - means) ** 2))
     total = sum(effects.values()) or 1.0
     return {name: effects[name] / total for name in sorted(effects, key=lambda name: -effects[name])}
+
+
+def _apart(points: np.ndarray) -> np.ndarray:
+    """A search crowds its points around the best, where small gaps span many ranks. One of each crowd stays."""
+    kept = [0]
+    for place, point in enumerate(points):
+        if np.linalg.norm(points[kept] - point, axis=1).min() > _LEAST_DISTANCE:
+            kept.append(place)
+    return np.array(kept)
 
 
 def _coordinates(dimension: Dimension, fractions: np.ndarray) -> np.ndarray:
