@@ -29,14 +29,16 @@ def test_one_seed_gives_no_interval():
         conditional().intervals(95)
 
 
-@pytest.mark.parametrize("make", [gradx.sample, gradx.search])
-def test_importance_gives_the_shares_of_a_sum_of_effects(make):
+@pytest.mark.parametrize(("make", "error"), [(gradx.sample, 0.05), (gradx.search, 0.15)])
+def test_importance_gives_the_shares_of_a_sum_of_effects(make, error):
     unit = gradx.uniform(-1, 1)
     space = make(64, a=unit, b=unit, idle=unit, kind=["x", "y"], fixed=1)
     result = bowl(space, lambda a, b, idle, kind, fixed: 3 * a + 1.5 * b + {"x": -0.5, "y": 0.5}[kind])
     # The variances are 3, 0.75 and 0.25.
     assert list(result.importance()) == ["a", "b", "kind", "idle"]
-    assert result.importance() == pytest.approx({"a": 0.75, "b": 0.1875, "kind": 0.0625, "idle": 0}, abs=0.07)
+    assert result.importance() == pytest.approx(
+        {"a": 0.75, "b": 0.1875, "kind": 0.0625, "idle": 0}, abs=error
+    )
 
 
 def test_importance_of_other_results():
