@@ -132,6 +132,15 @@ def sweep(
         # Packed weights are slices, which rule out a quick compilation. A folder is packed, to open on any device.
         packs=checkpoint_dir is not None or not compiling.is_brief(machine.devices[0], steps, 0),
     )
+    if (
+        folds
+        and evaluate is None
+        and (swept := [name for name in study.loss_args if space.dimensions[name].varies])
+    ):
+        raise ValueError(
+            f"loss_fn changes with {swept[0]}, so its values on the held-out folds cannot be compared. "
+            "Pass evaluate(params, held_out)."
+        )
     static = {"batch_size", *known_names("static", static, space)}
     roster = Roster(study, space, static, machine, saved=checkpoint_dir is not None)
     with machine.entered(), contextlib.ExitStack() as stack:
