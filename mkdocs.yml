@@ -26,6 +26,7 @@ nav:
   - Coming from Optax or PyTorch: migrating.md
   - Training: training.md
   - Sweeps: sweeps.md
+  - Guided search: search.md
   - NNX, Equinox and Linen models: models.md
   - Checkpoints: checkpoints.md
   - Minimising a function: minimize.md

@@ -59,7 +59,7 @@ def with_optuna(task, space, order):
         return params, task.make_optimizer(optax, len(order), **space[0]).init(params)
 
     first, data, order = begin(jax.random.key(0)), jax.device_put(task.train), jax.device_put(order)
-    stops = [one.stop for one in gradx.halving().rounds(len(space), len(order))]
+    stops = [one.stop for one in gradx.halving(3).rounds(len(space), len(order))]
 
     def objective(trial):
         values = {name: trial.suggest_float(name, one.low, one.high) for name, one in task.ranges.items()}
@@ -94,7 +94,7 @@ CONTENDERS = {
     "vmap": one_vmap,
     "optuna": lambda *problem: lambda: with_optuna(*problem),
     "exhaustive": lambda *problem: lambda: with_gradx(*problem),
-    "halving": lambda *problem: lambda: with_gradx(*problem, gradx.halving()),
+    "halving": lambda *problem: lambda: with_gradx(*problem, gradx.halving(3)),
 }
 
 

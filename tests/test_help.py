@@ -18,9 +18,6 @@ import gradx.plot
 from gradx.conventions import keras, pytorch, textbook
 from gradx.core.module import Module
 
-MODULES_NOT_COVERED_YET = {
-    "gradx.sweeps",
-}
 INTERNAL_MODULES = {"drivers", "vocabulary"}
 
 
@@ -39,18 +36,16 @@ def exported(module):
 
 
 def public_names():
-    """Each public object under its first name, without those of the modules not covered yet."""
+    """Each public object under its first name."""
     submodules = [
         importlib.import_module(f"gradx.{module.name}")
         for module in pkgutil.iter_modules(gradx.__path__)
         if module.name not in INTERNAL_MODULES and not module.name.startswith("_")
     ]
-    seen = {
-        id(value) for name in MODULES_NOT_COVERED_YET for _, value in exported(importlib.import_module(name))
-    }
+    seen = set()
     for module in (*submodules, gradx.numerics, gradx):
         for name, value in exported(module):
-            if id(value) not in seen and not value.__module__.startswith(tuple(MODULES_NOT_COVERED_YET)):
+            if id(value) not in seen:
                 seen.add(id(value))
                 yield name, value
 
