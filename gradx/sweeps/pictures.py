@@ -19,7 +19,13 @@ _ABSENT = -0.12
 
 
 def plot_curves(result: Standings, top: int = 3, ax: Any = None) -> Any:
-    """Each point's training loss, averaged over seeds. The `top` best are in colour."""
+    """Each point's training loss, averaged over seeds.
+
+    Args:
+        result: The outcome of a sweep.
+        top: How many of the best to draw in colour.
+        ax: The axes to draw on. By default, those of a new figure.
+    """
     ax = axes(ax)
     curves, ranking, steps = result.curves.mean(axis=1, dtype=float), result.ranking, result.curve_steps
     best = [point for point in ranking[:top].tolist() if np.isfinite(result.mean_scores[point])]
@@ -49,7 +55,13 @@ def plot_curves(result: Standings, top: int = 3, ax: Any = None) -> Any:
 
 
 def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes: Any = None) -> Any:
-    """One panel for each hyperparameter: every point's score, and the best score at each value."""
+    """One panel for each hyperparameter: every point's score, and the best score at each value.
+
+    Args:
+        result: The outcome of a sweep.
+        names: The hyperparameters to draw. By default, all that vary.
+        axes: One for each name. By default, those of a new figure.
+    """
     names = _names(result, names)
     if axes is None:
         columns = min(len(names), 4)
@@ -114,7 +126,14 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
 
 
 def plot_heatmap(result: Standings, x: str | None = None, y: str | None = None, ax: Any = None) -> Any:
-    """The best score in each cell of two hyperparameters. Sampled values are put in bins."""
+    """The best score in each cell of two hyperparameters. Sampled values are put in bins.
+
+    Args:
+        result: The outcome of a sweep.
+        x: The name across. By default, the first that varies.
+        y: The name upward. By default, the next.
+        ax: The axes to draw on. By default, those of a new figure.
+    """
     given = _names(result, [name for name in (x, y) if name is not None]) if x or y else []
     spare = [name for name in _names(result, None) if name not in given]
     if len(set(given)) + len(spare) < 2 or (x is not None and x == y):
@@ -162,7 +181,13 @@ def plot_heatmap(result: Standings, x: str | None = None, y: str | None = None, 
 
 
 def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = None, ax: Any = None) -> Any:
-    """Each point as a line across its values, ending at its score and coloured by it."""
+    """Each point as a line across its values, ending at its score and coloured by it.
+
+    Args:
+        result: The outcome of a sweep.
+        names: The hyperparameters to draw. By default, all that vary.
+        ax: The axes to draw on. By default, those of a new figure.
+    """
     names, ax = _names(result, names), axes(ax)
     scores, norm = result.mean_scores, _norm(result.mean_scores)
     rulers = [_Axis(result, name).ruler() for name in names]
@@ -204,7 +229,13 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
 
 
 def plot_schedule(result: Standings, name: str | None = None, ax: Any = None) -> Any:
-    """One hyperparameter of each member of a population, and the schedule that trained the winner."""
+    """One hyperparameter of each member of a population, and the schedule that trained the winner.
+
+    Args:
+        result: The outcome of a sweep.
+        name: The hyperparameter. By default, the first number that varies.
+        ax: The axes to draw on. By default, those of a new figure.
+    """
     numeric = [
         one
         for one in _names(result, None if name is None else [name])
