@@ -21,6 +21,15 @@ def window_length(indices_per_step: int | None) -> int:
     return max(1, min(_LONGEST_WINDOW, _WINDOW_ENTRIES // (indices_per_step or 1)))
 
 
+def _block(key_words: tuple[int, ...], rows: int, epochs: int, number: int) -> np.ndarray:
+    order = np.tile(np.arange(rows, dtype=np.int32), (epochs, 1))
+    return np.random.default_rng([*key_words, number]).permuted(order, axis=1).ravel()
+
+
+# Runs under one key share these, up to 4 MB. For a tiny model, shuffling takes longer than training.
+_short_block = functools.lru_cache(maxsize=128)(_block)
+
+
 class Shuffle:
     """The rows that each step reads under one key."""
 
@@ -29,13 +38,8 @@ class Shuffle:
         # Short epochs are shuffled many at a time, as seeding a generator costs more than they do.
         epochs = max(1, _BLOCK_ENTRIES // rows)
         self._block_size = epochs * rows
-
-        @functools.lru_cache(maxsize=2)
-        def block(number: int) -> np.ndarray:
-            order = np.tile(np.arange(rows, dtype=np.int32), (epochs, 1))
-            return np.random.default_rng([*key_words, number]).permuted(order, axis=1).ravel()
-
-        self._block = block
+        shuffled = _short_block if rows <= _BLOCK_ENTRIES else functools.lru_cache(maxsize=2)(_block)
+        self._block = functools.partial(shuffled, key_words, rows, epochs)
 
     def table(self, first_step: int, steps: int) -> np.ndarray:
         start, stop = first_step * self._batch_size, (first_step + steps) * self._batch_size

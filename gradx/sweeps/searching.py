@@ -12,7 +12,7 @@ from gradx.sweeps.memory import require_memory
 from gradx.sweeps.proposals import propose
 from gradx.sweeps.spaces import Part, Space, as_priors, columns_at, draw, words_of
 from gradx.sweeps.standings import Standings
-from gradx.sweeps.surrogate import Surrogate
+from gradx.sweeps.surrogate import Surrogate, on_one_thread
 
 _FIRST_POINTS, _SMALLEST_BATCH, _MOST_BATCHES = 8, 4, 32
 _PROPOSAL_STREAM = 0x5EA2C4
@@ -37,14 +37,18 @@ class Search:
             # A model of nothing but failures would have nothing to say.
             stop = min(self.n, max(_FIRST_POINTS, len(tried) + count))
             return draw(stop, len(self.priors), self.words, self.sobol)[len(tried) :]
-        model, rows, means = self._model(tried, scores)
         generator = np.random.default_rng([*self.words, len(tried), _PROPOSAL_STREAM])
-        return propose(model, self._encode, tried, rows[np.argsort(means, kind="stable")], count, generator)
+        with on_one_thread():
+            model, rows, means = self._model(tried, scores)
+            return propose(
+                model, self._encode, tried, rows[np.argsort(means, kind="stable")], count, generator
+            )
 
     def estimates(self, tried: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """The same scores, dealt out again in the model's order, which discounts a point's luck."""
         finite, dealt = np.flatnonzero(np.isfinite(scores)), scores.copy()
-        means = self._model(tried, scores)[2]
+        with on_one_thread():
+            means = self._model(tried, scores)[2]
         dealt[finite[np.lexsort((scores[finite], means[finite]))]] = np.sort(scores[finite])
         return dealt
 

@@ -4,7 +4,9 @@ Ranks make it blind to the scale of a score, and let a diverged trial count simp
 function of its data alone, so a search that resumes makes the choices of one that was never stopped.
 """
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,19 @@ _MOST_POINTS, _MOST_FITTED = 384, 96
 # The median, and the deviation of the logarithm, of a length scale, of the signal's variance and of the noise's.
 _LENGTH, _SIGNAL, _NOISE = (0.5, 1.0), (1.0, 1.0), (0.03, 1.5)
 _FITTING_STEPS = 15
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    import scipy.linalg  # noqa: F401  # Only a library that is loaded can be limited.
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+def on_one_thread() -> Any:
+    """A context for the model's algebra. On matrices this small, BLAS's threads only spin and starve the trials."""
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 class Surrogate:
