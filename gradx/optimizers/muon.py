@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -86,30 +85,28 @@ def newton_schulz(x: Array, rows: Rows, side: int) -> Array:
 
     No singular value may be above 1.
     """
-    is_square, plain = (
-        x.shape[3 - side] <= 1.5 * x.shape[side],
-        functools.partial(_iterated, rows=rows, side=side),
-    )
     return by_platform(
-        x,
-        cpu=plain if is_square else functools.partial(_restarting, rows=rows, side=side),
-        accelerator=functools.partial(plain, times=quick_product),
+        x, cpu=lambda x: _restarting(x, rows, side), accelerator=lambda x: _in_float16(x, rows, side)
     )
 
 
-def _iterated(x: Array, rows: Rows, side: int, times: Any = exact_product) -> Array:
+def _in_float16(x: Array, rows: Rows, side: int) -> Array:
+    """Only the products' operands are narrow. Rounding `x` itself would drown its small singular values."""
     for a, b, c in rows:
-        adjoint = x.conj().mT
-        square = times(x, adjoint) if side == 1 else times(adjoint, x)
-        terms = _even_terms(square, b, c, times)
-        x = a * x + (times(terms, x) if side == 1 else times(x, terms))
+        square = quick_product(x, x.conj().mT) if side == 1 else quick_product(x.conj().mT, x)
+        terms = _even_terms(square, b, c, quick_product)
+        x = a * x + (quick_product(terms, x) if side == 1 else quick_product(x, terms))
     return x
 
 
 def _restarting(x: Array, rows: Rows, side: int) -> Array:
     """The Gram form, begun afresh every few rows, since its rounding errors grow with each."""
-    is_gentle = len(rows) <= 5 and set(rows) == {STANDARD}  # These keep three digits with no restart.
-    starts = [0] if is_gentle else [0, *range(2, len(rows), 3)]
+    if x.shape[3 - side] <= 1.5 * x.shape[side]:  # The Gram matrix is hardly the smaller.
+        starts = list(range(len(rows)))
+    elif len(rows) <= 5 and set(rows) == {STANDARD}:  # These gentle rows keep three digits with no restart.
+        starts = [0]
+    else:
+        starts = [0, *range(2, len(rows), 3)]
     for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
         x = _through_gram(x, rows[start:end], side)
     return x
