@@ -1,4 +1,4 @@
-"""Run benchmarks and print their Markdown tables. All of them take about an hour and a half on 2 cores."""
+"""Run benchmarks and print their Markdown tables. All of them take some hours on 2 cores."""
 
 import argparse
 import subprocess
