@@ -17,14 +17,9 @@ forced_platform = jax.make_user_context(None)
 def by_platform(*arguments: Any, cpu: Callable[..., Any], accelerator: Callable[..., Any]) -> Any:
     """One of two forms of a function, chosen when the program is compiled for a device. Both are traced."""
     known, leaves = forced_platform.value, jax.tree.leaves(arguments)
-    if (
-        not known
-        and leaves
-        and all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in leaves)
-    ):
-        known = next(
-            iter(leaves[0].devices())
-        ).platform  # Run eagerly, a choice would be compiled at each call.
+    is_eager = leaves and all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in leaves)
+    if is_eager and not known:  # JAX's own choice would then be compiled at each call.
+        known = next(iter(leaves[0].devices())).platform
     if known:
         return (cpu if known == "cpu" else accelerator)(*arguments)
     return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
