@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -18,6 +19,10 @@ import jax
 import pytest
 
 from gradx.core.xla import forced_platform
+
+# Tracing makes many short-lived objects, and lowering would record pytest's deep stack for each operation.
+gc.set_threshold(50_000, 20, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 @pytest.fixture
