@@ -136,6 +136,8 @@ def step_rows(model, tree, context):
     yield "8-bit AdamW", "gradx in float32", lambda: compared(adamw(), alone(gradx, quantized, tree))
     if importlib.util.find_spec("torch"):
         yield "AdamW", "PyTorch, fused", lambda: compared(fused_adamw(tree), adamw())
+    else:
+        yield "AdamW", "PyTorch, fused", lambda: ['it needs `pip install ".[peers]"`']
 
 
 def hidden(layers, width):
