@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradx.core.ranges import is_traced
+
 
 def whole(name: str, value: Any, at_least: int = 1) -> int:
     """`value` as an int. A float such as 1e4 passes if it is whole."""
@@ -32,7 +34,7 @@ def require_function(name: str, value: Any, usage: str) -> None:
 
 
 def require_concrete(driver: str, tree: Any) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+    if is_traced(tree):
         raise TypeError(
             f"{driver} compiles its own loop, and cannot run inside jit, vmap, grad or map_trials. "
             "Use gradx.sweep for many runs, or write the loop with tx.update and jax.lax.scan."

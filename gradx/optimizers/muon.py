@@ -118,14 +118,13 @@ def _even_terms(square: Array, b: float, c: float, times: Any) -> Array:
 
 def _through_gram(x: Array, rows: Rows, side: int) -> Array:
     """The same map, iterating on the small Gram matrix and touching `x` only twice (Zhang et al., 2026)."""
-    times = exact_product
     square, total = gram(x, side), jnp.eye(x.shape[side], dtype=x.dtype)
     for index, (a, b, c) in enumerate(rows):
-        terms = _even_terms(square, b, c, times)
-        total = a * total + (times(total, terms) if index else terms)
+        terms = _even_terms(square, b, c, exact_product)
+        total = a * total + (exact_product(total, terms) if index else terms)
         if index < len(rows) - 1:
-            half = a * square + times(square, terms)
-            square = a * half + times(terms, half)
+            half = a * square + exact_product(square, terms)
+            square = a * half + exact_product(terms, half)
     return along(total, x, side)
 
 

@@ -19,7 +19,7 @@ from gradx.core.numerics import (
     underivable,
 )
 from gradx.core.precision import real_like
-from gradx.core.products import EXACT, SIDES, both_sides, diagonal_like, gram, size
+from gradx.core.products import SIDES, both_sides, diagonal_like, exact_product, gram, size
 from gradx.core.ranges import COUNT, check_size
 from gradx.core.rule import At
 from gradx.core.traits import Traits
@@ -114,7 +114,7 @@ def _eigenbasis(factor: Array) -> Array:
     ramp = jnp.linspace(0, 1, values.shape[1], dtype=values.dtype)
     within = gram(vectors.conj() * null[:, None] * jnp.sqrt(ramp)[:, None], 2)
     apart = jax.vmap(jnp.diag)(jnp.where(null, 0, 2 + ramp))
-    return jnp.matmul(vectors, lapack.eigh(within + apart)[1], precision=EXACT)[..., ::-1]
+    return exact_product(vectors, lapack.eigh(within + apart)[1])[..., ::-1]
 
 
 def _decomposed(factors: Any, mu: Array, nu: Array, bases: Any) -> tuple[Array, Array, Any]:
@@ -126,7 +126,7 @@ def _refreshed(factors: Any, mu: Array, nu: Array, bases: Any) -> tuple[Array, A
     fresh = list(bases)
     for index, (factor, basis, side) in enumerate(zip(factors, bases, SIDES, strict=True)):
         if factor is not None:
-            image = jnp.matmul(_unit(factor), basis, precision=EXACT)
+            image = exact_product(_unit(factor), basis)
             order = jnp.argsort(-jnp.sum(basis.conj() * image, 1).real)
             nu = jnp.take_along_axis(nu, jnp.expand_dims(order, 3 - side), side)
             fresh[index] = lapack.orthonormal_basis(jnp.take_along_axis(image, order[:, None], 2))

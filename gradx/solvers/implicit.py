@@ -15,20 +15,20 @@ import numpy as np
 from jax.scipy.sparse.linalg import cg
 
 from gradx.core import lapack, precision
+from gradx.core.products import exact_product
 from gradx.core.types import Array
 from gradx.drivers.tracing import Traced
 from gradx.solvers.curvature import DENSE_UP_TO
 from gradx.solvers.problem import Problem, Product, hessian
 from gradx.solvers.solution import Status
 from gradx.solvers.stopping import Trail
-from gradx.solvers.vectors import dot
 
 
 def _solve(product: Product, target: Array, eps: float) -> Array:
     """H⁻¹ target. A direction without curvature does not move."""
     if target.size <= DENSE_UP_TO:
         invert = lapack.in_small_batches(functools.partial(jnp.linalg.pinv, rtol=64 * eps, hermitian=True))
-        return dot(invert(hessian(product, target)), target)
+        return exact_product(invert(hessian(product, target)), target)
     # `cg` alone cannot be transposed, since it ties its first guess to the target.
     return jax.lax.custom_linear_solve(
         product, target, lambda h, b: cg(h, b, tol=eps**0.75)[0], symmetric=True

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from gradx.core.grouping import is_small
 from gradx.core.numerics import divide
+from gradx.core.products import exact_product
 from gradx.core.types import Array
 from gradx.core.xla import add_up
-from gradx.solvers.vectors import dot, sums
+from gradx.solvers.vectors import sums
 
 _LONG, _BLOCK = 2**20, 2**13
 
@@ -25,9 +26,13 @@ def _in_blocks(matrix: Array, vector: Array) -> Array:
     whole = len(vector) // _BLOCK * _BLOCK
 
     def block(start: Array) -> Array:
-        return dot(*(jax.lax.dynamic_slice_in_dim(x, start, _BLOCK, x.ndim - 1) for x in (matrix, vector)))
+        return exact_product(
+            *(jax.lax.dynamic_slice_in_dim(x, start, _BLOCK, x.ndim - 1) for x in (matrix, vector))
+        )
 
-    return jax.lax.map(block, jnp.arange(0, whole, _BLOCK)).sum(0) + dot(matrix[:, whole:], vector[whole:])
+    return jax.lax.map(block, jnp.arange(0, whole, _BLOCK)).sum(0) + exact_product(
+        matrix[:, whole:], vector[whole:]
+    )
 
 
 def times(matrix: Array, other: Array) -> Array:
@@ -35,7 +40,7 @@ def times(matrix: Array, other: Array) -> Array:
     if len(other) > _LONG:
         return _in_blocks(matrix, other)
     if len(other) > 12:
-        return dot(matrix, other)
+        return exact_product(matrix, other)
     return jnp.sum(matrix.reshape(matrix.shape + (1,) * (other.ndim - 1)) * other, axis=1)
 
 
@@ -149,6 +154,9 @@ class History(NamedTuple):
 
         alpha = weights(with_steps, self.step_change, True, jnp.zeros_like(with_steps))
         beta = weights(
-            scale * (dot(self.change_change, alpha) - with_changes), self.step_change.T, False, alpha
+            scale * (exact_product(self.change_change, alpha) - with_changes),
+            self.step_change.T,
+            False,
+            alpha,
         )
         return jax.tree.map(lambda *x: _combine(*x, (scale, alpha, beta)), vector, self.steps, self.changes)

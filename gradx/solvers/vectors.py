@@ -11,11 +11,6 @@ import numpy as np
 from gradx.core.types import Array, Leaves
 
 
-def dot(a: Array, b: Array) -> Array:
-    """`a @ b` in full precision, which curvature needs and accelerators do not give by default."""
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
-
-
 def pick(condition: Array, ours: Any, theirs: Any) -> Any:
     """The tree `ours` if `condition`, and otherwise `theirs`."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), ours, theirs)
