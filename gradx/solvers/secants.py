@@ -53,7 +53,10 @@ def bfgs_update(inverse: Array, s: Array, y: Array) -> Array:
     """`inverse`, changed as little as possible to map y to s. It stays as it is unless s·y is positive."""
     image = times(inverse, y)
     curvature, stretch = sums(s * y, y * image)
-    unit, partner = divide(s, curvature), (1 + divide(stretch, curvature)) / 2 * s - image
+    divisor = jnp.where(
+        curvature > 0, curvature, 1
+    )  # An update that goes unused must have a finite derivative.
+    unit, partner = s / divisor, (1 + stretch / divisor) / 2 * s - image
     usable = (curvature > 0) & jnp.isfinite(inner(unit, partner))
     return jnp.where(usable, inverse + (jnp.outer(unit, partner) + jnp.outer(partner, unit)), inverse)
 
