@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gradx import contrib, conventions, losses, projections, schedules, tree, tree_utils, vocabulary
 from gradx.core import *
 from gradx.core import numerics
+from gradx.loading import *
 from gradx.losses import *
 from gradx.optimizers import *
 from gradx.rules import *
@@ -48,6 +49,7 @@ __all__ = [  # noqa: RUF022
     "MultiSteps", "Wrapper", "abstract_state", "apply_every", "apply_if_finite", "averaged", "cautious",
     "cautious_weight_decay", "conditionally_mask", "conditionally_transform", "freeze", "frozen",
     "inject_hyperparams", "layerwise_decay", "lookahead", "masked", "multi_transform", "named_chain", "normalize",
+    "all_but", "loss_scaled", "projected", "proximal_l1", "train_only",
     "packed", "partition", "quantized", "sam", "scale_by_path", "schedule_free", "schedule_free_eval_params",
     "selective_transform", "shard_state", "skip_large_updates", "skip_not_finite", "with_norms",
     # Schedules
@@ -66,7 +68,7 @@ __all__ = [  # noqa: RUF022
     "BacktrackingLinesearchInfo", "CheckpointError", "FitState", "Interrupted", "Lead", "NoWinnerError", "RangeTest",
     "Report", "Run", "Solution", "Space", "Status", "SweepResult", "Trial", "Winner", "ZoomLinesearchInfo",
     "barzilai_borwein", "bfgs", "choice", "conjugate_gradient", "fit", "grid", "halving", "integer", "lbfgs",
-    "learning_rate_range_test", "log_uniform", "map_trials", "minimize", "population", "sample",
+    "learning_rate_range_test", "load", "log_uniform", "map_trials", "minimize", "population", "sample",
     "scale_by_backtracking_linesearch", "scale_by_barzilai_borwein", "scale_by_bfgs", "scale_by_conjugate_gradient",
     "scale_by_lbfgs", "scale_by_zoom_linesearch", "search", "sweep", "uniform", "value_and_grad_from_state",
 ]  # fmt: skip

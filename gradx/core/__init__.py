@@ -10,7 +10,7 @@ from gradx.core.numerics import Decay, safe_increment
 from gradx.core.pair import GradientTransformation, GradientTransformationExtraArgs
 from gradx.core.roles import Role
 from gradx.core.rule import At, Elementwise, PerLeaf
-from gradx.core.selectors import by_path
+from gradx.core.selectors import all_but, by_path
 from gradx.core.stage import Stage
 from gradx.core.state import State
 from gradx.core.traits import Traits
@@ -58,6 +58,7 @@ __all__ = [
     "TransformUpdateExtraArgsFn",
     "TransformUpdateFn",
     "Updates",
+    "all_but",
     "apply_updates",
     "as_stage",
     "by_path",

@@ -68,7 +68,7 @@ class Layout:
     """The positions of a tree's leaves, `None` leaves included."""
 
     def __init__(self, tree: Any) -> None:
-        self._tree = tree
+        self.source = tree
         self._structure: Any
         self._nodes, self._structure = jax.tree.flatten(tree, is_leaf=is_position)
         self.leaves: Leaves = [unbox(node) for node in self._nodes]
@@ -76,14 +76,14 @@ class Layout:
     @functools.cached_property
     def paths(self) -> list[Path]:
         """Each leaf's keys, from the root."""
-        return [path for path, _ in with_paths(self._tree)]
+        return [path for path, _ in with_paths(self.source)]
 
     @functools.cached_property
     def settings(self) -> frozenset[int]:
         """The positions of floats that never move. They have slots like params, which stored states rely on."""
-        if not has_settings(self._tree, self.leaves):
+        if not has_settings(self.source, self.leaves):
             return frozenset()
-        pairs = enumerate(zip(self.leaves, Layout(without_settings(self._tree)).leaves, strict=True))
+        pairs = enumerate(zip(self.leaves, Layout(without_settings(self.source)).leaves, strict=True))
         return frozenset(index for index, (leaf, kept) in pairs if kept is not leaf)
 
     def but_settings(self, values: Leaves) -> Leaves:

@@ -1,4 +1,4 @@
-"""Choosing leaves: by a tree or a prefix of one, by a function of the params, or by path globs."""
+"""Choosing leaves: by a tree or a prefix of one, by a function of the params, by path globs or by NNX's filters."""
 
 import dataclasses
 import fnmatch
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from gradx.core.context import Context
+from gradx.core.filters import Filter, is_filter
 from gradx.core.layout import Layout, Path, show_paths, with_paths
 from gradx.core.module import show
 from gradx.core.ranges import is_traced
@@ -98,6 +99,8 @@ class Labels:
         """Accept a tree, a prefix of one or a function of the params."""
         if isinstance(source, cls):
             return source
+        if is_filter(source):
+            return cls(Filter(source))
         # An Equinox module is callable, but one that is filled with bools or labels is a tree.
         is_tree = any(not callable(leaf) for leaf in jax.tree.leaves(source))
         is_function = isinstance(source, jax.tree_util.Partial) or (callable(source) and not is_tree)
@@ -110,7 +113,8 @@ class Labels:
     def answered(self, params: Any) -> Self:
         """These labels as a tree: what their function says of `params` now."""
         layout, ask = Layout(params), cast(Callable[[Any], Any], self.source)
-        return dataclasses.replace(self, source=self._freeze(ask(layout.bare(layout.leaves))))
+        answer = ask(params if isinstance(ask, Filter) else layout.bare(layout.leaves))
+        return dataclasses.replace(self, source=self._freeze(answer))
 
     def _spread(self, ctx: Context) -> list[tuple[Path, Any]]:
         wanted = [leaf is not None for leaf in ctx.like]
@@ -118,9 +122,7 @@ class Labels:
             return [((), None)] * len(wanted)
         if isinstance(self.source, PathLabels):
             return [((), label) for label in self.source.labels(ctx.layout, wanted)]
-        entries: Any = (
-            self.answered(ctx.layout.bare(ctx.layout.leaves)) if callable(self.source) else self
-        ).source
+        entries: Any = (self.answered(ctx.layout.source) if callable(self.source) else self).source
         return ctx.layout.spread(entries, "A mask or a tree of labels", wanted)
 
     def resolve(self, ctx: Context) -> list[Any]:
@@ -163,3 +165,15 @@ class Mask(Labels):
             for index, entry in enumerate(entries)
         ]
         return [choice != self.inverted for choice in chosen]
+
+    def __repr__(self) -> str:
+        return f"all_but({super().__repr__()})" if self.inverted else super().__repr__()
+
+
+def all_but(selector: Any) -> Mask:
+    """The leaves that `selector` does not choose, for use wherever a mask goes.
+
+    Args:
+        selector: Path globs, an NNX filter, a tree of bools, or a function from the params to one.
+    """
+    return ~Mask.of(selector)

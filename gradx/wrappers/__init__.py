@@ -7,9 +7,12 @@ from gradx.wrappers.cautious import cautious, cautious_weight_decay
 from gradx.wrappers.distribution import abstract_state, shard_state
 from gradx.wrappers.groups import multi_transform, named_chain, partition
 from gradx.wrappers.injection import inject_hyperparams
-from gradx.wrappers.masking import freeze, frozen, masked, selective_transform
+from gradx.wrappers.loss_scaling import loss_scaled
+from gradx.wrappers.masking import freeze, frozen, masked, selective_transform, train_only
 from gradx.wrappers.monitoring import with_norms
 from gradx.wrappers.packing import packed
+from gradx.wrappers.projecting import projected
+from gradx.wrappers.proximal import proximal_l1
 from gradx.wrappers.quantized import quantized
 from gradx.wrappers.rates import layerwise_decay, scale_by_path
 from gradx.wrappers.sam import normalize, sam
@@ -32,12 +35,15 @@ __all__ = [
     "inject_hyperparams",
     "layerwise_decay",
     "lookahead",
+    "loss_scaled",
     "masked",
     "multi_transform",
     "named_chain",
     "normalize",
     "packed",
     "partition",
+    "projected",
+    "proximal_l1",
     "quantized",
     "sam",
     "scale_by_path",
@@ -47,5 +53,6 @@ __all__ = [
     "shard_state",
     "skip_large_updates",
     "skip_not_finite",
+    "train_only",
     "with_norms",
 ]

@@ -9,7 +9,7 @@ from gradx.core.module import child
 from gradx.core.pair import GradientTransformation
 from gradx.core.pipeline import Part
 from gradx.core.roles import Role
-from gradx.core.selectors import Mask
+from gradx.core.selectors import Mask, all_but
 from gradx.core.stage import Stage
 from gradx.core.traits import ENTRYWISE
 from gradx.core.types import Leaves, MaskOrFn
@@ -76,6 +76,19 @@ class frozen(Stage):
         held = Mask.of(self.selector)
         yield from confined(self.tx, ~held)
         yield Part(_hold_still(), (held,))
+
+
+def train_only(tx: GradientTransformation, selector: MaskOrFn) -> Stage:
+    """Run `tx` on the leaves that `selector` chooses. The rest keep every bit and get no state, as under `frozen`.
+
+    For LoRA, write `train_only(tx, nnx.LoRAParam)` or `train_only(tx, "*lora*")`.
+
+    Args:
+        tx: The whole optimizer, so that its weight decay and clipping leave the rest out too.
+        selector: The leaves to train: path globs, an NNX filter, a tree of bools, or a function from the params to
+            one.
+    """
+    return frozen(as_stage(tx), all_but(selector))
 
 
 def selective_transform(optimizer: GradientTransformation, *, freeze_mask: MaskOrFn) -> Stage:
