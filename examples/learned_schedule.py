@@ -1,4 +1,4 @@
-"""Learn a rate schedule by differentiating the final loss through a whole noisy training run."""
+"""Learn a rate schedule by differentiating the final loss through a whole noisy run of `fit`."""
 
 import jax
 import jax.numpy as jnp
@@ -9,22 +9,18 @@ STEPS, KNOTS = 100, 6
 curvatures = jnp.logspace(-1, 1, 20)
 
 
-def loss_fn(params):
+def true_loss(params):
     return jnp.sum(curvatures * params**2) / 2
+
+
+def noisy_loss(params, key):
+    return true_loss(params) + params @ jax.random.normal(key, params.shape)
 
 
 def final_loss(log_rates, key):
     """Train with Adam, under a schedule that runs through `log_rates` at evenly spaced steps."""
     tx = gradx.adam(lambda count: jnp.exp(jnp.interp(count, jnp.linspace(0, STEPS, KNOTS), log_rates)))
-
-    def step(carry, noise):
-        params, state = carry
-        updates, state = tx.update(jax.grad(loss_fn)(params) + noise, state, params)
-        return (gradx.apply_updates(params, updates), state), None
-
-    start = jnp.full(20, 3.0)
-    (params, _), _ = jax.lax.scan(step, (start, tx.init(start)), jax.random.normal(key, (STEPS, 20)))
-    return loss_fn(params)
+    return true_loss(gradx.fit(noisy_loss, jnp.full(20, 3.0), tx, steps=STEPS, key=key, has_key=True).params)
 
 
 @jax.jit

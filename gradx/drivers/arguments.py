@@ -1,12 +1,16 @@
 """Checks of the drivers' plain arguments, made before anything is traced."""
 
+import inspect
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gradx.core.ranges import is_traced
+from gradx.drivers.leaves import is_key
 
 
 def whole(name: str, value: Any, at_least: int = 1) -> int:
@@ -33,23 +37,52 @@ def require_function(name: str, value: Any, usage: str) -> None:
         raise TypeError(f"{name} must be a function, {usage}, but is a {type(value).__name__}.")
 
 
+def steps_or_epochs(driver: str, steps: Any, epochs: Any, is_needed: bool = True) -> None:
+    if steps is not None and epochs is not None:
+        raise TypeError(f"{driver} got both steps and epochs. Pass one of them.")
+    if is_needed and steps is None and epochs is None:
+        raise TypeError(
+            f"{driver} needs steps, the number of steps to take, or epochs, the passes over the data."
+        )
+
+
+def takes_batch(loss_fn: Any, others: int, keywords: Iterable[str] = ()) -> bool:
+    """Whether a loss without data still wants its batch of None, before `others` further arguments."""
+    try:
+        signature = inspect.signature(loss_fn)
+    except (TypeError, ValueError):
+        return True
+    try:
+        given = signature.bind(*[None] * (2 + others), **dict.fromkeys(keywords)).arguments
+    except TypeError:
+        return False
+    # The second argument of `f(x, a=1.0)` is no batch.
+    second = list(given)[1:2]
+    return bool(others) or not second or signature.parameters[second[0]].default is inspect.Parameter.empty
+
+
 def require_concrete(driver: str, tree: Any) -> None:
     if is_traced(tree):
         raise TypeError(
-            f"{driver} compiles its own loop, and cannot run inside jit, vmap, grad or map_trials. "
-            "Use gradx.sweep for many runs, or write the loop with tx.update and jax.lax.scan."
+            f"{driver} schedules its trials on the host, and cannot run inside jit, vmap, grad or map_trials. "
+            "Use gradx.fit there, which can."
         )
 
 
 def as_key(key: Any) -> jax.Array:
     """One typed random key, from a key of either kind, an integer seed or None."""
-    if key is None or isinstance(key, int | np.integer):
-        return jax.random.key(0 if key is None else key)
-    if isinstance(key, jax.Array | np.ndarray):
-        if key.dtype == np.uint32 and key.ndim == 1:
+    is_array = isinstance(key, jax.Array | np.ndarray | np.generic)
+    with jax.ensure_compile_time_eval():  # Under an outer `jit`, a key that is known stays so.
+        if (
+            key is None
+            or isinstance(key, int)
+            or (is_array and not key.ndim and jnp.issubdtype(key.dtype, np.integer))
+        ):
+            return jax.random.key(0 if key is None else key)
+        if is_array and key.dtype == np.uint32 and key.ndim == 1:
             return jax.random.wrap_key_data(jax.device_put(key))
-        if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
-            return key  # type: ignore[return-value]
+    if is_array and is_key(key) and not key.ndim:
+        return key
     raise TypeError(f"key must be one random key, such as jax.random.key(0), or an integer, but is {key!r}.")
 
 

@@ -6,14 +6,19 @@ program to compile.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from gradx.core.ranges import is_traced
 
 _LONGEST_WINDOW = 2048
 _WINDOW_ENTRIES = 2**17
 _BLOCK_ENTRIES = 2**13
+_WHOLE_RUN_ENTRIES = 2**20
 
 
 def window_length(indices_per_step: int | None) -> int:
@@ -49,6 +54,42 @@ class Shuffle:
             for number in range(start // size, -(-stop // size))
         ]
         return np.concatenate(pieces).reshape(steps, self._batch_size)
+
+
+class TracedShuffle:
+    """`Shuffle` for a run of `steps` from step `first`, inside a traced function.
+
+    A table is a constant if it is short and the key is known. Otherwise the program calls back for it.
+    """
+
+    def __init__(self, key: jax.Array, rows: int, batch_size: int, first: Any, steps: int) -> None:
+        with jax.ensure_compile_time_eval():
+            self._words = jax.random.key_data(key)
+        self._batch_size, self._first = batch_size, first
+        self._shuffle = functools.lru_cache(maxsize=8)(
+            functools.partial(Shuffle, rows=rows, batch_size=batch_size)
+        )
+        self._whole = self.table(first, max(steps, 1)) if steps * batch_size <= _WHOLE_RUN_ENTRIES else None
+
+    def table(self, first: Any, steps: int) -> jax.Array:
+        batch_size, shuffle = self._batch_size, self._shuffle
+
+        def on_host(words: Any, first: Any) -> np.ndarray:
+            words, first = np.asarray(words), np.asarray(first)
+            lanes = zip(words.reshape(first.size, -1).tolist(), first.ravel().tolist(), strict=True)
+            tables = [shuffle(tuple(key)).table(step, steps) for key, step in lanes]
+            return np.reshape(tables, (*first.shape, steps, batch_size))
+
+        if not is_traced(self._words, first):
+            return jnp.asarray(on_host(self._words, first))
+        shape = jax.ShapeDtypeStruct((steps, batch_size), np.int32)
+        return jax.pure_callback(on_host, shape, self._words, jnp.int32(first), vmap_method="broadcast_all")
+
+    def reader(self, done: Any, steps: int) -> Callable[[Any], Any]:
+        """From a number below `steps` to the rows of that step after the first `done`."""
+        if self._whole is None:
+            return functools.partial(rows_at, self.table(self._first + done, steps))
+        return lambda number: rows_at(self._whole, jnp.int32(done + number))
 
 
 def rows_at(table: jax.Array | None, index: Any) -> jax.Array | None:

@@ -70,7 +70,9 @@ def compiled(traced: Traced, donate: bool = False, **options: Any) -> Callable[.
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, as one compiled program."""
-    return compiled(trace(function, *arguments))(*arguments)
+    traced = trace(function, *arguments)
+    # An outer transformation may differentiate it, by rules that the cache's key does not show.
+    return (traced if is_traced(traced, arguments) else compiled(traced))(*arguments)
 
 
 def with_optimizer(

@@ -81,22 +81,22 @@ class Dataset:
     rows: int
 
     @classmethod
-    def of(cls, data: Any) -> "Dataset":
-        named, structure = jax.tree.flatten_with_path(as_tree("data", data))
-        places, leaves = [_place("data", path) for path, _ in named], [leaf for _, leaf in named]
+    def of(cls, data: Any, name: str = "data") -> "Dataset":
+        named, structure = jax.tree.flatten_with_path(as_tree(name, data))
+        places, leaves = [_place(name, path) for path, _ in named], [leaf for _, leaf in named]
         for place, leaf in zip(places, leaves, strict=True):
             if not leaf.ndim:
                 raise ValueError(
-                    f"{place} is a scalar, but every leaf of data needs a leading axis of examples. "
+                    f"{place} is a scalar, but every leaf of {name} needs a leading axis of examples. "
                     "Turn lists of numbers into arrays, and let loss_fn close over constants."
                 )
             if len(leaf) != len(leaves[0]):
                 raise ValueError(
-                    f"The arrays in data must have one length, but {places[0]} has {len(leaves[0])} rows "
+                    f"The arrays in {name} must have one length, but {places[0]} has {len(leaves[0])} rows "
                     f"and {place} has {len(leaf)}."
                 )
             if not len(leaf):
-                raise ValueError(f"{place} is empty: there are no examples to train on.")
+                raise ValueError(f"{place} is empty: it has no examples.")
         return cls(jax.tree.unflatten(structure, leaves), len(leaves[0]) if leaves else 0)
 
     def check_batch_size(self, batch_size: Any) -> int | None:
@@ -116,4 +116,9 @@ class Dataset:
         return jax.tree.map(lambda leaf: (leaf if is_key(leaf) else np.asarray(leaf))[rows], self.arrays)
 
     def steps_per_epoch(self, batch_size: int | None) -> int:
+        """The whole batches in one pass."""
         return self.rows // batch_size if batch_size else 1
+
+    def steps_to_cover(self, batch_size: int | None) -> int:
+        """The steps that `epochs` counts as one, as Keras and PyTorch do."""
+        return -(-self.rows // batch_size) if batch_size else 1

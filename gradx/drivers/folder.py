@@ -1,7 +1,7 @@
-"""A checkpoint folder: `gradx.json`, and the one snapshot that it points to.
+"""A checkpoint folder: `gradx.json`, and the snapshots that it points to.
 
 Replacing `gradx.json` is what commits a snapshot. That happens once the snapshot is on the disk and has been read
-back, and the older one goes only after that. So a kill or a power cut at any moment leaves one whole checkpoint.
+back, and older ones go only after that. So a kill or a power cut at any moment leaves one whole checkpoint.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ import numpy as np
 from gradx.drivers import format_1
 from gradx.drivers.fingerprints import differences
 
-VERSION = 2
+VERSION = 3
 _MANIFEST, _DRAFT, _LOCK = "gradx.json", "gradx.json.tmp", ".gradx.lock"
 _SNAPSHOT = re.compile(r"snapshot-\d+(\.npz|\.orbax-checkpoint-tmp.*)?")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:[/\\]")  # `Path` leaves one slash of the two.
@@ -38,9 +38,10 @@ class Folder:
     Attributes:
         version: The format of what it held when it was opened.
         saved_study: The description of the study that it held then, if any.
+        snapshots: The "last" snapshot's entry in `gradx.json`, and any others that are kept, by name.
     """
 
-    def __init__(self, path: Any, kind: str) -> None:
+    def __init__(self, path: Any, kind: str | None) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise TypeError(f"checkpoint_dir must be the path of a folder, but is {path!r}.")
         if _URL.match(os.fspath(path)):
@@ -50,7 +51,8 @@ class Folder:
         self.path = Path(path).expanduser().resolve()
         self.version, self.saved_study = VERSION, dict[str, Any]()
         self._header: dict[str, Any] = {"format": "gradx", "version": VERSION, "kind": kind}
-        self._snapshot: dict[str, Any] | None = None
+        self.snapshots: dict[str, dict[str, Any]] = {}
+        self._written = 0
         self._held, self._cost = contextlib.ExitStack(), 0.0
         self._opened = self._saved = time.monotonic()
 
@@ -63,13 +65,27 @@ class Folder:
             _sync_entries(folder.parent)
         self._read_manifest()  # So that not even a lock is left in a folder that is refused.
         with contextlib.ExitStack() as stack:
-            if os.access(self.path, os.W_OK):
+            if self.is_writable:
                 stack.enter_context(self._lock())
-            if (manifest := self._read_manifest()) and manifest["snapshot"]:
-                self.version, self.saved_study = manifest["version"], manifest["study"]
-                self._snapshot = manifest["snapshot"]
+            self._look()
             self._held = stack.pop_all()
         return self
+
+    def _look(self) -> dict[str, Any] | None:
+        if (manifest := self._read_manifest()) and manifest["snapshot"]:
+            self.version, self.saved_study = manifest["version"], manifest["study"]
+            self.snapshots = {"last": manifest["snapshot"], **manifest.get("kept", {})}
+            self._written = max(one["number"] for one in self.snapshots.values())
+        return manifest
+
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.path, os.W_OK)
+
+    def assume(self, defaults: dict[str, Any]) -> None:
+        """Says what a study of an older format, which did not describe these, had for them."""
+        if self.saved_study:
+            self.saved_study = defaults | self.saved_study
 
     def __exit__(self, *error: object) -> None:
         self._held.close()
@@ -96,17 +112,19 @@ class Folder:
     def claim(self, study: dict[str, Any]) -> None:
         """Describes the study that later saves belong to."""
         self._header["study"] = study
-        if self._snapshot is None:
-            self._commit(None)
+        if not self.snapshots:
+            self._commit({})
 
-    def read(self) -> dict[str, np.ndarray] | None:
-        return self._read(self._snapshot, self.version) if self._snapshot else None
+    def read(self, which: str = "last") -> dict[str, np.ndarray] | None:
+        return self._read(self.snapshots[which], self.version) if self.snapshots else None
 
     def require_same(self, changed: list[str]) -> None:
         if changed:
             raise self.refusal(f"holds a different study, which differs in {', '.join(changed)}")
 
     def refusal(self, reason: str) -> CheckpointError:
+        if self._header["kind"] is None:
+            return CheckpointError(f"{str(self.path)!r} {reason}.")
         return CheckpointError(
             f"checkpoint_dir {str(self.path)!r} {reason}. It has been left untouched. "
             "To start afresh, pass another folder."
@@ -119,30 +137,41 @@ class Folder:
             every_seconds = max(1.0, 20 * self._cost, min(60.0, (now - self._opened) / 10))
         return self._saved + every_seconds - now
 
-    def save(self, arrays: dict[str, np.ndarray]) -> None:
-        began = time.monotonic()
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[dict[str, dict[str, Any]]]:
+        """Gives `snapshots` to change. If the block ends well they are committed, and all others are removed."""
+        began, snapshots = time.monotonic(), dict(self.snapshots) if self.version == VERSION else {}
+        yield snapshots
+        _sync_entries(self.path)
+        self._commit(snapshots)
+        self.snapshots, self.version = snapshots, VERSION
+        wanted = {self._file(one, VERSION) for one in snapshots.values()}
+        for entry in self.path.iterdir():
+            if _SNAPSHOT.fullmatch(entry.name) and entry not in wanted:
+                # On Windows a reader holds it. The next save tries again.
+                with contextlib.suppress(PermissionError):
+                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        self._saved = time.monotonic()
+        self._cost = self._saved - began
+
+    def write(self, arrays: dict[str, np.ndarray], **notes: Any) -> dict[str, Any]:
+        """Writes a snapshot's file, and returns its entry."""
         entries = [
             {"name": name, "dtype": array.dtype.name, "shape": array.shape, "crc32": _checksum(array)}
             for name, array in arrays.items()
         ]
-        snapshot = {"number": self._snapshot["number"] + 1 if self._snapshot else 1, "arrays": entries}
-        file = self._file(snapshot, VERSION)
-        _write(file, lambda stream: np.savez(stream, *arrays.values()))
+        self._written += 1  # Even if Ctrl-C comes next, this number is not used again.
+        snapshot = {"number": self._written, "arrays": entries, **notes}
+        _write(self._file(snapshot, VERSION), lambda stream: np.savez(stream, *arrays.values()))
         self._read(snapshot, VERSION, keep=False)
-        _sync_entries(self.path)
-        self._snapshot = snapshot  # Even if Ctrl-C comes next, this number is not used again.
-        self._commit(snapshot)
-        for entry in self.path.iterdir():
-            if _SNAPSHOT.fullmatch(entry.name) and entry != file:
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-        self._saved = time.monotonic()
-        self._cost = self._saved - began
+        return snapshot
 
     def _file(self, snapshot: dict[str, Any], version: int) -> Path:
         return self.path / f"snapshot-{snapshot['number']}{'.npz' * (version > 1)}"
 
-    def _commit(self, snapshot: dict[str, Any] | None) -> None:
-        manifest = {**self._header, "snapshot": snapshot}
+    def _commit(self, snapshots: dict[str, dict[str, Any]]) -> None:
+        kept = {name: one for name, one in snapshots.items() if name != "last"}
+        manifest = {**self._header, "snapshot": snapshots.get("last"), "kept": kept}
         text = json.dumps({**manifest, "crc32": _manifest_checksum(manifest)})
         _write(self.path / _DRAFT, lambda stream: stream.write(text.encode()))
         os.replace(self.path / _DRAFT, self.path / _MANIFEST)
@@ -163,7 +192,7 @@ class Folder:
             raise self.refusal(f"has format version {version}, but this gradx reads up to version {VERSION}")
         if checksum != _manifest_checksum(manifest):
             raise self.refusal(f"is damaged: {_MANIFEST} does not match its checksum")
-        if manifest["snapshot"] and manifest["kind"] != self._header["kind"]:
+        if manifest["snapshot"] and self._header["kind"] not in (None, manifest["kind"]):
             raise self.refusal(f"holds a different study: a {manifest['kind']}, not a {self._header['kind']}")
         return manifest
 
@@ -188,6 +217,27 @@ class Folder:
                     jnp.dtype(entry["dtype"])
                 )  # NumPy stores bfloat16 as bytes.
         return arrays
+
+
+def read_snapshot(path: Any, which: str) -> tuple[str, dict[str, np.ndarray]]:
+    """The kind of a folder and one of its snapshots. It takes no lock, so a run may save meanwhile."""
+    folder = Folder(path, None)
+    if not (folder.path / _MANIFEST).is_file():
+        fault = f"has no {_MANIFEST}" if folder.path.is_dir() else "is not a folder"
+        raise folder.refusal(f"{fault}. Pass the checkpoint_dir of a fit or a sweep")
+    while True:
+        manifest = folder._look()
+        if not (manifest and folder.snapshots):
+            raise folder.refusal("holds no snapshot yet")
+        if which not in folder.snapshots:
+            raise folder.refusal(
+                f"holds no {which!r} snapshot, only {' and '.join(map(repr, folder.snapshots))}"
+            )
+        try:
+            return manifest["kind"], folder._read(folder.snapshots[which], folder.version)
+        except CheckpointError:
+            if folder._read_manifest() == manifest:
+                raise
 
 
 def _read_arrays(file: Path, entries: list[dict[str, Any]]) -> Iterator[np.ndarray]:

@@ -12,7 +12,6 @@ from gradx.core import Stage, precision
 from gradx.core.extras import require
 from gradx.core.foreign import Foreign
 from gradx.drivers.leaves import Flat, digest, leaf_name
-from gradx.drivers.models import Skeleton
 from gradx.drivers.objective import Carry, Objective
 
 
@@ -70,14 +69,14 @@ def _is_narrow(carry: Carry) -> bool:
     return any(precision.is_narrow(leaf.dtype) for leaf in jax.tree.leaves(carry.params))
 
 
-def transplant(saved: Mapping[str, Any], like: Any, skeleton: Skeleton) -> Any:
+def transplant(saved: Mapping[str, Any], like: Any, untrained: tuple[str, ...]) -> Any:
     """A tree `like` this one, with the `saved` leaves of the same names. A KeyError names one that has no partner.
 
     Buffers are found among the params, and slots for what is no longer trained are dropped. A 16-bit param's carry
     may be missing: from zero, it catches up with the param at the next step.
     """
     layout, leaves = Flat(like), []
-    dropped = tuple(f"/{name}" for name in skeleton.untrained)
+    dropped = tuple(f"/{name}" for name in untrained)
     if strays := [name for name in saved.keys() - set(layout.names) if not name.endswith(dropped)]:
         raise KeyError(min(strays))
     for name, shape in zip(layout.names, layout.shapes, strict=True):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from gradx.rules.clipping import ZeroNansState
 from gradx.wrappers.accumulation import MultiStepsState
+from gradx.wrappers.loss_scaling import LossScaleState
 from gradx.wrappers.skipping import ApplyIfFiniteState
 
 
@@ -20,7 +21,7 @@ def _is(node: Any, *kinds: type) -> bool:
 
 def _outermost(state: Any) -> list[Any]:
     def is_guard(node: Any) -> bool:
-        return _is(node, ApplyIfFiniteState, MultiStepsState, ZeroNansState)
+        return _is(node, ApplyIfFiniteState, LossScaleState, MultiStepsState, ZeroNansState)
 
     return [node for node in jax.tree.leaves(state, is_leaf=is_guard) if is_guard(node)]
 
@@ -39,12 +40,18 @@ def survives_bad_steps(state: Any) -> bool:
     )
 
 
+def loss_scale(state: Any) -> Any:
+    """What the optimizer expects the loss to be multiplied by, or None."""
+    return next((node.loss_scale for node in _outermost(state) if _is(node, LossScaleState)), None)
+
+
 def skipped_all(before: Any, after: Any, calls: Any) -> Any:
     """Whether each of the `calls` of `update` between two states was skipped."""
 
     def skipped(old: Any, new: Any) -> Any:
-        if _is(new, ApplyIfFiniteState):
-            passed = calls - (new.total_notfinite - old.total_notfinite)
+        if _is(new, ApplyIfFiniteState, LossScaleState):
+            counter = "total_skipped" if _is(new, LossScaleState) else "total_notfinite"
+            passed = calls - (getattr(new, counter) - getattr(old, counter))
             return (passed == 0) | skipped_all(old.inner_state, new.inner_state, passed)
         if _is(new, MultiStepsState):
             steps = new.gradient_step - old.gradient_step

@@ -1,9 +1,13 @@
-"""The compiled loop of `fit` and `sweep`. Its bounds are traced, so one program serves every stretch of a run."""
+"""The compiled loop of `fit` and `sweep`.
+
+With traced bounds, one program serves every stretch of a run. With fixed ones it is a `scan`, which has a gradient.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,7 +18,7 @@ def take_steps(
     step: Callable[[Any, Array], tuple[Any, Any]],
     carry: Any,
     log: Any,
-    bounds: tuple[Array, Array],
+    bounds: tuple[Any, Any],
     origin: Any = 0,
     stride: int = 1,
     in_blocks: bool = False,
@@ -28,7 +32,7 @@ def take_steps(
     """
 
     def body(index: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry, record = step(loop[0], index)
+        carry, record = step(loop[0], index := jnp.int32(index))
         row: Any = {
             "index": jax.lax.div(index - origin, np.int32(stride)),
             "axis": 0,

@@ -11,7 +11,7 @@ from jax import Array
 
 from gradx.core import Stage, apply_updates, as_stage, eval_params
 from gradx.drivers.batches import rows_at
-from gradx.drivers.guards import skipped_all, survives_bad_steps
+from gradx.drivers.guards import loss_scale, skipped_all, survives_bad_steps
 from gradx.drivers.leaves import as_arrays, is_key, is_trainable, leaf_name
 from gradx.drivers.models import Skeleton, Weights, fresh
 from gradx.drivers.packing import Packing
@@ -44,6 +44,8 @@ class Objective:
 
     Attributes:
         check_every: For `reduce_on_plateau`, the steps whose losses make one check, or 0 if evaluations do.
+        takes_batch: False for a plain function of the params.
+        inference: Whether `loss_fn` gets the model in inference mode.
     """
 
     loss_fn: Callable[..., Any]
@@ -52,6 +54,8 @@ class Objective:
     skeleton: Skeleton
     check_every: int = 1
     packing: Packing = Packing()  # noqa: RUF009
+    takes_batch: bool = True
+    inference: bool = False
 
     def model(self, weights: Weights, inference: bool = False) -> Any:
         return self.skeleton.fill(self.packing.unpack(weights.params), weights.buffers, inference)
@@ -61,8 +65,8 @@ class Objective:
     ) -> tuple[Array, tuple[Any, Weights]]:
         """The loss, its metrics, and what the call made of the weights. Params that it left alone are `None`."""
         params, has_state = self.packing.unpack(weights.params), weights.model_state is not None
-        model = self.skeleton.fill(params, weights.buffers)
-        arguments = [model, batch]
+        model = self.skeleton.fill(params, weights.buffers, self.inference)
+        arguments = [model, *[batch] * self.takes_batch]
         if self.has_key:
             arguments.append(jax.random.fold_in(jax.random.fold_in(key, _LOSS_STREAM), index))
         if has_state:
@@ -78,19 +82,33 @@ class Objective:
         )
         return real_scalar("loss_fn", parts["loss"], hint), (parts.get("metrics"), after)
 
+    def gradient(self, carry: Carry, batch: Any, key: Array, index: Any) -> tuple[tuple[Array, Any], Any]:
+        """What a call gives, and the gradient of the loss times any scale that the optimizer's state holds."""
+        scale = loss_scale(carry.opt_state)
+
+        def scaled(params: Any) -> tuple[Array, Any]:
+            loss, rest = self(carry.weights._replace(params=params), batch, key, index)
+            return loss if scale is None else at_least_float32(loss) * scale, (loss, rest)
+
+        grads, results = jax.grad(scaled, has_aux=True, allow_int=True)(carry.params)
+        return results, jax.tree.map(lambda grad: jnp.conj(grad) if jnp.iscomplexobj(grad) else grad, grads)
+
+    def inputs(
+        self, carry: Carry, tx: Stage, batch: Any, key: Array, index: Any
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        """What `gradient` gives, and the extra keywords that `tx` needs."""
+        results, grads = self.gradient(carry, batch, key, index)
+        extra = {
+            "value": results[0],
+            "grad": grads,
+            "value_fn": lambda params: self(carry.weights._replace(params=params), batch, key, index)[0],
+            "check_every": self.check_every,
+        }
+        return results, grads, {name: value for name, value in extra.items() if name in tx.needs}
+
     def step(self, carry: Carry, tx: Stage, batch: Any, key: Array, index: Any) -> tuple[Carry, Array, Any]:
         """Step number `index`: the new carry, and the loss and metrics at the old one."""
-
-        def loss_at(params: Any) -> tuple[Array, tuple[Any, Weights]]:
-            return self(carry.weights._replace(params=params), batch, key, index)
-
-        with_gradient = jax.value_and_grad(loss_at, has_aux=True, allow_int=True)
-        (loss, (metrics, after)), grads = with_gradient(carry.params)
-        grads = jax.tree.map(lambda grad: jnp.conj(grad) if jnp.iscomplexobj(grad) else grad, grads)
-        extra = {"value": loss, "grad": grads, "value_fn": lambda params: loss_at(params)[0]}
-        extra = {name: value for name, value in extra.items() if name in tx.needs}
-        if "check_every" in tx.needs:
-            extra["check_every"] = self.check_every
+        (loss, (metrics, after)), grads, extra = self.inputs(carry, tx, batch, key, index)
         params = carry.params if after.params is None else after.params
         updates, opt_state = tx.update(grads, carry.opt_state, params, **extra)
         if survives_bad_steps(opt_state):
@@ -143,7 +161,7 @@ class Objective:
 
 def refresh_passes(step: Any) -> Any:
     """Enough to renew all but 1% of an average of momentum 0.99, yet not far more work than the run so far."""
-    return 5 * (min(step, 100) if isinstance(step, int) else jnp.minimum(step, 100))
+    return 5 * (min(step, 100) if isinstance(step, int | np.integer) else jnp.minimum(step, 100))
 
 
 def as_optimizer(name: str, tx: Any) -> Stage:

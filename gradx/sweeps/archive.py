@@ -2,17 +2,19 @@
 
 import collections
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from gradx.drivers import outlines
 from gradx.drivers.fingerprints import differences
 from gradx.drivers.folder import Folder
 from gradx.sweeps import format_1
-from gradx.sweeps.description import LAYOUTS, Description, identities, outline
+from gradx.sweeps.description import LATER_OPTIONS, LAYOUTS, Description, identities, outline
 from gradx.sweeps.dimensions import codes
-from gradx.sweeps.ledger import Ledger, pack_rows, unpack_rows
+from gradx.sweeps.ledger import METRIC, Ledger, pack_rows, unpack_rows
 from gradx.sweeps.processes import from_first
 from gradx.sweeps.roster import Roster
 from gradx.sweeps.strategies import Population, Round, Strategy
@@ -27,6 +29,7 @@ class Archive:
         self._roster, self._strategy, self._seconds = roster, strategy, seconds
         self._description = Description(roster, strategy)
         self._folder: Folder
+        self.lacks_result = False
         self._entries: Entries | None = None
         self._identities = np.zeros(len(roster.space), np.uint64)
 
@@ -37,7 +40,9 @@ class Archive:
             self._folder = folder = stack.enter_context(Folder(path, "sweep"))
             if (entries := folder.read()) is None:
                 return [], {}
+            folder.assume(LATER_OPTIONS)
             self._entries, saved = entries, folder.saved_study
+            self.lacks_result = folder.is_writable and not (outlines.notes_in(entries) or {}).get("finished")
             if folder.version == 1:
                 saved |= format_1.missing_parts(saved, len(entries["points"]), self._strategy)
             ours = outline(self._roster.study, self._roster.space, self._strategy)
@@ -69,7 +74,8 @@ class Archive:
     def seconds_left(self) -> float:
         return self._folder.seconds_left(self._seconds) if jax.process_index() == 0 else np.inf
 
-    def save(self, ledger: Ledger) -> None:
+    def save(self, ledger: Ledger, result: Callable[[], Entries]) -> None:
+        """`result` gives the arrays that `gradx.load` reads."""
         if jax.process_index() == 0:
             roster, points = self._roster, self._roster.chosen()
             tried = {f"tried/{order}": rows for order, rows in enumerate(roster.tried.values())}
@@ -77,7 +83,8 @@ class Archive:
             self._folder.claim(
                 self._description.whole(ledger.rounds)
             )  # A search may have met new structures.
-            self._folder.save(ledger.export(points) | own)
+            with self._folder.saving() as snapshots:
+                snapshots["last"] = self._folder.write(ledger.export(points) | own | result())
 
     def _identified(self, points: np.ndarray) -> np.ndarray:
         new = points[self._identities[points] == 0]
@@ -134,9 +141,11 @@ class Archive:
         new = {
             "round": np.array(0),
             "points": np.array(list(moved.values())),
-            "evaluations": np.pad(
-                entries["evaluations"], [(0, 0), (0, 0), (0, more)], constant_values=np.nan
-            ),
+            **{
+                name: np.pad(table, [(0, 0), (0, 0), (0, more)], constant_values=np.nan)
+                for name, table in entries.items()
+                if name == "evaluations" or name.startswith(METRIC)
+            },
             "reached": np.pad(entries["reached"], [(0, 0), (0, more)]),
             "curves": np.pad(entries["curves"], [(0, 0), (0, more), (0, 0)]),
         }

@@ -9,19 +9,24 @@ import jax
 import numpy as np
 
 from gradx.drivers import cache, descriptions
-from gradx.drivers.fingerprints import of_function, quickly
+from gradx.drivers.fingerprints import displaced, of_function, quickly
 from gradx.drivers.leaves import digest
 from gradx.drivers.models import Weights
-from gradx.drivers.objective import Objective
+from gradx.drivers.objective import Objective, at_least_float32
+from gradx.drivers.scoring import Goal
+from gradx.drivers.sketches import sketch
 from gradx.drivers.tracing import trace
 from gradx.sweeps.dimensions import Dimension, Interval, identity
 from gradx.sweeps.roster import Roster
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.strategies import Round, Strategy
 from gradx.sweeps.structures import INVALID
-from gradx.sweeps.study import Study, TracedTrial
+from gradx.sweeps.study import Study
+from gradx.sweeps.traced_trial import TracedTrial
 
 LAYOUTS = "the shapes of the params and state"
+# What a study had for the options that came with format 3.
+LATER_OPTIONS = {"counting in epochs": False, "validation": None, **vars(Goal())}
 _NUMBERS = {"int": int, "float": float}
 
 
@@ -29,6 +34,8 @@ def outline(study: Study, space: Space, strategy: Strategy) -> dict[str, Any]:
     """The part of the description that is quick to make."""
     return {
         "steps": study.steps,
+        "counting in epochs": study.counts_epochs,
+        **vars(study.goal),
         "batch_size": study.batch_size,
         "seeds": study.seeds.count,
         "folds": study.seeds.folds,
@@ -76,8 +83,12 @@ class Description:
         return self._joined(list(map(self._part, numbers))) | {"structures": list(map(self._probe, numbers))}
 
     def _joined(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
-        self._data = self._data or descriptions.of_dataset(self._roster.study.dataset)
-        return {"data": self._data, **{name: [part[name] for part in parts] for name in parts[0]}}
+        study = self._roster.study
+        self._data = self._data or {
+            "data": descriptions.of_dataset(study.dataset),
+            "validation": study.validation and descriptions.of_dataset(study.validation),
+        }
+        return {**self._data, **{name: [part[name] for part in parts] for name in parts[0]}}
 
     def _rows(self, number: int) -> list[int]:
         points = self._roster.structures[number].points
@@ -130,7 +141,7 @@ def _describe_trial(trial: TracedTrial, whole_points: list[dict[str, Any]]) -> d
         return trial.objective(values, packed=False)
 
     def measure(values: Any, weights: Weights, batch: Any, key: Any) -> Any:
-        return trial.measure(objective(values), values, weights, batch, key)
+        return jax.tree.map(at_least_float32, trial.measure(objective(values), values, weights, batch, key))
 
     start = cache.compiled(trace(first_weights, points[0], words), **quickly(trial.carry.params))
     like = jax.eval_shape(
@@ -145,12 +156,25 @@ def _describe_trial(trial: TracedTrial, whole_points: list[dict[str, Any]]) -> d
     return {
         "init_fn": of_function(first_weights, [(values, words) for values in points]),
         "loss_fn": descriptions.of_loss(objective, inputs),
-        "evaluate": study.evaluate and of_function(measure, inputs),
+        "evaluate": study.evaluate
+        and (_of_host_evaluate(trial, near) if trial.evaluates_on_host else of_function(measure, inputs)),
         "the optimizer": descriptions.of_optimizer(
             trial.optimizer, points, first.params, study.optimizer_at(whole_points[0])
         ),
         LAYOUTS: trial.layout.describe(),
     }
+
+
+def _of_host_evaluate(trial: TracedTrial, weights: list[Weights]) -> list[Any]:
+    """It is known by its results. One that draws random numbers or keeps a state cannot be compared."""
+
+    def results(relative: float) -> np.ndarray:
+        moved = (one._replace(params=jax.device_put(displaced(one.params, relative))) for one in weights)
+        return np.array([jax.tree.leaves(trial.on_host(one, 0)) for one in moved])
+
+    first = results(0)
+    is_steady = np.array_equal(first, results(0), equal_nan=True)
+    return [{"results": sketch(first, 1e-4, results(1e-5))} if is_steady else {}]
 
 
 def describe_column(name: str, column: np.ndarray, dimension: Dimension) -> str:

@@ -23,8 +23,9 @@ def to_dataframe(result: Standings) -> Any:
         "point": point,
         **({"seed": column // folds, "fold": column % folds} if folds else {"seed": column}),
         "score": result.scores.ravel(),
+        **{f"metrics/{name}": values.ravel() for name, values in result.metrics.items()},
         "diverged": result.diverged.ravel(),
-        "steps": result.steps.ravel(),
+        f"{result.unit}s": result.steps.ravel(),
         "rank": (np.argsort(result.ranking) + 1).repeat(seeds),
         **({"invalid": list(map(result.invalid.get, point.tolist()))} if result.invalid else {}),
     }
@@ -70,7 +71,8 @@ def to_optuna(result: Standings, storage: Any = None, study_name: str | None = N
                 user_attrs=notes or {"reason": reason},
             )
         )
-    study = optuna.create_study(storage=storage, study_name=study_name, direction="minimize")
+    direction = "maximize" if result.goal.maximize else "minimize"
+    study = optuna.create_study(storage=storage, study_name=study_name, direction=direction)
     study.add_trials(trials)
     return study
 

@@ -21,7 +21,7 @@ from gradx.sweeps.programs import Job, Program
 from gradx.sweeps.roster import Roster
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.strategies import GentleHalving, Halving, Strategy
-from gradx.sweeps.study import TracedTrial
+from gradx.sweeps.traced_trial import TracedTrial
 
 _REPLAYED_STEPS = 8
 _SHORT_AXIS = 10
@@ -83,6 +83,7 @@ def load(
     """The ledger's entries, as today's gradx would have saved them. `points` says where the saved ones now are."""
     study, saved, programs, is_population = roster.study, folder.saved_study, roster.programs, not may_grow
     as_saved = outline | {"data": format_1.digest_of_arrays(study.dataset.arrays)}
+    as_saved["validation"] = study.validation and study.validation.rows
     if points is not None and roster.structure_of[points[0]] >= 0:
         first = study.optimizer_at(roster.space[points[0]])
         as_saved["the optimizer"] = {"0": format_1.of_optimizer(first, saved["the optimizer"]["0"])}
@@ -147,7 +148,7 @@ def _converter(trial: TracedTrial, point: dict[str, Any], layouts: list[list[str
         if len(row) != (layout := Flat(was)).bytes:
             return None
         saved = packing.unpack_carry(layout.unflatten(from_rows(row, layout.shapes)))
-        carry = format_1.transplant(Flat(saved).by_name(saved), now, trial.skeleton)
+        carry = format_1.transplant(Flat(saved).by_name(saved), now, trial.skeleton.untrained)
         packed = (
             carry._replace(params=trial.packing.pack(carry.params))
             if weights_only
@@ -175,7 +176,9 @@ def _replay(
     if study.evaluate is None or format_1.scores_alike(objective, carry):
         key = study.seeds.wrap(study.seeds.words[seed])
         score = trial.measure(objective, values, weights, jax.device_put(study.scoring_data.arrays), key)
-        if not format_1.is_close(entries["evaluations"][round, point, seed], score, carry):
+        if not format_1.is_close(
+            entries["evaluations"][round, point, seed], study.goal.required(score), carry
+        ):
             return ["evaluate" if study.evaluate else "loss_fn"]
     spans = min(
         -(-_REPLAYED_STEPS // study.curve_stride), entries["reached"][point, seed] // study.curve_stride

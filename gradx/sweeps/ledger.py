@@ -16,6 +16,8 @@ from gradx.sweeps.chunks import Chunk
 from gradx.sweeps.programs import Job, Outcome
 from gradx.sweeps.strategies import Cohort, Round
 
+METRIC = "metrics/"
+
 
 class Candidate(NamedTuple):
     """The best seed of one point in one round, with the weights that it was scored on."""
@@ -31,7 +33,8 @@ class Ledger:
     """Workers may call `record` at once. Everything else happens while they are stopped.
 
     Attributes:
-        evaluations: By round, point and seed. NaN is not scored yet, and infinity is diverged.
+        evaluations: By round, point and seed. Lower is better, NaN is not scored yet, and infinity is diverged.
+        metrics: Likewise, each named score as it came.
         reached: The step of each trial.
         states: By (point, seed), for trials that will train again.
         candidates: By point, for those whose other seeds are still to come.
@@ -44,6 +47,7 @@ class Ledger:
         shape = (len(cohort.space), seeds)
         self.rounds, self.round, self.cohort = rounds, 0, cohort
         self.evaluations = np.full((len(rounds), *shape), np.nan, dtype)
+        self.metrics: dict[str, np.ndarray] = {}
         self.reached = np.zeros(shape, np.int64)
         self.curves = np.zeros((*shape, curve_length), dtype)
         self.states: dict[tuple[int, int], Any] = {}
@@ -90,12 +94,19 @@ class Ledger:
             self.reached[trials], self.curves[trials] = outcome.step, outcome.curves[real]
             if outcome.scores is not None:
                 self.scores[trials] = outcome.scores[real]
+                for name, values in outcome.metrics.items():
+                    self._metric(name)[self.round][trials] = values[real]
                 self._offer_weights(job, outcome)
             if outcome.scores is None or self.rounds[self.round].keep:
                 self._keep_states(job, outcome)
             elif job.start:
                 for point in job.points.tolist():
                     self._drop(point, job.seeds.tolist())
+
+    def _metric(self, name: str) -> np.ndarray:
+        if name not in self.metrics:
+            self.metrics[name] = np.full_like(self.evaluations, np.nan)
+        return self.metrics[name]
 
     def _keep_states(self, job: Job, outcome: Outcome) -> None:
         means = self.scores[job.points].mean(axis=1, dtype=np.float64)
@@ -189,6 +200,7 @@ class Ledger:
                 "round": np.array(self.round),
                 "points": points,
                 "evaluations": self.evaluations[:, points],
+                **{METRIC + name: values[:, points] for name, values in self.metrics.items()},
                 "reached": self.reached[points],
                 "curves": self.curves[points],
                 **pack_rows("states", list(states), list(states.values())),
@@ -202,6 +214,8 @@ class Ledger:
         """Takes over what `export` gave in this round, for points that are not finished here."""
         points = entries["points"]
         self.evaluations[:, points] = entries["evaluations"]
+        for name in filter(lambda name: name.startswith(METRIC), entries):
+            self._metric(name.removeprefix(METRIC))[:, points] = entries[name]
         self.reached[points], self.curves[points] = entries["reached"], entries["curves"]
         for point in points.tolist():
             self._drop(point, range(self.reached.shape[1]))

@@ -9,9 +9,8 @@ from gradx.core.extras import require
 from gradx.drivers.canvas import GREY, RED, axes, literal, scale_for
 from gradx.sweeps.dimensions import codes, is_numeric
 from gradx.sweeps.standings import Standings
-from gradx.sweeps.tables import label
+from gradx.sweeps.tables import label, score_name
 
-_COLOURS = "viridis_r"
 _MOST_LINES = 400
 _MOST_LEVELS = 16
 # Below the foot of an axis. A line that went straight past would seem to have a value there.
@@ -41,7 +40,7 @@ def plot_curves(result: Standings, top: int = 3, ax: Any = None) -> Any:
             f"{len(ranking) - len(best)} others" + f" ({len(others)} shown)" * (len(others) == _MOST_LINES)
         )
     shown = curves[np.isfinite(curves)]
-    ax.set(xlabel="step", ylabel="training loss", yscale=scale_for(curves[best] if best else shown))
+    ax.set(xlabel=result.unit, ylabel="training loss", yscale=scale_for(curves[best] if best else shown))
     if best and np.isfinite(curves[best]).any():
         # Diverging trials would flatten all the others.
         low, high = shown.min(), np.nanmax(curves[best])
@@ -80,15 +79,18 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
     scores, diverged = result.mean_scores, result.diverged.any(axis=1)
     full = _went_furthest(result)
     early = np.isfinite(scores) & ~full
-    norm = _norm(scores)
-    clipped = np.minimum(scores, norm.vmax)
+    norm, sign = _norm(scores, result), result.goal.sign
+    clipped = np.clip(scores, norm.vmin, norm.vmax)
     for ax, name in zip(axes, names, strict=True):
         axis = _Axis(result, name)
         x, has = axis.places, axis.has
         for chosen, style in [
             (early, {"color": GREY, "label": "stopped early"}),
             (full & (scores == clipped), {"color": "tab:blue", "label": "trained to the end"}),
-            (full & (scores > clipped), {"color": "tab:blue", "marker": "^", "label": "off the scale"}),
+            (
+                full & (scores != clipped),
+                {"color": "tab:blue", "marker": "^" if sign > 0 else "v", "label": "off the scale"},
+            ),
         ]:
             if (chosen := chosen & has).any():
                 ax.scatter(x[chosen], clipped[chosen], s=14, alpha=0.7, linewidths=0, **style)
@@ -96,7 +98,7 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
             top = ax.get_xaxis_transform()
             ax.plot(
                 x[failed],
-                np.ones(failed.sum()),
+                np.full(failed.sum(), sign > 0, float),
                 "x",
                 ms=5,
                 color=RED,
@@ -105,7 +107,9 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
                 label="diverged",
             )
         if axis.is_ordered and axis.levels is not None:
-            envelope = [np.min(clipped[full & (x == level)], initial=np.inf) for level in axis.levels]
+            envelope = [
+                sign * np.min(sign * clipped[full & (x == level)], initial=np.inf) for level in axis.levels
+            ]
             ax.plot(axis.levels, envelope, color="tab:blue", lw=1)
         if result.has_winner and has[point := result.best.index]:
             ax.plot(
@@ -119,7 +123,7 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
         if not axis.is_ordered:
             ax.set_xticks(axis.levels, axis.labels, rotation=30 if len("".join(axis.labels)) > 32 else 0)
             ax.margins(x=0.15)
-    axes[0].set_ylabel("score")
+    axes[0].set_ylabel(literal(score_name(result)))
     if axes[0].get_legend_handles_labels()[0]:
         axes[0].legend(fontsize="x-small")
     return axes
@@ -144,26 +148,33 @@ def plot_heatmap(result: Standings, x: str | None = None, y: str | None = None, 
     (column, x_labels), (row, y_labels), has = across.cells(), up.cells(), across.has & up.has
     scores, full = result.mean_scores, _went_furthest(result)
 
-    def lowest(chosen: Any) -> np.ndarray:
+    def best_of(chosen: Any) -> np.ndarray:
         cells, chosen = np.full((len(y_labels), len(x_labels)), np.nan), chosen & has
-        np.fmin.at(cells, (row[chosen], column[chosen]), scores[chosen])
+        (np.fmax if result.goal.maximize else np.fmin).at(
+            cells, (row[chosen], column[chosen]), scores[chosen]
+        )
         return cells
 
-    finished, stopped = lowest(full), lowest(np.isfinite(scores) & ~full)
+    finished, stopped = best_of(full), best_of(np.isfinite(scores) & ~full)
     cells = np.where(np.isnan(finished), stopped, finished)
     image = ax.imshow(
-        np.ma.masked_invalid(cells), origin="lower", aspect="auto", cmap=_COLOURS, norm=_norm(cells)
+        np.ma.masked_invalid(cells),
+        origin="lower",
+        aspect="auto",
+        cmap=_colours(result),
+        norm=_norm(cells, result),
     )
-    ax.figure.colorbar(
-        image, ax=ax, label="best score", extend="max" if (cells > image.norm.vmax).any() else "neither"
+    extend = (
+        "max" if (cells > image.norm.vmax).any() else "min" if (cells < image.norm.vmin).any() else "neither"
     )
+    ax.figure.colorbar(image, ax=ax, label=f"best {literal(score_name(result))}", extend=extend)
     for chosen, style in [
         (
             np.isnan(finished) & ~np.isnan(stopped),
             {"marker": ".", "color": "white", "mec": "0.3", "label": "stopped early"},
         ),
         (
-            np.isnan(cells) & np.isinf(lowest(result.diverged.any(axis=1))),
+            np.isnan(cells) & np.isinf(best_of(result.diverged.any(axis=1))),
             {"marker": "x", "color": RED, "label": "diverged"},
         ),
     ]:
@@ -189,7 +200,7 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
         ax: The axes to draw on. By default, those of a new figure.
     """
     names, ax = _names(result, names), axes(ax)
-    scores, norm = result.mean_scores, _norm(result.mean_scores)
+    scores, norm = result.mean_scores, _norm(result.mean_scores, result)
     rulers = [_Axis(result, name).ruler() for name in names]
     rulers = [
         (np.nan_to_num(places, nan=_ABSENT), ticks + [(_ABSENT, "absent")] * bool(np.isnan(places).any()))
@@ -199,9 +210,10 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
     heights = np.asarray(norm(np.clip(scores, norm.vmin, norm.vmax)))
     ticks = [(mark, f"{norm.inverse(mark):.3g}") for mark in marks]
     diverged = np.asarray(result.diverged.any(axis=1))
-    rulers.append((np.where(diverged, 1.08, heights), ticks + [(1.08, "diverged")] * bool(diverged.any())))
+    worst = 0.5 + 0.58 * result.goal.sign
+    rulers.append((np.where(diverged, worst, heights), ticks + [(worst, "diverged")] * bool(diverged.any())))
     table = np.stack([places for places, _ in rulers], axis=1)
-    colours, full = require("matplotlib", "plot").colormaps[_COLOURS], _went_furthest(result)
+    colours, full = require("matplotlib", "plot").colormaps[_colours(result)], _went_furthest(result)
 
     for point in _thinned(result.ranking)[::-1].tolist():
         if full[point]:
@@ -219,7 +231,7 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
         for height, text in ticks:
             align = {"ha": "left" if side > 0 else "right", "va": "center", "textcoords": "offset points"}
             ax.annotate(text, (place, height), (4 * side, 0), fontsize="small", bbox=backing, **align)
-    ax.set_xticks(range(len(rulers)), [*map(literal, names), "score"])
+    ax.set_xticks(range(len(rulers)), [*map(literal, names), literal(score_name(result))])
     ax.set(yticks=[], xlim=(-0.12 * len(rulers), 1.1 * len(rulers) - 1))
     ax.grid(False)
     ax.spines[:].set_visible(False)
@@ -266,7 +278,7 @@ def plot_schedule(result: Standings, name: str | None = None, ax: Any = None) ->
             lw=2.2,
             label="the winner's line",
         )
-    ax.set(xlabel="step", ylabel=literal(name), yscale="log" if _Axis(result, name).log else "linear")
+    ax.set(xlabel=result.unit, ylabel=literal(name), yscale="log" if _Axis(result, name).log else "linear")
     ax.legend()
     return ax
 
@@ -339,7 +351,7 @@ def _names(result: Standings, names: Sequence[str] | None) -> list[str]:
 def _point_label(result: Standings, point: int) -> str:
     own = result._ended[point]
     values = [f"{literal(name)}={_short(own[name])}" for name in _names(result, None) if name in own][:4]
-    return f"score {result.mean_scores[point]:.3g}: {', '.join(values)}"
+    return f"{literal(score_name(result))} {result.mean_scores[point]:.3g}: {', '.join(values)}"
 
 
 def _went_furthest(result: Standings) -> np.ndarray:
@@ -352,7 +364,21 @@ def _thinned(ranking: np.ndarray) -> np.ndarray:
     return ranking[np.linspace(0, len(ranking) - 1, min(len(ranking), _MOST_LINES)).astype(int)]
 
 
-def _norm(scores: np.ndarray) -> Any:
+def _colours(result: Standings) -> str:
+    """The best is always yellow."""
+    return "viridis" if result.goal.maximize else "viridis_r"
+
+
+def _norm(scores: np.ndarray, result: Standings) -> Any:
+    norm = _norm_of_costs(result.goal.sign * scores)
+    return (
+        require("matplotlib.colors", "plot").Normalize(-norm.vmax, -norm.vmin)
+        if result.goal.maximize
+        else norm
+    )
+
+
+def _norm_of_costs(scores: np.ndarray) -> Any:
     """A scale for the finite scores that a few nearly diverged ones cannot flatten."""
     colors, finite = require("matplotlib.colors", "plot"), scores[np.isfinite(scores)]
     if not len(finite):

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from gradx.core import xla
-from gradx.drivers import compiling
+from gradx.drivers import compiling, scoring
 from gradx.drivers.batches import Shuffle, rows_at, window_length
 from gradx.drivers.leaves import size_in_bytes
 from gradx.drivers.loop import take_steps
@@ -24,7 +24,7 @@ from gradx.sweeps.chunks import Chunk, Per
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.stacks import Held, Stack, stacked
 from gradx.sweeps.structures import values_at
-from gradx.sweeps.study import INDEX, TracedTrial
+from gradx.sweeps.traced_trial import INDEX, TracedTrial
 
 # Optimising an initialiser's random numbers takes a second or two, which only this much work repays.
 _UNOPTIMISED_BYTES = 2**26
@@ -41,13 +41,17 @@ class Job(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A job's trials at `step`, with leading axes (seeds, points). `scores` is None if it was halted."""
+    """A job's trials at `step`, with leading axes (seeds, points). `scores` is None if it was halted.
+
+    Lower `scores` are better, and `metrics` has each named score as it came.
+    """
 
     step: int
     curves: np.ndarray
     scores: np.ndarray | None
     state: Callable[[int, int], Any]
     weights: Callable[[int, int], np.ndarray]
+    metrics: dict[str, np.ndarray]
 
 
 class Program:
@@ -68,7 +72,7 @@ class Program:
         self.trial, self.chunk, self._holds_states = trial, chunk, holds_states
         study, device = trial.study, chunk.devices[0]
         self._on_cpu = xla.platform_of(device) == "cpu"
-        self._window = min(study.steps, window_length(trial.batch_size and trial.batch_size * chunk.seeds))
+        self._window = min(study.steps, window_length(trial.rows_a_step and trial.rows_a_step * chunk.seeds))
         self._arrays, self._scoring_arrays = put(chunk.sharding(Per.CHUNK))
         self._pace = Pace()
         self._table = functools.lru_cache(maxsize=64)(self._make_table)
@@ -116,7 +120,7 @@ class Program:
         They can if they start the same in every trial and vmap proves that a step keeps them so.
         """
         trial, study = self.trial, self.trial.study
-        table = trial.batch_size and jax.ShapeDtypeStruct((self._window, trial.batch_size), np.int32)
+        table = trial.rows_a_step and jax.ShapeDtypeStruct((self._window, trial.rows_a_step), np.int32)
         arguments = (
             (Per.TRIAL, trial.layout.shapes),
             (Per.TRIAL, jax.ShapeDtypeStruct((study.curve_length,), jnp.result_type(float))),
@@ -139,8 +143,10 @@ class Program:
                 return compile_with(clocks)
         return compile_with([])
 
-    def _make_table(self, seeds: tuple[int, ...], first: int, steps: int) -> Array | None:
-        study, batch_size = self.trial.study, self.trial.batch_size
+    def _make_table(
+        self, seeds: tuple[int, ...], first: int, steps: int, batch_size: int | None
+    ) -> Array | None:
+        study = self.trial.study
         if batch_size is None:
             return None
         shuffles = (
@@ -175,7 +181,8 @@ class Program:
         while step < stop and not (step > job.start and halt.is_set()):
             first = step - step % self._window
             until = min(stop, first + self._window, step + self._pace.steps)
-            table, began = self._table(tuple(seeds.tolist()), first, self._window), time.perf_counter()
+            table = self._table(tuple(seeds.tolist()), first, self._window, trial.rows_a_step)
+            began = time.perf_counter()
             bounds = np.int32(step), np.int32(until)
             leaves, curves = compiled["advance"](leaves, curves, values, words, self._arrays, table, bounds)
             curves = np.asarray(curves)
@@ -184,18 +191,50 @@ class Program:
             until = until if healthy.any() else stop
             advanced((until - step) * len(job.points) * len(job.seeds))
             step = until
-        scores, weights = None, Stack([], self._on_cpu)
+        scores, metrics, weights = None, {}, Stack([], self._on_cpu)
         if step == stop:
             arrays = self._scoring_arrays, self._arrays if trial.refreshes else None
-            table = self._table(tuple(seeds.tolist()), 0, REFRESH_BATCHES) if trial.refreshes else None
-            scores, scored = compiled["score"](values, words, leaves, arrays, table, np.int32(step))
-            scores, weights = np.asarray(scores), Stack(scored, self._on_cpu)
+            table = (
+                self._table(tuple(seeds.tolist()), 0, REFRESH_BATCHES, trial.batch_size)
+                if trial.refreshes
+                else None
+            )
+            found, skipped, scored = compiled["score"](values, words, leaves, arrays, table, np.int32(step))
+            found, weights = jax.tree.map(np.asarray, found), Stack(scored, self._on_cpu)
             # Checked here, because each leaf's check would be one more kernel to compile.
             healthy &= weights.finite(len(jax.tree.leaves(trial.carry.params)))
+            if (
+                skipped is not None
+            ):  # A trial that has skipped every step has failed, whatever its first weights score.
+                healthy &= ~np.asarray(skipped)
+            if trial.evaluates_on_host:
+                found = self._with_host_scores(found, job, weights, healthy)
+            scores = np.full(healthy.shape, np.inf)
+            if found is not None:
+                goal, metrics = trial.study.goal, found if isinstance(found, dict) else {}
+                scores = goal.sign * goal.required(found)
             scores = np.where(healthy & np.isfinite(scores), scores, np.inf)
+            metrics = {name: np.where(healthy, values, np.nan) for name, values in metrics.items()}
         state = Stack(leaves, self._on_cpu)
         kept = functools.partial(Held, state) if self._holds_states else state.row
-        return Outcome(step, curves, scores, kept, weights.row)
+        return Outcome(step, curves, scores, kept, weights.row, metrics)
+
+    def _with_host_scores(self, validated: Any, job: Job, weights: Stack, healthy: np.ndarray) -> Any:
+        """`evaluate` never sees a trial that has diverged, nor one that only pads the chunk."""
+        places = np.argwhere(healthy[: len(job.seeds), : len(job.points)])
+        if not len(places):
+            return None
+        each = [
+            self.trial.on_host(self.trial.weights_of(weights.row(seed, point)), int(job.seeds[seed]))
+            for seed, point in places.tolist()
+        ]
+
+        def table(*values: float) -> np.ndarray:
+            filled = np.full(healthy.shape, np.nan)
+            filled[tuple(places.T)] = values
+            return filled
+
+        return scoring.joined(validated, jax.tree.map(table, *each))
 
 
 def _advance(

@@ -16,7 +16,8 @@ from gradx.sweeps.programs import Program
 from gradx.sweeps.spaces import Space, columns_at
 from gradx.sweeps.strategies import Cohort, Round
 from gradx.sweeps.structures import Structure, alike, find_structures, warn_if_many
-from gradx.sweeps.study import Study, TracedTrial
+from gradx.sweeps.study import Study
+from gradx.sweeps.traced_trial import TracedTrial
 from gradx.sweeps.validity import check_each_name, invalid_together
 
 

@@ -13,11 +13,13 @@ import jax
 import numpy as np
 
 from gradx.drivers.progress import Bar
+from gradx.sweeps import stored
 from gradx.sweeps.archive import Archive
 from gradx.sweeps.ledger import Candidate, Ledger
 from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.processes import gather, sharing_errors
 from gradx.sweeps.programs import Job
+from gradx.sweeps.results import SweepResult, winning_weights
 from gradx.sweeps.roster import Roster
 from gradx.sweeps.strategies import Cohort, Strategy
 
@@ -40,7 +42,7 @@ class Runner:
             strategy,
         )
         self._archive: Archive | None = None
-        self._unsaved = False
+        self._unsaved = self._has_trained = False
 
     def resume(self, archive: Archive) -> None:
         """Saves from now on, and carries on from what was saved."""
@@ -54,18 +56,25 @@ class Runner:
             ledger.settle()
 
     def run(self, progress: bool | None) -> None:
-        with Bar("sweep", self._work_until(len(self.ledger.rounds)), self._work_done(), progress) as bar:
+        with Bar(
+            "sweep", self._work_until(len(self.ledger.rounds)), self._work_done(), progress, self._study.unit
+        ) as bar:
             while self._advance(bar):
                 with sharing_errors():
                     if self._seconds_left() <= 0:
                         self.save()
         self._crown()
         self.is_finished = True
+        self._unsaved |= self._has_trained or bool(self._archive and self._archive.lacks_result)
         self.save()
+
+    def result(self) -> SweepResult:
+        return SweepResult.of(self._roster, self.ledger, self.is_finished, self.estimates)
 
     def save(self) -> None:
         if self._archive and self._unsaved:
-            self._archive.save(self.ledger)
+            weights = winning_weights(self._roster, self.ledger, self.is_finished)
+            self._archive.save(self.ledger, lambda: stored.as_arrays(self.result(), weights))
             self._unsaved = False
 
     def _seconds_left(self) -> float:
@@ -139,10 +148,13 @@ class Runner:
 
         def tick() -> None:
             best = ledger.champion
-            figures = {"best": float(ledger.evaluations[best.round, best.point].mean())} if best else {}
+            sign = self._study.goal.sign
+            figures = (
+                {"best": sign * float(ledger.evaluations[best.round, best.point].mean())} if best else {}
+            )
             bar.show(sum(done), **figures)
 
-        self._unsaved = True
+        self._unsaved = self._has_trained = True
         jobs = ledger.jobs(mine, [program.chunk for program in self._programs])
         with sharing_errors():
             run_jobs(work, jobs, max(1, min(self._roster.threads, len(jobs))), halt, tick)

@@ -132,7 +132,7 @@ def _earlier(result: Standings, priors: dict[str, Dimension]) -> tuple[np.ndarra
             points, values = result.space.given(name)
             axis[:] = np.nan
             axis[points] = prior.locate(values)
-    order, scores = result.ranking, result.mean_scores
+    order, scores = result.ranking, result.goal.sign * result.mean_scores
     order = order[~np.isnan(rows[order]).any(axis=1) & result.is_judged[order]]
     if not np.isfinite(scores[order]).any():
         raise ValueError("start_from has no point with a finite score whose values are among these choices.")

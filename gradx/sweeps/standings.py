@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gradx.drivers.scoring import Goal
 from gradx.sweeps.dimensions import identity
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.strategies import Copy
@@ -64,7 +65,7 @@ class Lead(NamedTuple):
 
     Attributes:
         runner_up: The next point in the ranking.
-        gap: The mean of its scores less the winner's.
+        gap: By how much its scores are worse than the winner's, on average.
         low: The lower end of the gap's confidence interval.
         high: The upper end of that interval.
     """
@@ -87,6 +88,7 @@ class Standings:
     space: Space
     hyperparams: dict[str, np.ndarray]
     scores: np.ndarray
+    metrics: dict[str, np.ndarray]
     diverged: np.ndarray
     steps: np.ndarray
     curves: np.ndarray
@@ -96,6 +98,8 @@ class Standings:
     lineage: tuple[Copy, ...]
     finished: bool
     invalid: dict[int, str]
+    unit: str
+    goal: Goal
     _ended: Space
     _seeds: Seeds
     _folds: Folds | None
@@ -142,7 +146,7 @@ class Standings:
 
         A search ranks by its model of the scores, which can tell a lucky point from a good one by its neighbours.
         """
-        means = self.mean_scores if self._estimates is None else self._estimates
+        means = self.goal.sign * self.mean_scores if self._estimates is None else self._estimates
         return np.lexsort((means, -self.steps.min(axis=1), np.isinf(means), ~self.is_judged))
 
     @property
@@ -187,7 +191,7 @@ class Standings:
                 pairs = self.evaluations[:, [best, point]].astype(float)
                 pairs = pairs[~np.isnan(pairs).any(axis=(1, 2))]
                 if len(pairs) and np.isfinite(pairs[-1]).all():
-                    gaps = pairs[-1, 1] - pairs[-1, 0]
+                    gaps = self.goal.sign * (pairs[-1, 1] - pairs[-1, 0])
                     return Lead(point, float(gaps.mean()), *_interval(gaps, level).tolist())
         return None
 

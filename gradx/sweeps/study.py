@@ -1,8 +1,8 @@
-"""A sweep's problem, and one trial of it as three traced functions: start, step and score."""
+"""A sweep's problem: its functions, data, seeds and folds."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,27 +12,15 @@ from jax import Array
 
 from gradx.core import Stage
 from gradx.drivers.arguments import key_words
-from gradx.drivers.batches import take_rows
 from gradx.drivers.data import Dataset
-from gradx.drivers.guards import skipped_all, survives_bad_steps
-from gradx.drivers.leaves import Flat, as_arrays, from_rows, shapes_of
-from gradx.drivers.models import Skeleton, Weights, fresh, split_model
 from gradx.drivers.objective import (
-    REFRESH_BATCHES,
-    Carry,
-    Objective,
     as_optimizer,
-    at_least_float32,
-    real_scalar,
 )
-from gradx.drivers.packing import Packing
-from gradx.drivers.tracing import Traced
-from gradx.sweeps.memory import Footprint, decompositions, intermediates, require_memory
-from gradx.sweeps.trials import draws_by_batch, trace_trial
+from gradx.drivers.scoring import Goal
+from gradx.sweeps.memory import require_memory
 
-_CURVE_POINTS = 100
+CURVE_POINTS = 100
 _SCORING_ROWS = 4096
-INDEX = jax.ShapeDtypeStruct((), np.int32)
 
 
 class Seeds:
@@ -72,7 +60,7 @@ class Folds:
     def __init__(self, count: int, rows: int) -> None:
         if count > rows:
             raise ValueError(f"folds is {count}, but data has only {rows} rows. Use fewer folds.")
-        self.count, self.size = count, rows // count
+        self.count, self.rows, self.size = count, rows, rows // count
         self._order = np.random.RandomState(0).permutation(rows).astype(np.int32)
 
     def training(self, fold: Any, places: Any = None, xp: Any = np) -> Any:
@@ -86,6 +74,8 @@ class Folds:
 
 @dataclass(frozen=True, eq=False)
 class Study:
+    """With `counts_epochs`, batch sizes differ, and what the sweep calls a step is an epoch of each trial's own."""
+
     loss_fn: Callable[..., Any]
     init_fn: Callable[..., Any]
     optimizer: Callable[..., Any]
@@ -102,6 +92,14 @@ class Study:
     evaluate_args: tuple[str, ...]
     folds: Folds | None = None
     packs: bool = True
+    validation: Dataset | None = None
+    goal: Goal = Goal()  # noqa: RUF009
+    counts_epochs: bool = False
+    takes_batch: bool = True
+
+    @property
+    def unit(self) -> str:
+        return "epoch" if self.counts_epochs else "step"
 
     @property
     def training_rows(self) -> int:
@@ -130,7 +128,7 @@ class Study:
     @property
     def curve_stride(self) -> int:
         """The steps that each point of a learning curve averages over."""
-        return -(-self.steps // _CURVE_POINTS)
+        return -(-self.steps // CURVE_POINTS)
 
     @property
     def curve_length(self) -> int:
@@ -138,167 +136,13 @@ class Study:
 
     @functools.cached_property
     def scoring_data(self) -> Dataset:
-        """Without `evaluate`, a trial's score is its loss on these rows."""
+        """The rows that a trial is scored on."""
         dataset = self.dataset
-        if self.folds:
-            return dataset
+        if self.folds or self.validation:
+            return self.validation or dataset
         if self.evaluate is not None:
             return Dataset(None, 0)
         if dataset.rows <= _SCORING_ROWS or self.batch_size is None:
             return dataset
         rows = np.sort(np.random.default_rng(0).choice(dataset.rows, _SCORING_ROWS, replace=False))
         return Dataset(jax.tree.map(lambda leaf: leaf[rows], dataset.arrays), _SCORING_ROWS)
-
-
-class TracedTrial:
-    """One trial of one structure. Making it traces the user's functions, and compiles nothing.
-
-    Its three programs take and give the carry as the plain arrays of `layout`.
-    """
-
-    def __init__(self, study: Study, static: dict[str, Any], values: dict[str, Any]) -> None:
-        self.study, self.values, self.static = study, values, static
-        self._training = Dataset(None, study.training_rows)
-        self.batch_size = self._training.check_batch_size(static.get("batch_size", study.batch_size))
-        # Known once `start` has been traced.
-        self.skeleton: Skeleton
-        self.packing: Packing
-        self.carry: Carry
-        self.refreshes: bool
-
-        words, arrays = study.seeds.shape, study.dataset.batch_shapes(None)
-        self.start = trace_trial(self._start, values, words)
-        self.layout, self.weights_layout = Flat(self.carry), Flat(self.carry.weights)
-        self.strict = not survives_bad_steps(self.carry.opt_state)
-        self.starts_alike = not any(_affected_outputs(self.start, len(values)))
-        varied = _affected_outputs(self.start, len(values) + 1)
-        self.counters = [
-            index
-            for index, leaf in enumerate(self.layout.shapes)
-            if not leaf.shape and leaf.dtype.kind in "iu" and not varied[index]
-        ]
-        rows = self.batch_size and jax.ShapeDtypeStruct((self.batch_size,), np.int32)
-        self.step = trace_trial(self._step, values, words, self.layout.shapes, arrays, rows, INDEX)
-        self.refresh_table = None
-        if self.refreshes and self.batch_size:
-            self.refresh_table = jax.ShapeDtypeStruct((REFRESH_BATCHES, self.batch_size), np.int32)
-        self.scoring_arrays = study.scoring_data.batch_shapes(None), arrays if self.refreshes else None
-        self.score = trace_trial(
-            self._score, values, words, self.layout.shapes, self.scoring_arrays, self.refresh_table, INDEX
-        )
-
-        self.functions = [self.start, self.step, self.score]
-        jaxprs = _, step, score = [traced.program.jaxpr for traced in self.functions]
-        stored, largest = intermediates(step)
-        hot = self.layout.bytes + stored + largest
-        # A call's input and output both exist, and so does a copy on the host.
-        peak = hot + 2 * self.layout.bytes + 3 * intermediates(score)[1] + 8 * _CURVE_POINTS
-        self.footprint = Footprint(hot, peak, *decompositions(*jaxprs), draws_by_batch(*jaxprs))
-
-    def _bind(self, fn: Any, names: tuple[str, ...], values: dict[str, Any]) -> Callable[..., Any]:
-        point = self.static | values
-        return functools.partial(fn, **{name: point[name] for name in names if name in point})
-
-    def optimizer(self, values: dict[str, Any]) -> Stage:
-        return self.study.optimizer_at(self.static | values)
-
-    def objective(self, values: dict[str, Any], packed: bool = True) -> Objective:
-        study = self.study
-        return Objective(
-            self._bind(study.loss_fn, study.loss_args, values),
-            study.has_key,
-            study.has_aux,
-            self.skeleton,
-            self._training.steps_per_epoch(self.batch_size),
-            self.packing if packed else Packing(),
-        )
-
-    def first_model(self, values: dict[str, Any], words: Array) -> tuple[Any, Any]:
-        """What `init_fn` makes, and the first model state."""
-        study = self.study
-        model = self._bind(study.init_fn, study.init_args, values)(study.seeds.wrap(words))
-        if study.model_state is not True:
-            return model, fresh(study.model_state)
-        if not isinstance(model, tuple | list) or len(model) != 2:
-            raise TypeError("With model_state=True, init_fn must return (params, model_state).")
-        return model[0], model[1]
-
-    def first_weights(self, values: dict[str, Any], words: Array) -> tuple[Weights, Skeleton]:
-        model, model_state = self.first_model(values, words)
-        params, buffers, skeleton = split_model("The result of init_fn", model)
-        return Weights(params, as_arrays(model_state), buffers), skeleton
-
-    def measure(
-        self, objective: Objective, values: dict[str, Any], weights: Weights, batch: Any, key: Array
-    ) -> Array:
-        study = self.study
-        if study.evaluate is None:
-            if study.folds:
-                loss_fn, model = objective.loss_fn, objective.model(weights, inference=True)
-                objective = replace(objective, loss_fn=lambda _, *rest: loss_fn(model, *rest))
-            return at_least_float32(objective(weights, batch, key, study.steps)[0])
-        evaluate, held_out = (
-            self._bind(study.evaluate, study.evaluate_args, values),
-            [batch] * bool(study.folds),
-        )
-        score = objective.score(lambda model, *state: evaluate(model, *held_out, *state), weights)
-        return at_least_float32(real_scalar("evaluate", score, kind=jnp.number))
-
-    def weights_of(self, row: np.ndarray) -> Weights:
-        """The weights that `score` gave, out of their row of bytes."""
-        weights = self.weights_layout.unflatten(from_rows(row, self.weights_layout.shapes))
-        return jax.device_put(weights._replace(params=self.packing.unpack(weights.params)))
-
-    def _start(self, values: dict[str, Any], words: Array) -> list[Array]:
-        tx, (weights, self.skeleton) = self.optimizer(values), self.first_weights(values, words)
-        self.packing = Packing.of(weights.params, tx, fewest=3) if self.study.packs else Packing()
-        params = self.packing.pack(weights.params)
-        carry = Carry(params, as_arrays(tx.init(params)), weights.model_state, weights.buffers)
-        self.carry, self.refreshes = shapes_of(carry), self.objective(values).has_stale_statistics(carry, tx)
-        return Flat(carry).flatten(carry)
-
-    def _step(
-        self, values: dict[str, Any], words: Array, leaves: list[Array], arrays: Any, rows: Any, index: Array
-    ) -> tuple[list[Array], Array]:
-        carry, batch, key = (
-            self.layout.unflatten(leaves),
-            take_rows(arrays, self.study.rows_to_train(words, rows)),
-            self.study.seeds.wrap(words),
-        )
-        carry, loss, _ = self.objective(values).step(carry, self.optimizer(values), batch, key, index)
-        return self.layout.flatten(carry), loss
-
-    def _score(
-        self, values: dict[str, Any], words: Array, leaves: list[Array], arrays: Any, table: Any, step: Array
-    ) -> tuple[Array, list[Array]]:
-        carry, objective, key = (
-            self.layout.unflatten(leaves),
-            self.objective(values),
-            self.study.seeds.wrap(words),
-        )
-        weights = carry.to_evaluate(self.optimizer(values))
-        if self.refreshes:
-            weights = objective.refresh_on_rows(
-                weights,
-                lambda rows: take_rows(arrays[1], self.study.rows_to_train(words, rows)),
-                table,
-                key,
-                step,
-            )
-        folds = self.study.folds
-        held_out = folds.held_out(words[-1].astype(np.int32), jnp) if folds else None
-        score = self.measure(objective, values, weights, take_rows(arrays[0], held_out), key)
-        if not self.strict:
-            # Guards count from zero. A trial that has skipped every step has failed, whatever its first weights score.
-            first = jax.tree.map(lambda leaf: 0, carry.opt_state)
-            score = jnp.where(skipped_all(first, carry.opt_state, step), jnp.inf, score)
-        return score, self.weights_layout.flatten(weights)
-
-
-def _affected_outputs(traced: Traced, inputs: int) -> list[bool]:
-    """For each result, whether the first `inputs` arguments may affect it."""
-    jaxpr, affected = traced.program.jaxpr, set(map(id, traced.arguments[:inputs]))
-    for equation in jaxpr.eqns:
-        if not affected.isdisjoint(map(id, equation.invars)):
-            affected.update(map(id, equation.outvars))
-    return [id(result) in affected for result in jaxpr.outvars]

@@ -7,12 +7,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradx.drivers import compiling
-from gradx.drivers.arguments import as_key, optional_whole, require_concrete, require_function, whole
+from gradx.drivers.arguments import (
+    as_key,
+    optional_whole,
+    require_concrete,
+    require_function,
+    steps_or_epochs,
+    takes_batch,
+    whole,
+)
 from gradx.drivers.data import Dataset, is_stream
 from gradx.drivers.fingerprints import differences
+from gradx.drivers.models import split_model
 from gradx.drivers.progress import keeping_work
+from gradx.drivers.scoring import Goal
 from gradx.sweeps.archive import Archive
 from gradx.sweeps.description import outline
 from gradx.sweeps.ledger import Ledger
@@ -29,14 +40,18 @@ from gradx.sweeps.study import Folds, Seeds, Study
 
 def sweep(
     loss_fn: Callable[..., Any],
-    init_fn: Callable[..., Any],
+    init_fn: Any,
     optimizer: Callable[..., Any],
-    data: Any,
-    space: Any,
-    steps: int,
+    data: Any = None,
+    space: Any = None,
+    steps: int | None = None,
     batch_size: int | None = None,
     *,
+    epochs: int | None = None,
+    validation: Any = None,
     evaluate: Callable[..., Any] | None = None,
+    monitor: str | None = None,
+    maximize: bool | None = None,
     seeds: int = 1,
     folds: int | None = None,
     strategy: Strategy | None = None,
@@ -59,15 +74,23 @@ def sweep(
     """Trains a model at every point of `space`, and ranks the points by their mean score over the seeds.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` gives a scalar. It extends as it does in `fit`.
-        init_fn: `init_fn(key)` gives the params, or a whole NNX or Equinox model.
+        loss_fn: `loss_fn(params, batch)` gives a scalar. It extends as it does in `fit`. Without data, it may be a
+            plain function of the params.
+        init_fn: `init_fn(key)` gives the params, or a whole NNX or Equinox model. A pytree of arrays is itself the
+            start of every trial.
         optimizer: A function from one point's keywords to an optimizer, such as `gradx.adamw`.
-        data: A pytree of arrays with one leading axis, or a DataFrame.
+        data: A pytree of arrays with one leading axis, or a DataFrame. If there is none, leave it out.
         space: From `grid`, `sample` or `search`, a dict of equal-length arrays with one point a row, or a list of
             dicts. The name `batch_size` sets the batch size, and names not sent elsewhere go to `optimizer`.
         steps: The steps of a trial that trains to the end.
         batch_size: The rows in a shuffled minibatch. None means all of them.
-        evaluate: `evaluate(params)` gives the score, and lower is better. The default is the training loss.
+        epochs: In place of `steps`, how many passes to make, as in `fit`. If batch sizes differ, each trial makes
+            that many, and the strategy and the result count in epochs.
+        validation: Held-out arrays. Their scores are the means over all rows of the loss and of any scalar metrics.
+        evaluate: `evaluate(params)` gives a score or a dict of them. One that JAX cannot trace is called as plain
+            Python, a trial at a time. Without it or `validation`, the score is the training loss.
+        monitor: Of several scores, the one to rank by. The default is "loss".
+        maximize: Whether higher is better, as for an accuracy. By default lower is.
         seeds: How many times to run each point. All points see the same keys.
         folds: Cuts `data` into this many parts, and runs each seed once with each part held out. The score is the
             loss on that part, or `evaluate(params, held_out)`, and folds are averaged like seeds.
@@ -78,7 +101,7 @@ def sweep(
         evaluate_args: Names to pass to `evaluate` as keywords.
         static: Names of numbers never to trace. Those that cannot be traced are found without it.
         has_key: Whether `loss_fn` takes a random key.
-        has_aux: Whether `loss_fn` also returns metrics, which a sweep ignores.
+        has_aux: Whether `loss_fn` also returns metrics, which `validation` and `monitor` read.
         model_state: The first model state, or True if `init_fn` returns `(params, model_state)`.
         checkpoint_dir: A folder to save to. The same call resumes from it, and so does one with more points or seeds.
         checkpoint_seconds: The time between saves. The default grows from a second to a minute.
@@ -89,7 +112,20 @@ def sweep(
         progress: Whether to show a bar. None shows one for long work on a terminal or in a notebook.
     """
     require_function("loss_fn", loss_fn, "loss_fn(params, batch)")
-    require_function("init_fn", init_fn, "init_fn(key) -> params")
+    if isinstance(data, Space) and not isinstance(
+        space, Space
+    ):  # It was left out, so the rest came one place early.
+        if space is not None and steps is not None:
+            raise TypeError("The fourth argument of sweep is data, and the fifth is the space. Swap them.")
+        data, space, steps = None, data, steps if space is None else space
+    if space is None:
+        raise TypeError(
+            "sweep needs space, the points to try, such as space=gradx.grid(learning_rate=[0.01, 0.1])."
+        )
+    steps_or_epochs("sweep", steps, epochs)
+    if not callable(init_fn):
+        split_model("init_fn", start := init_fn)
+        init_fn = lambda key: start  # noqa: E731
     require_function(
         "optimizer", optimizer, "from one point's keywords to an optimizer, such as gradx.adam itself"
     )
@@ -99,13 +135,20 @@ def sweep(
         raise TypeError(f"strategy must be None, gradx.halving() or gradx.population(), but is {strategy!r}.")
     if checkpoint_seconds is not None and (checkpoint_dir is None or not checkpoint_seconds >= 0):
         raise ValueError("checkpoint_seconds must be at least 0, and needs checkpoint_dir.")
-    if is_stream(data, batch_size or 1):
-        raise TypeError(
-            "sweep needs data as a pytree of arrays, because every trial reads it from the start, but got "
-            f"an iterable of batches ({type(data).__name__}). Concatenate them, and pass batch_size."
-        )
-    dataset, key = Dataset.of(data), as_key(key)
-    require_concrete("sweep", (dataset.arrays, key, model_state))
+    dataset, key, goal = (
+        _as_dataset(data, "data"),
+        as_key(key),
+        Goal.of(monitor, maximize, evaluate is not None),
+    )
+    if validation is not None:
+        if folds is not None:
+            raise ValueError(
+                "folds holds out parts of data, so validation would go unused. Pass one of them."
+            )
+        validation = _as_dataset(validation, "validation")
+    require_concrete(
+        "sweep", (dataset.arrays, validation and validation.arrays, key, model_state, jax.device_put(0))
+    )
     space, strategy = as_space(space), strategy or Strategy()
     if strategy != Strategy() and any(part.search for part in space.parts):
         raise ValueError("A search trains every point to the end. Leave out strategy, or use gradx.sample.")
@@ -113,33 +156,48 @@ def sweep(
     if all("batch_size" in part.dimensions for part in space.parts) and batch_size is not None:
         raise ValueError("batch_size is both an argument and a name in the space. Leave one of them out.")
     machine = Machine.of(devices, workers, chunk_size, memory_limit)
+    held_out = Folds(folds, dataset.rows) if folds else None
+    batch_size, model_state = (
+        optional_whole("batch_size", batch_size),
+        None if model_state is False else model_state,
+    )
+    epoch = (
+        _steps_an_epoch(space, batch_size, dataset.rows - (held_out.size if held_out else 0)) if epochs else 1
+    )
+    steps = whole("steps", steps) if epochs is None else whole("epochs", epochs) * (epoch or 1)
+    loss_args = known_names("loss_args", loss_args, space)
     study = Study(
         loss_fn,
         init_fn,
         optimizer,
         evaluate,
         dataset,
-        whole("steps", steps),
-        optional_whole("batch_size", batch_size),
+        steps,
+        batch_size,
         Seeds(key, whole("seeds", seeds), folds),
         bool(has_key),
         bool(has_aux),
-        None if model_state is False else model_state,
-        known_names("loss_args", loss_args, space),
+        model_state,
+        loss_args,
         known_names("init_args", init_args, space),
         known_names("evaluate_args", evaluate_args, space),
-        Folds(folds, dataset.rows) if folds else None,
+        held_out,
         # Packed weights are slices, which rule out a quick compilation. A folder is packed, to open on any device.
         packs=checkpoint_dir is not None or not compiling.is_brief(machine.devices[0], steps, 0),
+        validation=validation,
+        goal=goal,
+        counts_epochs=epoch is None,
+        takes_batch=data is not None
+        or takes_batch(loss_fn, bool(has_key) + (model_state is not None), loss_args),
     )
     if (
-        folds
-        and evaluate is None
+        (folds or validation)
+        and (goal.monitor == "loss" or (goal.monitor is None and (validation or evaluate is None)))
         and (swept := [name for name in study.loss_args if space.dimensions[name].varies])
     ):
         raise ValueError(
-            f"loss_fn changes with {swept[0]}, so its values on the held-out folds cannot be compared. "
-            "Pass evaluate(params, held_out)."
+            f"loss_fn changes with {swept[0]}, so its values on held-out data cannot be compared. "
+            f"Rank by {'evaluate(params, held_out)' if folds else 'evaluate alone'}, or by a metric that monitor names."
         )
     static = {"batch_size", *known_names("static", static, space)}
     roster = Roster(study, space, static, machine, saved=checkpoint_dir is not None)
@@ -151,13 +209,28 @@ def sweep(
         runner = Runner(roster, strategy, _first_ledger(roster, strategy, began))
         if archive:
             runner.resume(archive)
-
-        def result() -> SweepResult:
-            return SweepResult.of(roster, runner.ledger, runner.is_finished, runner.estimates)
-
-        with keeping_work("sweep", runner.save, result):
+        with keeping_work("sweep", runner.save, runner.result):
             runner.run(progress)
-        return result()
+        return runner.result()
+
+
+def _as_dataset(data: Any, name: str) -> Dataset:
+    if is_stream(data, 1):
+        raise TypeError(
+            f"sweep needs {name} as a pytree of arrays, because every trial reads it from the start, but got "
+            f"an iterable of batches ({type(data).__name__}). Concatenate them, and pass batch_size."
+        )
+    return Dataset.of(data, name)
+
+
+def _steps_an_epoch(space: Space, batch_size: int | None, rows: int) -> int | None:
+    """None if the points differ in their batch size."""
+    ranges = [part.dimensions.get("batch_size") for part in space.parts]
+    sizes = {batch_size if one is None else one.at(np.zeros(1)).tolist()[0] for one in ranges}
+    if len(sizes) > 1 or any(one.varies for one in ranges if one):
+        return None
+    training = Dataset(None, rows)
+    return training.steps_to_cover(training.check_batch_size(sizes.pop()))
 
 
 def _first_ledger(roster: Roster, strategy: Strategy, began: list[Round]) -> Ledger:

@@ -21,12 +21,17 @@ def label(value: Any) -> str:
     return " ".join(str(getattr(value, "__name__", value)).split())
 
 
+def score_name(result: Standings) -> str:
+    """What the points are ranked by."""
+    return (result.metrics and result.goal.watched({name: name for name in result.metrics})) or "score"
+
+
 def summary(result: Standings) -> str:
     points = len(result.scores)
     steps = int(result.evaluation_steps[-1])
     folds = result._seeds.folds
     repeats = _count(result._seeds.count, "seed") + (f" x {folds} folds" if folds else "")
-    title = f"Sweep of {_count(points, 'point')} x {repeats}, {_count(steps, 'step')}"
+    title = f"Sweep of {_count(points, 'point')} x {repeats}, {_count(steps, result.unit)}"
     stopped = np.delete((result.steps < steps) & ~result.diverged, list(result.invalid), axis=0)
     notes = {
         "diverged": result.diverged.sum(),
@@ -69,14 +74,18 @@ def _table(result: Standings) -> list[str]:
             return "diverged"
         return f"{means[point]:.5g}" if np.isfinite(means[point]) else "not run"
 
-    columns = [["point", *map(str, shown)], ["score", *map(score, shown)]]
+    columns = [["point", *map(str, shown)], [score_name(result), *map(score, shown)]]
     if seeds > 1:
         spreads = (
             f"{result.scores[i].std(ddof=1, dtype=float):.2g}" if np.isfinite(means[i]) else "" for i in shown
         )
         columns.append(["std", *spreads])
+    for name, values in result.metrics.items():
+        if name != score_name(result):
+            others = (values[point].mean(dtype=float) for point in shown)
+            columns.append([label(name), *(f"{mean:.5g}" if np.isfinite(mean) else "" for mean in others)])
     if result.steps.min() < result.steps.max():
-        columns.append(["steps", *(str(result.steps[point].min()) for point in shown)])
+        columns.append([f"{result.unit}s", *(str(result.steps[point].min()) for point in shown)])
     rows = [result._ended[point] for point in shown]
     for name in result.space.names:
         cells = (label(row[name]) if name in row else "" for row in rows)

@@ -10,7 +10,8 @@ import numpy as np
 from gradx.sweeps.dimensions import INSIDE, Choice, Dimension, is_numeric
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.structures import INVALID, Structure
-from gradx.sweeps.study import Study, TracedTrial
+from gradx.sweeps.study import Study
+from gradx.sweeps.traced_trial import TracedTrial
 
 # Building an optimizer can take longer than a small trial, so past this many points only some are tried at first.
 _SPREAD = 64

@@ -1,16 +1,21 @@
 """What `fit` returns and reports."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+import dataclasses
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gradx.core.extras import require
-from gradx.drivers.canvas import RED, axes, scale_for
+from gradx.core.ranges import is_traced
 from gradx.drivers.leaves import leaf_name
+from gradx.drivers.scoring import Goal
+from gradx.training import pictures
+from gradx.training.logbook import with_readings
 
 Ending = Literal["finished", "stopped early", "diverged", "all skipped", "out of data", "interrupted"]
+ENDINGS: tuple[Ending, ...] = get_args(Ending)
 
 
 class Best(NamedTuple):
@@ -47,8 +52,8 @@ class Report(NamedTuple):
     Attributes:
         step: The number of steps taken.
         loss: The mean loss over the steps since the last report.
-        metrics: With `has_aux`, the mean of each metric over those steps.
-        evaluation: The result of `evaluate` at this step, or `None` if it was not due.
+        metrics: The mean over those steps of each of `Run.metrics`.
+        evaluation: The score, or the dict of scores, at this step, or `None` if no evaluation was due.
         params: The current params, or the whole model.
         state: With `params`, the point to resume from.
     """
@@ -56,14 +61,15 @@ class Report(NamedTuple):
     step: int
     loss: float
     metrics: Any
-    evaluation: float | None
+    evaluation: Any
     params: Any
     state: FitState
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Run:
-    """The outcome of `fit`.
+    """The outcome of `fit`. It is a pytree, and under `vmap` each of its arrays gains a leading axis of lanes.
 
     Attributes:
         params: With `state`, the point to resume from.
@@ -71,79 +77,160 @@ class Run:
         eval_params: The weights to use: a model comes in inference mode. With `patience`, the best.
         model_state: The model state that goes with `eval_params`.
         losses: The loss of each step's batch, taken before that step's update.
-        metrics: With `has_aux`, the loss's metrics, stacked over steps.
-        evaluations: The results of `evaluate`.
+        metrics: The loss's metrics and `readings` in one dict, stacked over steps. If the loss's metrics are not
+            a dict, they alone.
+        readings: By step, the optimizer's `learning_rate` in force, and any norms of `with_norms` and `loss_scale`.
+        evaluations: The score at each evaluation, or a dict of such arrays if there are several scores.
         evaluation_steps: How many steps had been taken at each of them.
-        status: Why the run ended.
+        first_step: The step that the run began at.
+        ending: `status` as a number.
         best_step: With `patience`, the step that `eval_params` comes from.
-        best_evaluation: The evaluation at that step.
+        best_evaluation: The monitored score at that step.
+        diagnosis: If the run went wrong, what the cause was. None under `jit`, `vmap` or `grad`.
+        goal: Its `monitor` and `maximize`.
     """
 
     params: Any
     state: FitState
     eval_params: Any
     model_state: Any
-    losses: np.ndarray
+    losses: Any
     metrics: Any
-    evaluations: np.ndarray
-    evaluation_steps: np.ndarray
-    status: Ending
-    best_step: int | None
-    best_evaluation: float | None
+    readings: dict[str, Any]
+    evaluations: Any
+    evaluation_steps: Any
+    first_step: Any
+    ending: Any
+    best_step: int | None = None
+    best_evaluation: float | None = None
+    diagnosis: str | None = dataclasses.field(default=None, metadata={"static": True})
+    goal: Goal = dataclasses.field(default=Goal(), metadata={"static": True})
+
+    @classmethod
+    def of(cls, history: dict[str, Any], goal: Goal, **fields: Any) -> "Run":
+        columns = {name: history[name] for name in ("losses", "readings", "evaluations", "evaluation_steps")}
+        return cls(
+            metrics=with_readings(history["metrics"], history["readings"]), goal=goal, **columns, **fields
+        )
 
     @property
-    def step(self) -> int:
+    def status(self) -> Any:
+        """Why the run ended, as text. For lanes, an array of texts."""
+        if is_traced(self.ending):
+            raise TypeError(
+                "status is text, which jit and vmap cannot give. Use diverged, or return the whole run."
+            )
+        return _plain(np.array(ENDINGS)[np.asarray(self.ending)])
+
+    @property
+    def step(self) -> Any:
         """The steps taken, those of the runs that this one continues included."""
-        return int(self.state.step)
+        return _plain(self.state.step)
 
     @property
-    def diverged(self) -> bool:
-        return self.status == "diverged"
+    def diverged(self) -> Any:
+        return _plain(self.ending == ENDINGS.index("diverged"))
 
     @property
-    def diverged_at(self) -> int | None:
-        """The number, from 0, of the step whose loss or result was not finite."""
-        return self.step if self.diverged else None
+    def diverged_at(self) -> Any:
+        """The number, from 0, of the step whose loss or result was not finite. Otherwise None, or -1 in an array."""
+        if isinstance(self.diverged, bool):
+            return self.step if self.diverged else None
+        return jnp.where(self.diverged, self.step, -1)
+
+    def lane(self, index: Any) -> "Run":
+        """One of the runs that `vmap` made, cut to the steps that it took.
+
+        Args:
+            index: Its place along the mapped axis.
+        """
+        if not np.ndim(self.ending):
+            raise ValueError("This is one run, which has no lanes. They come from fit under vmap.")
+        index = int(index) if np.ndim(index) == 0 else index
+        return jax.tree.map(lambda leaf: leaf[index] if hasattr(leaf, "shape") else leaf, self)._cut()
+
+    def _cut(self) -> "Run":
+        """Without the padding that a transformed run has after it diverges, and on the host."""
+        if np.ndim(self.ending):
+            return self
+        taken, made = (
+            self.step - int(self.first_step),
+            int(np.sum(np.asarray(self.evaluation_steps) <= self.step)),
+        )
+        lengths = dict.fromkeys(("losses", "metrics", "readings"), taken)
+        lengths |= dict.fromkeys(("evaluations", "evaluation_steps"), made)
+        cut = {
+            name: jax.tree.map(lambda column, length=length: np.asarray(column)[:length], getattr(self, name))
+            for name, length in lengths.items()
+        }
+        return dataclasses.replace(self, first_step=int(self.first_step), **cut)
+
+    def _alone(self, asker: str) -> "Run":
+        if np.ndim(self.ending):
+            raise ValueError(
+                f"{asker} needs one run, but these are {np.size(self.ending)}. Take one with lane(i)."
+            )
+        return self._cut()
 
     def __repr__(self) -> str:
-        parts = [f"{self.status} at step {self.step}"]
-        if len(self.losses):
-            parts.append(f"loss {self.losses[0]:.4g} -> {self.losses[-1]:.4g}")
-        if self.best_step is not None:
-            parts.append(f"best evaluation {self.best_evaluation:.4g} at step {self.best_step}")
-        elif len(self.evaluations):
-            parts.append(f"last evaluation {self.evaluations[-1]:.4g}")
-        return f"Run({', '.join(parts)})"
+        if is_traced(self.ending) or not isinstance(self.ending, int | np.integer | np.ndarray | jax.Array):
+            return f"Run(ending={self.ending!r})"
+        if np.ndim(self.ending):
+            statuses, counts = np.unique(self.status, return_counts=True)
+            return f"Run({np.size(self.ending)} lanes: {', '.join(map('{} {}'.format, counts, statuses))})"
+        run = self._cut()
+        parts = [f"{run.status} at step {run.step}"]
+        if len(run.losses):
+            parts.append(f"loss {run.losses[0]:.4g} -> {run.losses[-1]:.4g}")
+        if run.best_step is not None:
+            parts.append(
+                f"best {run.goal.monitor or 'evaluation'} {run.best_evaluation:.4g} at step {run.best_step}"
+            )
+        elif len(run.evaluation_steps):
+            parts += [f"last {name} {column[-1]:.4g}" for name, column in run._evaluation_columns().items()]
+        return f"Run({', '.join(parts)}{f'. {run.diagnosis}' if run.diagnosis else ''})"
+
+    def _metric_columns(self) -> dict[str, np.ndarray]:
+        named = ((leaf_name(path), column) for path, column in jax.tree.leaves_with_path(self.metrics))
+        return self.readings | {name: column for name, column in named if column.ndim == 1}
+
+    def _evaluation_columns(self) -> dict[str, np.ndarray]:
+        if isinstance(self.evaluations, dict):
+            return {f"evaluation/{name}": column for name, column in self.evaluations.items()}
+        return {"evaluation": self.evaluations}
 
     def to_dataframe(self) -> Any:
-        """One row a step, with its loss, its scalar metrics and any evaluation made after it."""
-        steps = np.arange(self.step - len(self.losses), self.step) + 1
-        evaluations = np.full(len(steps), np.nan)
-        evaluations[np.searchsorted(steps, self.evaluation_steps)] = self.evaluations
-        columns = {"step": steps, "loss": self.losses, "evaluation": evaluations}
-        for path, column in jax.tree.leaves_with_path({"metrics": self.metrics}):
-            if column.ndim == 1:
-                columns[leaf_name(path)] = column
+        """One row a step, with its loss, its scalar metrics and readings, and any evaluation made after it."""
+        run = self._alone("to_dataframe")
+        steps = np.arange(run.first_step, run.step) + 1
+        columns, made = {"step": steps, "loss": run.losses}, run.evaluation_steps > run.first_step
+        for name, values in run._evaluation_columns().items():
+            columns[name] = np.full(len(steps), np.nan)
+            columns[name][np.searchsorted(steps, run.evaluation_steps[made])] = values[made]
+        for name, column in run._metric_columns().items():
+            columns[f"metrics/{name}" if name else "metrics"] = column
         return require("pandas", "dataframe").DataFrame(columns)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draws the losses and evaluations, and returns the axes.
+        """Draws the loss, and each scalar metric and score in a panel of its own. It returns the loss's axes.
+
+        If the loss blew up, the axes show the onset and not the end.
 
         Args:
-            ax: The axes to draw on. By default, those of a new figure.
+            ax: One axes, to draw the loss alone, or one for each panel. By default, those of a new figure.
         """
-        ax = axes(ax)
-        ax.plot(
-            np.arange(self.step - len(self.losses), self.step), self.losses, lw=0.8, label="training loss"
-        )
-        if len(self.evaluations):
-            ax.plot(self.evaluation_steps, self.evaluations, "o-", ms=3, label="evaluation")
-        if self.best_step is not None:
-            ax.axvline(self.best_step, color="0.3", ls=":", label=f"best, at step {self.best_step}")
-        if self.diverged:
-            ax.axvline(self.step, color=RED, ls="--", label=f"diverged at step {self.step}")
-        ax.set(
-            xlabel="step", ylabel="loss", yscale=scale_for(np.concatenate([self.losses, self.evaluations]))
-        )
-        ax.legend()
-        return ax
+        run = self._alone("plot")
+        training = {"loss": run.losses}
+        for name, column in run._metric_columns().items():
+            if not np.iscomplexobj(column):
+                training[f"metrics/{name}" if name in training else name or "metrics"] = column.astype(float)
+        evaluated = run.evaluations
+        if not isinstance(evaluated, dict):
+            name = "evaluation" if run.goal.maximize and ax is None else "loss"
+            evaluated = {name: evaluated} if len(evaluated) else {}
+        return pictures.draw(run, training, evaluated, ax)
+
+
+def _plain(value: Any) -> Any:
+    """A Python value, unless it is traced or has lanes."""
+    return value if is_traced(value) or np.ndim(value) else np.asarray(value).item()

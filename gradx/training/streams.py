@@ -1,5 +1,6 @@
 """Minibatches from an iterable, loaded ahead of the step that needs them."""
 
+import itertools
 import operator
 import time
 from collections import deque
@@ -20,9 +21,9 @@ _QUICK_STREAK = 8
 _PLAIN = set(map(np.dtype, ["float32", "int32", "uint8", "bool"]))  # These need no check.
 
 
-def epochs(source: Iterable[Any], first_step: int, repeat: bool) -> Iterator[Any]:
+def repeating(source: Iterable[Any], first_step: int) -> Iterator[Any]:
     """The source's batches. One that can be iterated again repeats, and carries on at `first_step`."""
-    if isinstance(source, Iterator) or not repeat:
+    if isinstance(source, Iterator):
         yield from source
         return
     offset = first_step % length if (length := batches_per_epoch(source)) else first_step
@@ -34,6 +35,16 @@ def epochs(source: Iterable[Any], first_step: int, repeat: bool) -> Iterator[Any
         if not count:
             return
         offset = offset % count if offset >= count else 0
+
+
+def passes(source: Iterable[Any], count: int) -> Iterator[Any]:
+    """`count` passes over a source of unknown length."""
+    if count > 1 and isinstance(source, Iterator):
+        raise TypeError(
+            f"epochs is {count}, but data is an iterator, which can be read only once. "
+            "Pass a list or a loader, or give steps."
+        )
+    return itertools.chain.from_iterable(itertools.repeat(source, count))
 
 
 def batches_per_epoch(source: Iterable[Any]) -> int:

@@ -1,102 +1,67 @@
 """What `fit` does between compiled stretches: evaluate, report, save, and decide whether to go on."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import Stage
-from gradx.drivers.folder import Folder
 from gradx.drivers.guards import skipped_all, survives_bad_steps
-from gradx.drivers.leaves import Flat
 from gradx.drivers.models import Weights, fresh
-from gradx.drivers.objective import Carry, Objective, real_scalar
 from gradx.drivers.progress import Bar, Pace, keeping_work
-from gradx.training.evaluation import EarlyStopping, weights_of, with_evaluation
-from gradx.training.logbook import Logbook
-from gradx.training.loops import Loop, last_finite
-from gradx.training.run import Best, Ending, FitState, Report, Run
+from gradx.drivers.scoring import Scores
+from gradx.training import snapshots
+from gradx.training.diagnosis import Failure, describe_rise
+from gradx.training.evaluation import weights_of, with_evaluation
+from gradx.training.logbook import Log, Logbook, with_readings
+from gradx.training.loops import Loop, Stretch, last_finite
+from gradx.training.plan import ENDLESS, Plan, Point, Scored
+from gradx.training.rises import rise_in
+from gradx.training.run import ENDINGS, Best, Ending, FitState, Report, Run
 
-ENDLESS = 2**31 - 1
-
-
-class Periods(NamedTuple):
-    evaluate: int | None
-    callback: int | None
-    checkpoint: int | None
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """What to train, and what to do on the way."""
-
-    objective: Objective
-    tx: Stage
-    periods: Periods
-    evaluate: Callable[..., Any] | None
-    stopping: EarlyStopping | None
-    callback: Callable[[Report], Any] | None
-
-    def score(self, weights: Weights) -> float:
-        assert self.evaluate is not None
-        return float(real_scalar("evaluate", self.objective.score(self.evaluate, weights), kind=jnp.number))
-
-
-class Scored(NamedTuple):
-    """The last evaluation and its weights, by which a folder knows `evaluate` again."""
-
-    evaluation: Any
-    weights: Weights
-
-
-class Point(NamedTuple):
-    """Replaced in one assignment, so that Ctrl-C never finds it half updated."""
-
-    step: int
-    carry: Carry
-    best: Best | None
-    scored: Scored | None = None
+# Without evaluations, the best snapshot is the one with the lowest mean loss over this many steps before it.
+_RECENT_STEPS = 20
 
 
 class Trainer:
-    def __init__(self, plan: Plan, loop: Loop, at: Point, record: Any) -> None:
-        self.plan, self.loop, self.first = plan, loop, at
+    def __init__(self, plan: Plan, loop: Loop, at: Point, record: Log | None, key: jax.Array) -> None:
+        self.plan, self.loop, self.first, self._key = plan, loop, at, key
         self.at = at
-        self.folder: Folder | None = None
+        self.keeper: snapshots.Keeper | None = None
         self._strict = not survives_bad_steps(at.carry.opt_state)
         self.refreshes = plan.objective.has_stale_statistics(at.carry, plan.tx)
         empty = jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), record)
-        self.history = Logbook(at.step, *(empty or (np.zeros(0, np.float32), None)))
-        self._saved = self._reported = at.step
+        self.history = Logbook(at.step, empty or Log(np.zeros(0, np.float32), None, {}))
+        self._reported = at.step
         self._evaluated: tuple[int, Weights] | None = None
-        self._last_evaluation: dict[int, float] = {}
+        self._last_evaluation: dict[int, Scores] = {}
+        self._last_best: Best | None = None
+        self._diagnosis: str | None = None
+        self._ranks_by_loss = not plan.periods.evaluate
 
     def resume(self, at: Point, history: Logbook) -> None:
-        self.at, self.history = at, history
-        self._saved = self._reported = at.step
+        self.at, self.history, self._reported = at, history, at.step
 
     def train(self, end: int, progress: bool | None) -> Run:
-        first = self.first.step
-        with keeping_work("fit", self._save, lambda: self._result("interrupted", self.at.best)):
-            with Bar("fit", None if end == ENDLESS else end - first, self.at.step - first, progress) as bar:
+        first, total = self.first.step, None if end == ENDLESS else end - self.first.step
+        with keeping_work(
+            "fit", lambda: self._save("interrupted"), lambda: self._result(self.at, "interrupted")[0]
+        ):
+            with Bar("fit", total, self.at.step - first, progress) as bar:
                 status = self._train(end, bar)
-            best = self._evaluate_the_end(status)
-        run = self._result(
-            "all skipped" if status != "diverged" and self._learned_nothing() else status, best
-        )
+            if status != "diverged" and self._learned_nothing():
+                status = "all skipped"
+            self._diagnosis = self._diagnose(status)
+            self._evaluate_the_end(status)
+        run = self._result(self.at, status)[0]
         with keeping_work("fit", lambda: None, lambda: run):
-            self._save()
+            self._save(status)
         return run
 
     def _train(self, end: int, bar: Bar) -> Ending:
         pace, periods, stopping = Pace(), self.plan.periods, self.plan.stopping
         self._evaluate_if_due()  # A save may have come between a step and its evaluation.
         while self.at.step < end:
-            start, carry, best, _ = self.at
+            start, carry, best, _ = before = self.at
             if stopping and stopping.is_due(best):
                 return "stopped early"
             stop = min(end, start + pace.steps, *(start - start % n + n for n in periods if n))
@@ -104,30 +69,34 @@ class Trainer:
             stretch = self.loop.advance(carry, start, stop)
             if stretch is None:
                 return "finished" if end == ENDLESS else "out of data"
-            pace.observe(len(stretch.losses), time.perf_counter() - began)
-            failed = not stretch.finite_params or (self._strict and not np.isfinite(stretch.losses).all())
+            pace.observe(len(stretch.log.losses), time.perf_counter() - began)
+            failed = not stretch.finite_params or (self._strict and not np.isfinite(stretch.log.losses).all())
             if failed:
                 stretch = last_finite(self.loop, carry, start, stretch, self._strict)
-            step = start + len(stretch.losses)
-            self.history.add(stretch.losses, stretch.metrics)
+            step = start + len(stretch.log.losses)
+            self.history.add(stretch.log)
             self.at = self.at._replace(step=step, carry=stretch.carry)
+            self._offer_by_loss(before, stretch)
+            del before
             if failed:
                 return "diverged"
             self._evaluate_if_due()
-            bar.show(step - self.first.step, loss=float(stretch.losses[-1]))
+            bar.show(step - self.first.step, loss=float(stretch.log.losses[-1]))
             if self._report(last=step == end) and step < end:
                 return "stopped early"
-            every = periods.checkpoint
-            if (
-                self.folder
-                and step < end
-                and (step % every == 0 if every else self.folder.seconds_left() <= 0)
-            ):
-                self._save()
+            if step < end:
+                self._save_if_due()
         return "finished"
 
+    def scores(self, weights: Weights) -> Scores:
+        assert self.plan.judge is not None
+        scores = self.plan.judge.numbers(weights, self.plan.goal)
+        self.history.require_alike(scores)
+        return scores
+
     def _evaluate_if_due(self) -> None:
-        (step, carry, best, scored), every = self.at, self.plan.periods.evaluate
+        (step, carry, best, scored), plan = self.at, self.plan
+        every, goal = plan.periods.evaluate, plan.goal
         if (
             not every
             or step % every
@@ -135,26 +104,28 @@ class Trainer:
             or self.history.evaluation_at(step) is not None
         ):
             return
-        weights = self._weights()
-        evaluation = self.plan.score(weights)
-        if self.plan.stopping and best:
-            best = self.plan.stopping.after(best, evaluation, step, weights)
-        if "check_every" in self.plan.tx.needs:
-            carry = carry._replace(opt_state=with_evaluation(carry.opt_state, evaluation))
-        self.at = Point(step, carry, best, scored and Scored(np.float64(evaluation), weights))
-        self.history.add_evaluation(step, evaluation)
+        scores = self.scores(weights := self._weights(self.at))
+        if plan.stopping and best:
+            best = plan.stopping.after(best, goal.required(scores), step, weights)
+        if "check_every" in plan.tx.needs:
+            carry = carry._replace(
+                opt_state=with_evaluation(carry.opt_state, goal.sign * goal.required(scores))
+            )
+        self.at = Point(step, carry, best, scored and Scored(np.sum(jax.tree.leaves(scores)), weights))
+        self.history.add_evaluation(step, scores)
+        self._ranks_by_loss = (watched := goal.watched(scores)) is None
+        if self.keeper and watched is not None:
+            self.keeper.offer(self.at, goal.sign * watched)
 
-    def _evaluate_the_end(self, status: Ending) -> Best | None:
-        """This evaluation is the result's alone. It is never saved, so that a longer run equals an unbroken one."""
+    def _evaluate_the_end(self, status: Ending) -> None:
+        """This evaluation is the result's alone, so that a longer run equals an unbroken one."""
         (step, _, best, _), plan = self.at, self.plan
-        is_wanted = plan.evaluate and (not plan.periods.evaluate or (plan.stopping and status != "diverged"))
-        if not is_wanted or step == self.first.step or self.history.evaluation_at(step) is not None:
-            return best
-        evaluation = plan.score(self._weights())
-        self._last_evaluation = {step: evaluation}
-        return (
-            plan.stopping.after(best, evaluation, step, self._weights()) if plan.stopping and best else best
-        )
+        is_wanted = plan.judge and (not plan.periods.evaluate or (plan.stopping and status != "diverged"))
+        if is_wanted and step != self.first.step and self.history.evaluation_at(step) is None:
+            scores = self.scores(weights := self._weights(self.at))
+            if plan.stopping and best:
+                self._last_best = plan.stopping.after(best, plan.goal.required(scores), step, weights)
+            self._last_evaluation = {step: scores}
 
     def _learned_nothing(self) -> bool:
         steps = self.at.step - self.first.step
@@ -163,52 +134,99 @@ class Trainer:
         skipped = skipped_all(self.first.carry.opt_state, self.at.carry.opt_state, steps)
         return bool(skipped) or not np.isfinite(self.history.until(self.at.step)["losses"]).any()
 
+    def _diagnose(self, status: Ending) -> str | None:
+        plan, (step, carry, _, _), history = self.plan, self.at, self.history.until(self.at.step)
+        if status in ("diverged", "all skipped"):
+            if batch := self.loop.batch_at(step - (status == "all skipped")):
+                first = carry if step == self.first.step else self.first.carry
+                failure = Failure(
+                    plan.objective, plan.tx, self._key, first, carry, batch, history, self.loop.batch_at
+                )
+                return failure.explained(status == "diverged")
+            return None
+        rise = rise_in(history["losses"])
+        return (
+            describe_rise(rise, history, self.first.step)
+            if rise and rise.past < len(history["losses"]) - 1
+            else None
+        )
+
     def _report(self, last: bool) -> bool:
         """Calls the callback if it is due, and returns whether it asked to stop."""
         step, every = self.at.step, self.plan.periods.callback
         if self.plan.callback is None or not every or (step % every and not last):
             return False
-        loss, metrics = self.history.recent_means(step - self._reported)
+        loss, *metrics = self.history.recent_means(step - self._reported)
         self._reported = step
         model = self.plan.objective.model(self.at.carry.weights)
         evaluation = self.history.evaluation_at(step)
-        answer = self.plan.callback(Report(step, loss, metrics, evaluation, model, self._state()))
+        answer = self.plan.callback(
+            Report(step, float(loss), with_readings(*metrics), evaluation, model, _state(self.at))
+        )
         # Loggers return all sorts of things; only a truth value is a request.
         return (isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_) and bool(answer)
 
-    def _weights(self) -> Weights:
-        """The weights to evaluate at this step."""
-        step = self.at.step
-        if self._evaluated is None or self._evaluated[0] != step:
-            weights = self.at.carry.to_evaluate(self.plan.tx)
-            self._evaluated = step, self.loop.refresh(weights, step) if self.refreshes and step else weights
+    def _weights(self, at: Point) -> Weights:
+        """The weights to evaluate at a point."""
+        if self._evaluated is None or self._evaluated[0] != at.step:
+            weights = at.carry.to_evaluate(self.plan.tx)
+            refreshes = self.refreshes and at.step
+            self._evaluated = at.step, self.loop.refresh(weights, at.step) if refreshes else weights
         return self._evaluated[1]
 
-    def _state(self) -> FitState:
-        step, carry, best, _ = self.at
-        return FitState(np.int32(step), carry.opt_state, fresh(carry.model_state), best)
-
-    def _result(self, status: Ending, best: Best | None) -> Run:
+    def _result(self, at: Point, status: Ending) -> tuple[Run, Weights]:
+        """The run up to a point, and its weights to use."""
+        is_last = at is self.at
+        best = (is_last and self._last_best) or at.best
         best = best if best is not None and best.step >= 0 else None
-        weights, model = weights_of(best) if best else self._weights(), self.plan.objective.model
-        return Run(
-            params=model(self.at.carry.weights),
-            state=self._state(),
+        weights, model = weights_of(best) if best else self._weights(at), self.plan.objective.model
+        run = Run.of(
+            self.history.until(at.step, self._last_evaluation if is_last else None),
+            self.plan.goal,
+            params=model(at.carry.weights),
+            state=_state(at),
             eval_params=model(weights, inference=True),
             model_state=fresh(weights.model_state),
-            status=status,
+            first_step=self.first.step,
+            ending=ENDINGS.index(status),
             best_step=int(best.step) if best else None,
             best_evaluation=float(best.evaluation) if best else None,
-            **self.history.until(self.at.step, self._last_evaluation),
+            diagnosis=self._diagnosis if is_last else None,
         )
+        return run, weights
 
-    def snapshot(self) -> dict[str, Any]:
-        return {**self.at._asdict(), "step": np.int64(self.at.step), **self.history.until(self.at.step)}
+    def snapshot(self, at: Point, status: Ending) -> snapshots.Arrays:
+        return snapshots.as_arrays(at, self.history.until(at.step), *self._result(at, status))
 
-    def _save(self) -> None:
-        if self.folder and self._saved != self.at.step:
-            snapshot = self.snapshot()
-            layout = Flat(snapshot)
-            leaves = enumerate(zip(layout.names, layout.flatten(snapshot), strict=True))
-            self.folder.save({f"{index} {name}": np.asarray(leaf) for index, (name, leaf) in leaves})
-            self._saved = self.at.step
+    def _offer_by_loss(self, before: Point, stretch: Stretch) -> None:
+        """If the loss blew up within the stretch, that is run again as far as the onset."""
+        if not (self.keeper and self._ranks_by_loss and len(losses := stretch.log.losses)):
+            return
+        if (rise := rise_in(losses)) is None:
+            self.keeper.offer(self.at, float(self.history.recent_means(_RECENT_STEPS).losses))
+        elif self.keeper.would_keep(
+            cost := float(losses[: rise.onset + 1][-_RECENT_STEPS:].mean(dtype=float))
+        ):
+            again = (
+                self.loop.advance(before.carry, before.step, before.step + rise.onset) if rise.onset else None
+            )
+            self.keeper.offer(
+                before._replace(step=before.step + rise.onset, carry=(again or before).carry), cost
+            )
+
+    def _save_if_due(self) -> None:
+        if keeper := self.keeper:
+            every, is_heavy = self.plan.periods.checkpoint, keeper.holds_too_much()
+            is_due = self.at.step % every == 0 if every else keeper.folder.seconds_left() <= 0
+            if is_due or (is_heavy and not self._ranks_by_loss):
+                self._save("interrupted")
+            elif is_heavy:
+                keeper.let_go()
+
+    def _save(self, status: Ending) -> None:
+        if self.keeper:
+            self.keeper.save(self.at, status)
+
+
+def _state(at: Point) -> FitState:
+    return FitState(np.int32(at.step), at.carry.opt_state, fresh(at.carry.model_state), at.best)

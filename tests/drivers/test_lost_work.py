@@ -88,7 +88,9 @@ def test_a_snapshot_that_cannot_be_read_back_is_not_committed(tmp_path, monkeypa
 
 
 def test_each_step_of_a_save_is_on_the_disk_before_the_next(tmp_path, monkeypatch):
-    fit(steps=10, checkpoint_dir=tmp_path)
+    options = {"checkpoint_dir": tmp_path, "evaluate": lambda params: 0.0, "evaluate_every": 5}
+    for steps in (5, 10, 15):  # The best, which stays; the previous, which goes; and the last.
+        fit(steps=steps, **options)
     events, fsync, replace, unlink = [], os.fsync, os.replace, Path.unlink
 
     def synced(handle):
@@ -98,8 +100,8 @@ def test_each_step_of_a_save_is_on_the_disk_before_the_next(tmp_path, monkeypatc
     monkeypatch.setattr(os, "fsync", synced)
     monkeypatch.setattr(os, "replace", lambda *paths: events.append("commit") or replace(*paths))
     monkeypatch.setattr(Path, "unlink", lambda path: events.append(path.name) or unlink(path))
-    fit(checkpoint_dir=tmp_path, checkpoint_every=99)
-    assert events == ["file", "folder", "file", "commit", "folder", "snapshot-1.npz"]
+    fit(checkpoint_every=99, **options)
+    assert events == ["file", "folder", "file", "commit", "folder", "snapshot-2.npz"]
 
 
 @pytest.mark.parametrize("name", ["widths=[64, 64]/run", "a*b?/{c}", "lr=1e-3: ü#%20 "])

@@ -26,3 +26,14 @@ def test_a_network_with_batch_norm_and_dropout_reads_digits(library):
     if library == "nnx":
         import_nnx()
     assert min(runpy.run_path(str(EXAMPLES / f"digits_{library}.py"))["accuracies"]) >= 0.96
+
+
+def test_learned_first_weights_fit_a_new_wave_from_ten_points():
+    result = runpy.run_path(str(EXAMPLES / "few_shot.py"))
+    assert result["after"] < 0.3 * result["before"]
+
+
+def test_the_best_setting_reaches_rosenbrock_s_minimum():
+    assert runpy.run_path(str(EXAMPLES / "plain_function.py"))["result"].best.params == pytest.approx(
+        1, abs=0.02
+    )

@@ -1,5 +1,6 @@
 """The folders that each format version wrote, which `record.py` made, resume to the results of their day."""
 
+import dataclasses
 import functools
 import shutil
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from tests.sweeps.problems import training
 from tests.sweeps.record import HERE, STUDIES, summary
 from tests.training.problems import assert_close, contents
 
-VERSIONS = [1, 2]
+VERSIONS = [1, 2, 3]
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +35,35 @@ def test_a_stored_folder_resumes(stored, name, tmp_path):
         root = shutil.copytree(stored / str(version) / name, tmp_path / f"[{version}]")
         with np.load(root / "result.npz") as saved:
             expected = list(saved.values())
-        # The second time, the half-done one is in today's format.
-        for folder in ("finished", "half", "half"):
+        for folder in ("finished", "half"):
             assert_close(summary(STUDIES[name](checkpoint_dir=root / folder)), expected, 1e-4)
-        assert [path.suffix for path in (root / "half").glob("snapshot*")] == [".npz"]
+            assert {path.suffix for path in (root / folder).glob("snapshot*")} == {".npz"}
+            assert_close(summary(gradx.load(root / folder, like=model_of(name))), expected, 1e-4)
+
+
+def model_of(name):
+    return STUDIES[name].args[1](*[None] * ("sweep" in name))
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", ["fit", "fit-many", "fit-equinox", "fit-nnx", "sweep"])
+def test_a_stored_folder_loads_as_it_is(stored, version, name):
+    folder, like = stored / str(version) / name / "finished", model_of(name)
+    with np.load(folder.with_name("result.npz")) as saved:
+        expected = list(saved.values())
+    if version < 3 and name == "sweep":
+        with pytest.raises(gradx.CheckpointError, match="Make the call of sweep that wrote it once more"):
+            gradx.load(folder)
+    elif version < 3 and name != "fit-many":
+        with pytest.warns(RuntimeWarning, match="eval_params is None"):
+            run = gradx.load(folder, like)
+        assert_close(summary(dataclasses.replace(run, eval_params=run.params)), expected)
+        assert STUDIES[name](steps=1, state=run.state).step == 21
+    else:
+        assert_close(summary(gradx.load(folder, like)), expected)
+
+
+@pytest.mark.parametrize("version", VERSIONS[:2])
 @pytest.mark.parametrize("rates", [[0.001, 0.01, 0.03, 0.1, 0.2], [0.0001, 0.001, 0.01, 0.02, 0.03, 0.1]])
 def test_a_stored_folder_grows(stored, version, rates, tmp_path):
     def grown(**where):
@@ -80,7 +103,7 @@ def penalised(params, batch):
     return record.loss(params, batch) + 30 * (params["w"] ** 2).sum()
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", VERSIONS[:2])
 @pytest.mark.parametrize(
     ("name", "other"),
     [

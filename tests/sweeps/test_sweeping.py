@@ -231,7 +231,7 @@ def test_the_table_and_the_dataframe():
         ({"space": {}}, "space is empty"),
         ({"space": SPACE, "optimizer": gradx.sgd(0.1)}, "optimizer must be a function"),
         ({"optimizer": lambda **values: None}, "must be an optimizer"),
-        ({"init_fn": {"w": 0.0}}, "init_fn must be a function"),
+        ({"init_fn": {"w": 0}}, "init_fn holds no floating-point array"),
         ({"data": (X, Y[:3])}, "one length"),
         ({"data": iter([DATA])}, "pytree of arrays"),
         ({"loss_fn": lambda params, batch: params["w"]}, "loss_fn must return a scalar"),

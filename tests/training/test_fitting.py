@@ -280,8 +280,3 @@ def test_an_evaluation_that_is_no_scalar_is_named_and_costs_no_step():
     with pytest.raises(ValueError, match="evaluate must return a scalar") as caught:
         fit(evaluate=lambda params: params["w"])
     assert_same(caught.value.result.params, fit().params)
-
-
-def test_fit_refuses_to_be_traced():
-    with pytest.raises(TypeError, match="cannot run inside jit"):
-        jax.jit(lambda rate: fit(gradx.sgd(rate)).params)(0.1)

@@ -31,7 +31,9 @@ def test_a_run_resumes_and_can_be_made_longer(folder):
     run = fit(checkpoint_dir=folder, callback=reports.append, checkpoint_every=8, **OPTIONS)
     assert [report.step for report in reports] == [12, 16, 20]
     assert_same(vars(run), vars(fit(**OPTIONS)))
-    assert sorted(path.name for path in folder.iterdir()) == [".gradx.lock", "gradx.json", "snapshot-3.npz"]
+    manifest = json.loads((folder / "gradx.json").read_text())
+    kept = {f"snapshot-{one['number']}.npz" for one in (manifest["snapshot"], *manifest["kept"].values())}
+    assert {path.name for path in folder.iterdir()} == {".gradx.lock", "gradx.json", *kept}
 
 
 def test_a_fresh_iterator_is_wound_forward_and_odd_leaves_come_back(tmp_path):
@@ -67,6 +69,8 @@ def refused(folder, message, **change):
         ({"data": (DATA[0], DATA[1] + 1), "key": 1}, "differs in .*data, key"),
         ({"loss_fn": lambda params, batch: 1.0001 * loss(params, batch)}, "differs in loss_fn"),
         ({"params": PARAMS | {"b": 1.0}, "batch_size": 4}, r"first params, batch_size \(8 there, 4 here\)"),
+        ({"maximize": True}, r"maximize \(False there, True here\)"),
+        ({"validation": DATA}, "differs in evaluate"),
         ({"steps": 5}, "a run of 10 steps"),
     ],
 )
@@ -85,7 +89,7 @@ def test_damage_is_refused(folder):
     for damaged, message in [
         (text[:50], "cannot be read"),
         (text.replace('"batch_size": 8', '"batch_size": 9'), "does not match its checksum"),
-        (json.dumps(json.loads(text) | {"version": 3}), "format version 3"),
+        (json.dumps(json.loads(text) | {"version": 4}), "format version 4"),
     ]:
         manifest.write_text(damaged)
         refused(folder, message)
@@ -100,4 +104,4 @@ def test_a_folder_in_use_is_refused(folder):
     fit(
         checkpoint_dir=folder, callback=lambda report: refused(folder, "in use"), callback_every=20, **OPTIONS
     )
-    assert json.loads((folder / "gradx.json").read_text())["snapshot"]["number"] == 2
+    assert json.loads((folder / "gradx.json").read_text())["snapshot"]["step"] == 20

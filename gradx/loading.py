@@ -1,0 +1,48 @@
+"""Reading what `fit` and `sweep` saved, without the functions that trained it."""
+
+import os
+import warnings
+from typing import Any, Literal
+
+from gradx.core.ranges import check_choice
+from gradx.drivers.examples import Example
+from gradx.drivers.folder import read_snapshot
+from gradx.sweeps import stored
+from gradx.training import snapshots
+
+__all__ = ["load"]
+
+
+def load(
+    folder: str | os.PathLike[str],
+    like: Any = None,
+    *,
+    which: Literal["last", "previous", "best"] = "last",
+    model_state: Any = None,
+) -> Any:
+    """The `Run` that `fit` saved in a folder, or the `SweepResult` that `sweep` did.
+
+    It writes nothing and runs no code from the folder, so it can also look at a run that is still going.
+
+    Args:
+        folder: The `checkpoint_dir` of that call.
+        like: Params or a model made as the trained one was, which lends its classes and settings. Its values are
+            not used. Without it, the trained arrays come in plain containers.
+        which: For `fit`, the "last" snapshot, the "previous" one, or the "best": by the evaluations if it made
+            them as it went, and otherwise by the training loss.
+        model_state: Like `like`, for a model state of a class of its own, such as Equinox's `State`.
+    """
+    check_choice(which, ("last", "previous", "best"), "load: which")
+    example = Example(like, model_state)
+    kind, arrays = read_snapshot(folder, which)
+    if kind == "sweep":
+        return stored.as_result(arrays, example)
+    run = snapshots.as_run(arrays, example)
+    if run.eval_params is None:
+        warnings.warn(
+            "This folder is older than format 3, and does not say which weights to use, so eval_params is None. "
+            "Most optimizers' are run.params. The call of fit that wrote it, made once more, adds them.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return run

@@ -1,0 +1,215 @@
+"""Why a run failed: a row of the data, a rise in the loss, a leaf's gradient or a stage of the optimizer.
+
+Nothing is checked while a run is well. These functions take the failed step again, piece by piece.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradx.core import Context, Stage, boundary, precision
+from gradx.core.norms import global_norm
+from gradx.core.ranges import is_traced
+from gradx.drivers import cache
+from gradx.drivers.fingerprints import quickly
+from gradx.drivers.leaves import is_trainable, leaf_name
+from gradx.drivers.objective import Carry, Objective
+from gradx.drivers.tracing import trace
+from gradx.training.loops import Batch
+from gradx.training.readings import RATE
+from gradx.training.rises import Rise, rise_in
+
+_MOST_NAMED, _MOST_ROWS, _SUDDEN = 3, 2**16, 1000
+_LOWER_THE_RATE = "Lower the learning rate, or clip gradients."
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """A step that failed from `carry`, in a run that began from `first` and has this `history` up to it."""
+
+    objective: Objective
+    tx: Stage
+    key: jax.Array
+    first: Carry
+    carry: Carry
+    batch: Batch
+    history: dict[str, Any]
+    batch_at: Callable[[int], Batch | None]
+
+    def explained(self, has_diverged: bool) -> str | None:
+        for look in (self._first_params, self._holes, self._rise, self._loss_or_gradient, self._stage):
+            # The run's result matters more than its explanation, and these call the user's code in new ways.
+            with contextlib.suppress(Exception), jax.debug_nans(False), jax.debug_infs(False):
+                if text := look():
+                    return text
+        return f"Its loss or its params were not finite. {_LOWER_THE_RATE}" if has_diverged else None
+
+    def _first_params(self) -> str | None:
+        names = _not_finite(self.first.weights.params)
+        return f"The first params are not finite{_at(names)}. Check how they were made." if names else None
+
+    def _holes(self) -> str | None:
+        """A loss may mask its missing values, so they are the cause only if filling them in cures the step."""
+        arrays = self.batch.arrays
+        if not _not_finite(arrays) or _not_finite(self._gradient(self.carry, jax.tree.map(_filled, arrays))):
+            return None
+        path, leaf = next(pair for pair in jax.tree.leaves_with_path(arrays) if _not_finite(pair[1]))
+        index = tuple(np.argwhere(~np.isfinite(leaf))[0].tolist())
+        where = self.batch.row(index[0]) if index else f"the batch of step {self.batch.step}"
+        column = f", at index {index[1] if len(index) == 2 else index[1:]}" * (len(index) > 1)
+        return (
+            f"There is a {float(abs(leaf[index]) if np.iscomplexobj(leaf) else leaf[index])} in {where}"
+            f"{f', in the array {leaf_name(path)!r}' * bool(path)}{column}. Drop such rows, or fill them in."
+        )
+
+    def _rise(self) -> str | None:
+        losses = self.history["losses"].astype(float)
+        if (rise := rise_in(losses)) is None:
+            if len(losses) > 1 and losses[-1] < -1e6 * max(abs(losses[0]), 1):
+                return f"The loss fell without bound, to {losses[-1]:.3g}. Check its sign, and that it has a minimum."
+            return None
+        start = self.batch.step - len(losses)
+        if losses[rise.past] > _SUDDEN * np.abs(losses[[0, rise.past - 1]]).max():
+            # An outlier shows in the loss of its own step, or through its gradient in that of the next.
+            for batch in filter(None, map(self.batch_at, (start + rise.past - 1, start + rise.past))):
+                with contextlib.suppress(Exception):
+                    sizes = self._each_row(self.first, batch)
+                    if sizes.max() > _SUDDEN * np.quantile(sizes, 0.75, method="lower") > 0:
+                        return (
+                            f"The loss leapt to {losses[rise.past]:.3g} at step {start + rise.past}, on "
+                            f"{batch.row(int(sizes.argmax()))}. Check that row for an outlier, or clip gradients."
+                        )
+        return describe_rise(rise, self.history, start)
+
+    def _loss_or_gradient(self) -> str | None:
+        loss, grads = self._gradient(self.carry, self.batch.arrays)
+        if np.isfinite(loss) and not _not_finite(grads):
+            return None
+        culprit = ""
+        with contextlib.suppress(Exception):
+            failing = np.flatnonzero(~np.isfinite(self._each_row(self.carry, self.batch)))
+            if 0 < len(failing) < len(jax.tree.leaves(self.batch.arrays)[0]):
+                others = f" and {len(failing) - 1} more of its batch" * (len(failing) > 1)
+                culprit = f" It comes from {self.batch.row(failing[0])}{others}."
+        if np.isfinite(loss):
+            return (
+                f"The loss is finite, but its gradient is not{_at(_not_finite(grads))}.{culprit} Look for a root, "
+                "a norm or a logarithm at zero, also on the unused side of a jnp.where."
+            )
+        if self.carry is not self.first and np.isfinite(self._gradient(self.first, self.batch.arrays)[0]):
+            named = jax.tree.leaves_with_path(self.carry.params)
+            size, name = max(
+                (float(np.abs(x).max(initial=0)), leaf_name(p)) for p, x in named if is_trainable(x)
+            )
+            return (
+                f"The loss is {float(loss)} on a batch where it was finite at the first params.{culprit} The params "
+                f"have moved to where it overflows or is undefined: the largest is {size:.3g}{_at([name])}. "
+                f"{_LOWER_THE_RATE}"
+            )
+        return (
+            f"The loss is {float(loss)} on this batch, even at the first params.{culprit} Look for a logarithm of "
+            "zero, a division by zero or a label out of range."
+        )
+
+    def _stage(self) -> str | None:
+        objective, carry, batch = self.objective, self.carry, self.batch
+        (loss, _), grads, extra = objective.inputs(
+            carry, self.tx, batch.arrays, self.key, np.int32(batch.step)
+        )
+        found: list[str] = []
+        with boundary.lenient_promotion():
+            ctx = boundary.open_params(carry.params, carry.opt_state)
+            leaves = [
+                None if grad is None else precision.widen(grad)
+                for grad in ctx.select(ctx.layout.align(grads, ""))
+            ]
+            self.tx.pipeline.step(
+                leaves, carry.opt_state, _Watching(**vars(ctx.but(extra=extra)), found=found)
+            )
+        if found:
+            return f"The loss, {float(loss):.3g}, and its gradient are finite, but {found[0]}. Check its arguments."
+        after = objective.step(carry, self.tx, batch.arrays, self.key, np.int32(batch.step))[0]
+        if names := _not_finite(after.params):
+            return f"The update is finite, but adding it overflows the params{_at(names)}. {_LOWER_THE_RATE}"
+        return None
+
+    def _gradient(self, carry: Carry, arrays: Any) -> Any:
+        return _once(self._loss_and_gradient, carry, arrays)
+
+    def _loss_and_gradient(self, carry: Carry, arrays: Any) -> Any:
+        (loss, _), grads = self.objective.gradient(carry, arrays, self.key, np.int32(self.batch.step))
+        return loss, jax.tree.map(lambda grad: grad if is_trainable(grad) else None, grads)
+
+    def _each_row(self, carry: Carry, batch: Batch) -> np.ndarray:
+        """The norm of each row's own loss and gradient together."""
+
+        def rows(carry: Carry, arrays: Any) -> Any:
+            def one(row: Any) -> Any:
+                results = self._loss_and_gradient(carry, jax.tree.map(lambda leaf: leaf[None], row))
+                return global_norm(list(map(precision.widen, jax.tree.leaves(results))))
+
+            return jax.lax.map(one, jax.tree.map(lambda leaf: leaf[:_MOST_ROWS], arrays))
+
+        return _once(rows, carry, batch.arrays)
+
+
+def describe_rise(rise: Rise, history: dict[str, Any], first_step: int) -> str:
+    losses, rate = history["losses"], history["readings"].get(RATE)
+    at_rate = "" if rate is None else f", where the learning rate was {rate[rise.onset]:.3g},"
+    return (
+        f"The loss rose from {losses[rise.onset]:.3g} at step {first_step + rise.onset}{at_rate} to "
+        f"{losses[-1]:.3g}. {_LOWER_THE_RATE}"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Watching(Context):
+    """Notes each stage that makes finite updates non-finite. A wrapper ends after what it holds, so comes later."""
+
+    found: list[str] = dataclasses.field(default_factory=list)
+
+    def stand_in(self, stage: Any) -> Any:
+        return _Watched(stage, self.found)
+
+
+class _Watched(NamedTuple):
+    stage: Any
+    found: list[str]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stage, name)
+
+    def step(self, updates: Any, slots: Any, ctx: Context) -> Any:
+        results, slots = self.stage.step(updates, slots, ctx)
+        was_well = not is_traced(updates, results) and not _not_finite(updates)
+        if was_well and (names := _not_finite(ctx.layout.bare(results))):
+            title = self.stage.title if self.stage.name != "custom" else repr(self.stage)
+            self.found.append(f"the optimizer's stage {title} gives an update that is not{_at(names)}")
+        return results, slots
+
+
+def _once(function: Callable[..., Any], *arguments: Any) -> Any:
+    options = quickly([leaf for leaf in jax.tree.leaves(arguments) if hasattr(leaf, "shape")])
+    return jax.device_get(cache.compiled(trace(function, *arguments), **options)(*arguments))
+
+
+def _not_finite(tree: Any) -> list[str]:
+    pairs = jax.tree.leaves_with_path(tree)
+    return [leaf_name(path) for path, leaf in pairs if is_trainable(leaf) and not np.isfinite(leaf).all()]
+
+
+def _filled(leaf: Any) -> Any:
+    if not is_trainable(leaf):
+        return leaf
+    finite = np.isfinite(leaf)
+    return np.where(finite, leaf, np.asarray(leaf)[finite][0] if finite.any() else jnp.ones((), leaf.dtype))
+
+
+def _at(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more leaves" * (len(names) > _MOST_NAMED)
+    return f" at {', '.join(map(repr, names[:_MOST_NAMED]))}{more}" if any(names) else ""
