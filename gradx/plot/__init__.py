@@ -3,8 +3,10 @@
 from gradx.plot import surfaces
 from gradx.plot.curves import convergence, schedules
 from gradx.plot.landscapes import paths, race, surface
+from gradx.plot.starts import basins
 from gradx.plot.surfaces import Surface, beale, ravine, rosenbrock, saddle, several_minima
 from gradx.plot.tracks import Trajectory, trajectories
+from gradx.plot.vectors import momentum_step
 from gradx.sweeps.pictures import (
     plot_curves,
     plot_heatmap,
@@ -19,8 +21,10 @@ plot_run, plot_range_test = Run.plot, RangeTest.plot
 __all__ = [
     "Surface",
     "Trajectory",
+    "basins",
     "beale",
     "convergence",
+    "momentum_step",
     "paths",
     "plot_curves",
     "plot_heatmap",

@@ -1,90 +1,54 @@
-"""Optimizers moving over a function of two variables: on a map, in relief, or as a film."""
+"""Optimizers moving over a function of one or two variables: on a curve or a map, in relief, or as a film."""
 
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from gradx.core.extras import require
-from gradx.core.ranges import check_size
+from gradx.core.ranges import check_choice, check_size
 from gradx.core.types import Params
-from gradx.drivers.canvas import axes, literal
-from gradx.drivers.objective import real_scalar
+from gradx.plot import style, window
+from gradx.plot.terrain import Terrain, route_of
 from gradx.plot.tracks import start_of, trajectories
-
-Limits: TypeAlias = tuple[float, float] | None
-
-
-class _Scene(NamedTuple):
-    x: np.ndarray
-    y: np.ndarray
-    heights: np.ndarray
-    routes: dict[str, np.ndarray]  # Rows of x, y and the value.
-    minima: np.ndarray
-    labels: dict[str, str]
+from gradx.plot.trails import Trail, lay
+from gradx.plot.views import Relief, flat_view
+from gradx.plot.window import Limits
 
 
-def _window(coordinates: list[np.ndarray]) -> tuple[float, float]:
-    low, high = np.concatenate(coordinates).min(), np.concatenate(coordinates).max()
-    margin = 0.25 * (high - low) or 0.5 * abs(high) or 1
-    return low - margin, high + margin
-
-
-def _labels(start: Params) -> dict[str, str]:
-    """Each axis is named after its variable. The entries of a bare vector have only numbers."""
-    names = []
-    for path, leaf in jax.tree.leaves_with_path(start):
-        named = any(not isinstance(key, jax.tree_util.SequenceKey) for key in path)
-        name = literal(jax.tree_util.keystr(path, simple=True, separator="."))
-        for index in range(np.size(leaf)):
-            names.append((f"{name}[{index}]" if np.size(leaf) > 1 else name) if named else None)
-    return {"xlabel": names[0] or "θ₁", "ylabel": names[1] or "θ₂"}
-
-
-def _scene(fn: Any, optimizers: Any, x0: Params | None, steps: int, xlim: Limits, ylim: Limits) -> _Scene:
+def _draw(
+    fn: Any,
+    optimizers: Any,
+    x0: Params | None,
+    steps: int,
+    xlim: Limits,
+    ylim: Limits,
+    ax: Any,
+    *,
+    relief: bool,
+    colorbar: bool = False,
+) -> tuple[Any, list[Trail]]:
+    if ax is not None and relief != (ax.name == "3d"):
+        raise TypeError(
+            'A picture in relief needs axes made with projection="3d".'
+            if relief
+            else "plot.paths needs flat axes. Use plot.surface for three dimensions."
+        )
     tracks = trajectories(fn, optimizers, x0, steps)
     starts = [jax.tree.map(lambda x: x[0], track.points) for track in tracks.values()]
-    start, unravel = ravel_pytree(tree := starts[0] if starts else start_of(fn, x0))
-    if start.size != 2 or np.iscomplexobj(start):
-        raise ValueError(f"A map needs two real variables, but x0 has {start.size}. Use plot.convergence.")
-    routes = {
-        literal(name): np.column_stack([x.reshape(len(x), -1) for x in jax.tree.leaves(track)]).astype(float)
-        for name, track in tracks.items()
-    }
-    # A run that flies off must not set the window, so only points no higher than its start count.
-    framed = [np.asarray(start)[None], *(route[route[:, 2] <= route[0, 2]] for route in routes.values())]
-    sides = []
-    for axis, (name, given) in enumerate({"xlim": xlim, "ylim": ylim}.items()):
-        own = getattr(fn, name, None)
-        own = own if own is not None and own[0] <= start[axis] <= own[1] else None
-        limits = given if given is not None else own or _window([points[:, axis] for points in framed])
-        sides.append(np.linspace(limits[0], limits[1], 160))
-    x, y = np.meshgrid(*sides)
-    grid = np.stack([x, y], -1).astype(start.dtype)
-    row = jax.vmap(lambda point: real_scalar("The function to plot", fn(unravel(point))))
-    heights = np.ma.masked_invalid(np.asarray(jax.lax.map(row, grid), float))
-    if not heights.count():
-        raise ValueError("The function is not finite anywhere in the window. Pass other xlim and ylim.")
-    return _Scene(x, y, heights, routes, np.reshape(getattr(fn, "minima", ()), (-1, 2)), _labels(tree))
-
-
-def _draw_map(ax: Any, scene: _Scene) -> None:
-    # Levels that enclose set shares of the area show a valley's floor as well as its walls.
-    levels = np.unique(np.quantile(np.ma.compressed(scene.heights), np.linspace(0, 1, 17) ** 2))
-    if len(levels) > 1:
-        shades = np.linspace(0.76, 1, len(levels) - 1)
-        ax.contourf(*scene[:3], levels, colors=[f"{shade:.3f}" for shade in shades])
-        ax.contour(*scene[:3], levels, colors="0.62", linewidths=0.4, linestyles="solid")
-    ax.plot(*scene.minima.T, "*", color="black", ms=11, zorder=2.5)
-    ax.set(xlim=scene.x[0, [0, -1]], ylim=scene.y[[0, -1], 0], **scene.labels)
-
-
-def _legend(ax: Any, scene: _Scene) -> None:
-    if scene.routes:
-        ax.legend(fontsize="small", loc="best")
+    terrain = Terrain(fn, starts[0] if starts else start_of(fn, x0))
+    if relief and terrain.size != 2:
+        raise ValueError("A picture in relief needs two real variables, but x0 has 1. Draw it flat.")
+    named = {name: route_of(track) for name, track in tracks.items()}
+    routes = list(named.values())
+    box = window.choose(terrain, routes, xlim, ylim)
+    if not relief:
+        view = flat_view(style.slide(ax), terrain, box, routes, ylim, colorbar)
+    else:
+        view = Relief(style.slide(ax, projection="3d"), terrain, box, routes, aim=ax is None)
+    return view.ax, lay(view, named, grow=ax is None)
 
 
 def paths(
@@ -96,26 +60,25 @@ def paths(
     xlim: Limits = None,
     ylim: Limits = None,
     ax: Any = None,
+    colorbar: bool = True,
 ) -> Any:
-    """Draw each optimizer's path over a contour map, and return the axes.
+    """Draw each optimizer's path, over a contour map or as a ball on a curve, and return the axes.
+
+    A path ends in a ball, or in a cross if the run diverged, or in an arrow where it left the window.
 
     Args:
-        fn: A function of two variables, in any pytree, or one of `surfaces`.
-        optimizers: One, a list, or a dict by label. A `Solution` that kept its path may stand in for one.
+        fn: A function of one or two variables, in any pytree, or one of `surfaces`.
+        optimizers: One, a list, or a dict by label. A `Trajectory`, or a `Solution` that kept its path, may
+            stand in for one.
         x0: The start. A standard surface has its own.
         steps: How many steps each optimizer takes.
         xlim: The range of the first variable, which in a dict is the first by the alphabet. By default it is the
             surface's own, or fits the paths.
-        ylim: The range of the second.
+        ylim: The range of the second, or with one variable, of the value.
         ax: The axes to draw on. By default, those of a new figure.
+        colorbar: Whether a map has a scale of its colours beside it.
     """
-    scene, ax = _scene(fn, optimizers, x0, steps, xlim, ylim), axes(ax)
-    _draw_map(ax, scene)
-    for name, route in scene.routes.items():
-        (line,) = ax.plot(*route.T[:2], ".-", lw=1.2, ms=3, label=name)
-        ax.plot(*route[-1, :2], "o", color=line.get_color(), mec="white", ms=7, zorder=3)
-    _legend(ax, scene)
-    return ax
+    return _draw(fn, optimizers, x0, steps, xlim, ylim, ax, relief=False, colorbar=colorbar)[0]
 
 
 def surface(
@@ -130,6 +93,9 @@ def surface(
 ) -> Any:
     """Draw the paths over the function in three dimensions, and return the axes.
 
+    Paths are drawn in front of the surface, even where they pass behind it. If the walls dwarf the floor, heights
+    are on a logarithmic scale, and the axis says so.
+
     Args:
         fn: A function of two variables, as for `paths`.
         optimizers: One, a list, or a dict by label. A `Trajectory`, or a `Solution` that kept its path, may
@@ -138,22 +104,9 @@ def surface(
         steps: How many steps each optimizer takes.
         xlim: The range of the first variable, as for `paths`.
         ylim: The range of the second.
-        ax: Three-dimensional axes to draw on. By default, those of a new figure.
+        ax: Three-dimensional axes to draw on, whose point of view is kept. By default, those of a new figure.
     """
-    if ax is not None and ax.name != "3d":
-        raise TypeError('plot.surface needs axes made with projection="3d".')
-    scene, ax = _scene(fn, optimizers, x0, steps, xlim, ylim), axes(ax, projection="3d")
-    ax.computed_zorder = False  # Or the surface would hide the paths that lie on it.
-    ax.plot_surface(*scene[:3], cmap="Greys_r", alpha=0.55, lw=0.2, edgecolor="0.5", rcount=32, ccount=32)
-    for name, route in scene.routes.items():
-        inside = (route[:, :2] >= [scene.x.min(), scene.y.min()]) & (
-            route[:, :2] <= [scene.x.max(), scene.y.max()]
-        )
-        shown = np.where(inside.all(axis=1, keepdims=True), route, np.nan)
-        ax.plot(*shown.T, "-o", lw=1.8, markevery=[-1], mec="white", label=name, zorder=3)
-    ax.set(**scene.labels, zlabel="f")
-    _legend(ax, scene)
-    return ax
+    return _draw(fn, optimizers, x0, steps, xlim, ylim, ax, relief=True)[0]
 
 
 def race(
@@ -165,48 +118,48 @@ def race(
     xlim: Limits = None,
     ylim: Limits = None,
     ax: Any = None,
+    colorbar: bool = True,
+    projection: Literal["3d"] | None = None,
     frames: int = 80,
     save: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """Animate the optimizers side by side on a contour map, and return matplotlib's `FuncAnimation`.
+    """Animate the picture of `paths` or `surface`, and return a matplotlib `FuncAnimation`.
+
+    It plays in a notebook as the value of a cell. It ends early if every run has left the window for good.
 
     Args:
-        fn: A function of two variables, as for `paths`.
+        fn: A function of one or two variables, as for `paths`.
         optimizers: One, a list, or a dict by label. A `Trajectory`, or a `Solution` that kept its path, may
             stand in for one.
         x0: The start. A standard surface has its own.
         steps: How many steps each optimizer takes.
         xlim: The range of the first variable, as for `paths`.
-        ylim: The range of the second.
-        ax: The axes to draw on. By default, those of a new figure.
+        ylim: The range of the second, or with one variable, of the value.
+        ax: The axes to draw on, flat or three-dimensional. By default, those of a new figure.
+        colorbar: Whether a map has a scale of its colours beside it.
+        projection: "3d" for a race over the surface in three dimensions.
         frames: The most pictures to take. They are closer together at the start, where most happens.
-        save: A file to write, such as "race.gif".
+        save: A file to write, such as "race.gif". A GIF needs no other program, and a video needs ffmpeg.
     """
     check_size(frames, "plot.race: frames", least=2)
-    scene, ax = _scene(fn, optimizers, x0, steps, xlim, ylim), axes(ax)
-    _draw_map(ax, scene)
-    lines = [
-        ax.plot([], [], "-o", lw=1.5, markevery=[-1], mec="white", ms=8, label=n)[0] for n in scene.routes
-    ]
-    if lines:
-        ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    check_choice(projection, (None, "3d"), "plot.race: projection")
+    require("matplotlib", "plot")
+    from gradx.plot.film import Film
+
+    relief = "3d" in (projection, getattr(ax, "name", None))
+    ax, trails = _draw(fn, optimizers, x0, steps, xlim, ylim, ax, relief=relief, colorbar=colorbar)
+    counter = ax.set_title("step", loc="left")
 
     def show(step: int) -> list[Any]:
-        for line, route in zip(lines, scene.routes.values(), strict=True):
-            line.set_data(*route[: step + 1, :2].T)
-        ax.set_title(f"step {step}", loc="left")
-        return lines
+        for trail in trails:
+            trail.show(step)
+        counter.set_text(f"step {step}")
+        return [counter, *(artist for trail in trails for artist in trail.artists)]
 
-    last = max(map(len, scene.routes.values()), default=1) - 1
+    last = max((trail.last_step for trail in trails), default=0)
     count = min(frames, last + 1)
     moments = np.arange(count) + np.round(np.linspace(0, 1, count) ** 2 * (last + 1 - count)).astype(int)
-    # Lay the figure out once. Doing so for each frame is slow, and makes the picture shake.
-    show(last)
-    ax.figure.draw_without_rendering()
-    ax.figure.set_layout_engine("none")
-    animation = require("matplotlib.animation", "plot").FuncAnimation(
-        ax.figure, show, moments.tolist(), interval=80
-    )
+    film = Film(ax.figure.figure, show, moments.tolist())
     if save is not None:
-        animation.save(save, writer="pillow" if os.fspath(save).lower().endswith(".gif") else None)
-    return animation
+        film.save(save)
+    return film

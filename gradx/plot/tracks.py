@@ -1,5 +1,6 @@
 """Running optimizers for a picture: a fixed number of steps, with every point kept."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -28,6 +29,18 @@ class Trajectory(NamedTuple):
     points: Any
     values: np.ndarray
 
+    @property
+    def diverged(self) -> bool:
+        """Whether the run was cut short, because its next point or value was not finite."""
+        return False
+
+
+class CutShort(Trajectory):
+    """A class rather than a third field, so that every trajectory unpacks as `points, values`."""
+
+    __slots__ = ()
+    diverged = True
+
 
 def start_of(fn: Callable[..., Any], x0: Params | None) -> Params:
     """`x0`, or the surface's own start, in floats. A plain sequence of numbers is one vector."""
@@ -53,6 +66,10 @@ def _by_name(optimizers: Any) -> dict[Any, Any]:
     return named
 
 
+def traced_at(fn: Callable[[Params], Any], start: Params) -> Traced:
+    return trace(lambda x: real_scalar("The function to plot", fn(x)), start)
+
+
 def _descend(steps: int, optimizer: Stage, function: Traced, start: Params) -> tuple[Params, Array]:
     def step(carry: Any, _: None) -> Any:
         params, state = carry
@@ -66,6 +83,32 @@ def _descend(steps: int, optimizer: Stage, function: Traced, start: Params) -> t
         )
 
     return jax.lax.scan(step, (start, optimizer.init(start)), length=steps + 1)[1]
+
+
+def _descend_from_each(
+    steps: int, optimizer: Stage, function: Traced, starts: Params
+) -> tuple[Params, Array]:
+    return jax.lax.map(lambda start: _descend(steps, optimizer, function, start), starts)
+
+
+def _finite_part(points: Any, values: np.ndarray) -> Trajectory:
+    if not np.isfinite(values[0]):
+        raise ValueError(f"The function is {values[0]} at the start. Choose an x0 inside its domain.")
+    finite = [np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in jax.tree.leaves((points, values))]
+    end = max(1, int(np.cumprod(np.all(finite, axis=0)).sum()))
+    kind = Trajectory if end == len(values) else CutShort
+    return kind(*jax.tree.map(lambda x: x[:end], (points, values)))
+
+
+def from_each(
+    fn: Callable[[Params], Any], optimizer: Any, starts: list[Params], steps: int
+) -> list[Trajectory]:
+    """One optimizer's run from each of `starts`, in one program."""
+    function = with_derivatives(traced_at(fn, starts[0]), starts[0])
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
+    arguments = as_stage(optimizer).as_argument(), function, stacked
+    found = jax.device_get(cache.with_optimizer(_descend_from_each, (steps,), *arguments))
+    return [_finite_part(*jax.tree.map(operator.itemgetter(i), found)) for i in range(len(starts))]
 
 
 def trajectories(
@@ -95,11 +138,8 @@ def trajectories(
             found = one
         else:
             start = start_of(fn, x0)
-            function = trace(lambda x: real_scalar("The function to plot", fn(x)), start)
-            arguments = as_stage(one).as_argument(), with_derivatives(function, start), start
+            arguments = as_stage(one).as_argument(), with_derivatives(traced_at(fn, start), start), start
             found = cache.with_optimizer(_descend, (steps,), *arguments)
-        points, values = jax.device_get(found)
-        if not (end := int(np.cumprod(np.isfinite(values)).sum())):
-            raise ValueError(f"The function is {values[0]} at the start. Choose an x0 inside its domain.")
-        tracks[name] = Trajectory(jax.tree.map(lambda x, end=end: x[:end], points), values[:end])
+        track = _finite_part(*jax.device_get(found))
+        tracks[name] = CutShort(*track) if isinstance(one, CutShort) else track
     return tracks

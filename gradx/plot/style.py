@@ -1,0 +1,83 @@
+"""How the pictures look: their colours, their size, and a legend that covers nothing."""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from gradx.core.extras import require
+from gradx.drivers.canvas import axes, literal
+
+# The ground is pale, so that paths in strong colours stand out on every part of it.
+_SHADES = [(0.42, 0.62, 0.84), (0.56, 0.79, 0.87), (0.74, 0.9, 0.84), (0.93, 0.96, 0.8), (1.0, 0.95, 0.82)]
+_COLOURS = "#d62718 #14213d #f08c00 #7b2cbf #0a7d33 #e6399b #1259e0 #7a4a1d #009e9e #8c8c00".split()  # noqa: SIM905
+_DASHES = ["-", "--", ":", "-."]
+PALETTE_SIZE = len(_COLOURS)
+SLATE, GROUND = (0.2, 0.3, 0.42), (0.86, 0.93, 0.95)
+STAR = {"color": "#ffd60a", "mec": "black", "mew": 0.8, "ms": 25, "zorder": 3.5}
+UNDEFINED = {"facecolor": "0.96", "edgecolor": "0.75", "hatch": "//"}
+
+
+def shades(shares: np.ndarray) -> np.ndarray:
+    """The colour of the ground, from the lowest at 0 to the highest at 1."""
+    stops = np.linspace(0, 1, len(_SHADES))
+    return np.stack([np.interp(shares, stops, channel) for channel in np.transpose(_SHADES)], axis=-1)
+
+
+def pen(index: int) -> dict[str, Any]:
+    """The colour and dashes of the line with this index."""
+    lap, colour = divmod(index, PALETTE_SIZE)
+    return {"color": _COLOURS[colour], "ls": _DASHES[lap % len(_DASHES)]}
+
+
+def halo(width: float) -> list[Any]:
+    return [require("matplotlib.patheffects", "plot").withStroke(linewidth=width, foreground="white")]
+
+
+def number(value: float) -> str:
+    return f"{value + 0.0:.9g}".replace("-", "−")
+
+
+def label(name: object) -> str:
+    """`name` as typed, on several lines if it is long."""
+    return literal("\n".join(textwrap.fill(line, 56) for line in str(name).splitlines()))
+
+
+def slide(ax: Any, **subplot_kw: Any) -> Any:
+    """Return `ax`, or the axes of a new figure that is large enough for a slide."""
+    if ax is None:
+        ax = axes(**subplot_kw)
+        ax.figure.set_size_inches(8, 5.6 if subplot_kw else 5)
+    return ax
+
+
+def legend(ax: Any, entries: list[tuple[str, dict[str, Any]]], grow: bool) -> None:
+    """List labels and their lines below `ax`, in as many columns as fit. With `grow`, the figure makes room."""
+    if not entries:
+        return
+    line = require("matplotlib.lines", "plot").Line2D
+    shift = require("matplotlib.transforms", "plot").offset_copy
+    figure = ax.figure.figure  # The whole figure, if that of `ax` is a part of one.
+    labels, handles = [text for text, _ in entries], [line([], [], **look) for _, look in entries]
+    drop = 16 if ax.name == "3d" else 3.4 * ax.xaxis.label.get_fontsize() - 6
+    below = shift(ax.transAxes, figure, y=-drop, units="points")
+    options = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below, "frameon": False}
+    options |= {"fontsize": "large" if grow else "medium", "columnspacing": 1.4, "borderaxespad": 0}
+    options["handlelength"] = 2 if all(look.get("ls", "") in ("", "-") for _, look in entries) else 3.6
+    room = figure.bbox.width * (0.85 if grow else ax.get_position(original=True).width)
+    for columns in sorted({-(-len(labels) // rows) for rows in range(1, len(labels) + 1)}, reverse=True):
+        if (
+            columns <= 5
+            and (size := ax.legend(handles, labels, ncols=columns, **options).get_window_extent()).width
+            <= room
+        ):
+            break
+    if grow:
+        figure.set_figheight(figure.get_figheight() + size.height / figure.dpi)
+    elif figure.get_layout_engine() is None:
+        # Nothing else would keep the legend on the page, so the axes give up the room, as for a colour bar.
+        for part in [ax, *(drawn.colorbar.ax for drawn in ax.collections if drawn.colorbar)]:
+            x, y, width, height = part.get_position(original=True).bounds
+            lost = min(size.height / ax.figure.bbox.height, height / 2)
+            part.set_position([x, y + lost, width, height - lost])
+            part.set_in_layout(True)

@@ -1,0 +1,97 @@
+"""A route drawn over a view, as far as any step."""
+
+from typing import Any
+
+import numpy as np
+
+from gradx.plot import style
+from gradx.plot.terrain import Route
+from gradx.plot.views import View
+from gradx.plot.window import inside
+
+
+class Trail:
+    """A line, a dot for each step, and a head.
+
+    The head is a ball, or a cross where the run diverged, or an arrow where it left the window. Trails of a lower
+    `rank`, from 0 to 1, are wider, so that they show from under later ones that take the same way.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        route: Route,
+        pen: dict[str, Any],
+        rank: float = 0.5,
+        label: str = "",
+        thin: bool = False,
+    ) -> None:
+        self._view, self._diverged, self._places = view, route.diverged, view.place(route)
+        self._line, self._reached = _clipped(view.join(self._places, rank), view.box)
+        self._visible = inside(self._places, view.box)
+        self.last_step = min(len(self._places) - 1, max(np.flatnonzero(self._visible), default=-1) + 1)
+        width, nowhere = 1.3 if thin else 2.8 - 1.2 * rank, self._places[:0].T
+        self.artists = [
+            *view.ax.plot(
+                *nowhere, lw=width, label=label, path_effects=style.halo(width + 1.2), zorder=3, **pen
+            ),
+            *view.ax.plot(*nowhere, "o", ms=0 if thin else width + 2.2, mew=0, color=pen["color"], zorder=3),
+            *view.ax.plot(
+                *nowhere, "o", ms=14 - 5 * rank, mec="white", mew=1.2, color=pen["color"], zorder=5
+            ),
+        ]
+        self._size = self.artists[2].get_markersize()
+        self.artists[2].set_clip_on(False)
+        self.artists[2].set_in_layout(False)
+        self.show(len(self._places))
+
+    def show(self, step: int) -> None:
+        step = min(step, len(self._places) - 1)
+        line = self._line[: self._reached[step * self._view.pieces] + 1]
+        if self._visible[step]:
+            head = self._places[step : step + 1]
+            marker: Any = "X" if self._diverged and step == len(self._places) - 1 else "o"
+        else:
+            last = line[np.isfinite(line[:, 0])][-2:]
+            head, marker = last[1:], "o"
+            if len(head):
+                across, up = np.diff(self._view.on_page(last), axis=0)[0]
+                marker = (3, 0, np.degrees(np.arctan2(up, across)) - 90)  # A triangle that points that way.
+        dots = self._places[: step + 1][self._visible[: step + 1]]
+        for artist, data in zip(self.artists, (line, dots, head), strict=True):
+            (artist.set_data_3d if data.shape[1] == 3 else artist.set_data)(*data.T)
+        self.artists[2].set(marker=marker, markersize=self._size * (1 if self._visible[step] else 1.5))
+
+
+def _clipped(line: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`line`, ending at the walls of `box` with gaps where it is outside, and the row that each point has become."""
+    within, (low, high) = inside(line, box), np.sort(box).T
+    rows = np.where(within[:, None], line, np.nan)
+    crossings = np.flatnonzero(np.diff(within))
+    leaving = within[crossings]
+    inner, outer = line[crossings + ~leaving], line[crossings + leaving]
+    with np.errstate(invalid="ignore"):
+        shares = (outer.clip(low, high) - inner) / (outer - inner)
+    walls = inner + np.fmin.reduce(shares, axis=1, keepdims=True) * (outer - inner)
+    numbers = np.arange(len(line))
+    return np.insert(rows, crossings + 1, walls, axis=0), numbers + np.searchsorted(crossings, numbers)
+
+
+def lay(view: View, routes: dict[Any, Route], grow: bool) -> list[Trail]:
+    """Draw each route in a colour of its own, with its start and a legend."""
+    trails, entries = [], []
+    for index, (name, route) in enumerate(routes.items()):
+        label, pen = style.label(f"{name} (diverged)" if route.diverged else name), style.pen(index)
+        trails.append(Trail(view, route, pen, index / (len(routes) - 1) if len(routes) > 1 else 0.5, label))
+        entries.append(
+            (label, {**pen, "lw": 2.4, "marker": "X" if route.diverged else "o", "ms": 10, "mec": "white"})
+        )
+    if routes:
+        starts = np.unique([view.place(route)[0] for route in routes.values()], axis=0)
+        starts = starts[inside(starts, view.box)]
+        view.ax.plot(*starts.T, "s", color="white", mec="black", mew=1.6, ms=10, zorder=4, label="_start")
+        entries.append(
+            ("start", {"ls": "", "marker": "s", "color": "white", "mec": "black", "mew": 1.6, "ms": 9})
+        )
+    style.legend(view.ax, entries, grow)
+    return trails
