@@ -2,7 +2,13 @@ site_name: gradx
 theme:
   name: readthedocs
   highlightjs: false
-markdown_extensions: [tables, fenced_code]
+markdown_extensions:
+  - tables
+  - fenced_code
+  # Mathematics between dollar signs, as on GitHub. MathJax sets it in the reader's browser.
+  - pymdownx.arithmatex: {generic: true, inline_syntax: [dollar], block_syntax: [dollar]}
+extra_javascript:
+  - {path: "https://cdn.jsdelivr.net/npm/mathjax@3.2.2/es5/tex-chtml.js", defer: true}
 validation:
   omitted_files: warn
   anchors: warn

@@ -154,7 +154,7 @@ def race(
         for trail in trails:
             trail.show(step)
         counter.set_text(f"step {step}")
-        return [counter, *(artist for trail in trails for artist in trail.artists)]
+        return [counter, *(line for line in ax.lines if line.get_zorder() >= style.ABOVE_GROUND)]
 
     last = max((trail.last_step for trail in trails), default=0)
     count = min(frames, last + 1)

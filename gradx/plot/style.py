@@ -14,7 +14,9 @@ _COLOURS = "#d62718 #14213d #f08c00 #7b2cbf #0a7d33 #e6399b #1259e0 #7a4a1d #009
 _DASHES = ["-", "--", ":", "-."]
 PALETTE_SIZE = len(_COLOURS)
 SLATE, GROUND = (0.2, 0.3, 0.42), (0.86, 0.93, 0.95)
-STAR = {"color": "#ffd60a", "mec": "black", "mew": 0.8, "ms": 25, "zorder": 3.5}
+ABOVE_GROUND = 3  # The order in depth of a path. Its marks come higher still.
+START = {"ls": "", "marker": "s", "color": "white", "mec": "black", "mew": 1.6, "ms": 10, "zorder": 4}
+STAR = {"ls": "", "marker": "*", "color": "#ffd60a", "mec": "black", "mew": 0.8, "ms": 25, "zorder": 3.5}
 UNDEFINED = {"facecolor": "0.96", "edgecolor": "0.75", "hatch": "//"}
 
 
@@ -47,7 +49,7 @@ def slide(ax: Any, **subplot_kw: Any) -> Any:
     """Return `ax`, or the axes of a new figure that is large enough for a slide."""
     if ax is None:
         ax = axes(**subplot_kw)
-        ax.figure.set_size_inches(8, 5.6 if subplot_kw else 5)
+        ax.figure.set_size_inches((7, 6) if subplot_kw else (8, 5))
     return ax
 
 

@@ -11,7 +11,7 @@ from gradx.plot.window import inside
 
 
 class Trail:
-    """A line, a dot for each step, and a head.
+    """A line edged in white, a dot for each step, and a head.
 
     The head is a ball, or a cross where the run diverged, or an arrow where it left the window. Trails of a lower
     `rank`, from 0 to 1, are wider, so that they show from under later ones that take the same way.
@@ -30,19 +30,18 @@ class Trail:
         self._line, self._reached = _clipped(view.join(self._places, rank), view.box)
         self._visible = inside(self._places, view.box)
         self.last_step = min(len(self._places) - 1, max(np.flatnonzero(self._visible), default=-1) + 1)
-        width, nowhere = 1.3 if thin else 2.8 - 1.2 * rank, self._places[:0].T
-        self.artists = [
-            *view.ax.plot(
-                *nowhere, lw=width, label=label, path_effects=style.halo(width + 1.2), zorder=3, **pen
-            ),
-            *view.ax.plot(*nowhere, "o", ms=0 if thin else width + 2.2, mew=0, color=pen["color"], zorder=3),
-            *view.ax.plot(
-                *nowhere, "o", ms=14 - 5 * rank, mec="white", mew=1.2, color=pen["color"], zorder=5
-            ),
+        width, self._size = (1.3, 12) if thin else (2.6 - 1.1 * rank, view.ball - 5 * rank)
+        dots, head = {"ms": 0 if thin else width + 2.2, "mew": 0}, {"mec": "white", "mew": 1.2, "zorder": 5}
+        looks = [
+            {"lw": width + 1.4, "color": "white", "ls": "-", "zorder": style.ABOVE_GROUND},
+            {"lw": width, "label": label},
+            {"ls": "", "marker": "o", **dots},
+            {"ls": "", "clip_on": False, "in_layout": False, **head},
         ]
-        self._size = self.artists[2].get_markersize()
-        self.artists[2].set_clip_on(False)
-        self.artists[2].set_in_layout(False)
+        self._artists = [
+            view.ax.plot(*self._places[:0].T, **{"zorder": style.ABOVE_GROUND + 0.1} | pen | look)[0]
+            for look in looks
+        ]
         self.show(len(self._places))
 
     def show(self, step: int) -> None:
@@ -58,9 +57,9 @@ class Trail:
                 across, up = np.diff(self._view.on_page(last), axis=0)[0]
                 marker = (3, 0, np.degrees(np.arctan2(up, across)) - 90)  # A triangle that points that way.
         dots = self._places[: step + 1][self._visible[: step + 1]]
-        for artist, data in zip(self.artists, (line, dots, head), strict=True):
+        for artist, data in zip(self._artists, (line, line, dots, head), strict=True):
             (artist.set_data_3d if data.shape[1] == 3 else artist.set_data)(*data.T)
-        self.artists[2].set(marker=marker, markersize=self._size * (1 if self._visible[step] else 1.5))
+        self._artists[-1].set(marker=marker, markersize=self._size if self._visible[step] else 17)
 
 
 def _clipped(line: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -89,9 +88,9 @@ def lay(view: View, routes: dict[Any, Route], grow: bool) -> list[Trail]:
     if routes:
         starts = np.unique([view.place(route)[0] for route in routes.values()], axis=0)
         starts = starts[inside(starts, view.box)]
-        view.ax.plot(*starts.T, "s", color="white", mec="black", mew=1.6, ms=10, zorder=4, label="_start")
-        entries.append(
-            ("start", {"ls": "", "marker": "s", "color": "white", "mec": "black", "mew": 1.6, "ms": 9})
-        )
+        view.ax.plot(*starts.T, label="_start", **style.START)
+        entries.append(("start", style.START))
+    if view.has_stars:
+        entries.append(("minimum", {**style.STAR, "ms": 15}))
     style.legend(view.ax, entries, grow)
     return trails

@@ -15,6 +15,8 @@ class View:
     """A function drawn on `ax`. `box` bounds the coordinates that `place` gives."""
 
     box: np.ndarray
+    has_stars = False
+    ball = 14  # The size of the largest, in points.
     pieces = 1  # How many straight lines make up a step.
 
     def __init__(self, ax: Any, terrain: Terrain, window: np.ndarray, samples: int) -> None:
@@ -45,7 +47,9 @@ class View:
         minima = np.reshape(getattr(self.terrain.fn, "minima", ()), (-1, self.terrain.size))
         if len(minima):
             places = self.place(Route(minima, self.terrain.values(minima)))
-            self.ax.plot(*places[inside(places, self.box)].T, "*", **style.STAR)
+            places = places[inside(places, self.box)]
+            self.ax.plot(*places.T, **style.STAR)
+            self.has_stars = len(places) > 0
 
     def _visited(self, routes: list[Route]) -> np.ndarray:
         """The values of the routes' points in the window."""
@@ -56,7 +60,7 @@ class View:
 class Curve(View):
     """A function of one variable, as the ground on which a ball hops."""
 
-    pieces = 12
+    ball, pieces = 19, 12
 
     def __init__(
         self, ax: Any, terrain: Terrain, window: np.ndarray, routes: list[Route], ylim: Limits
