@@ -9,6 +9,7 @@ import numpy as np
 from gradx.core.ranges import check_size
 from gradx.core.types import Params
 from gradx.drivers.canvas import axes, literal
+from gradx.plot import style
 from gradx.plot.tracks import trajectories
 
 
@@ -34,16 +35,18 @@ def convergence(
         minimum: The lowest value. If it is given, the curves show the height above it.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    curves = {
-        name: track.values.astype(float) for name, track in trajectories(fn, optimizers, x0, steps).items()
-    }
+    tracks = trajectories(fn, optimizers, x0, steps)
+    curves = {name: track.values.astype(float) for name, track in tracks.items()}
     if not curves:
         raise ValueError("plot.convergence needs at least one optimizer.")
-    ax = axes(ax)
+    own, ax = ax is None, style.slide(ax)
     if minimum is not None:
         curves = {name: np.maximum(values - minimum, 0) for name, values in curves.items()}
-    for name, values in curves.items():
-        ax.plot(values, label=literal(name))
+    entries = []
+    for index, (name, values) in enumerate(curves.items()):
+        label, look = style.label(name, tracks[name].diverged), {**style.pen(index), "lw": 2}
+        ax.plot(values, label=label, **look)
+        entries.append((label, look))
     everything, start = np.concatenate(list(curves.values())), max(values[0] for values in curves.values())
     if everything.min() >= 0 and start > 0:
         ax.set_yscale("log")
@@ -53,7 +56,7 @@ def convergence(
     elif (fall := start - everything.min()) > 0 and everything.max() > start + fall:
         ax.set_ylim(everything.min() - 0.1 * fall, start + fall)
     ax.set(xlabel="step", ylabel="f" if minimum is None else "f − minimum")
-    ax.legend(fontsize="small")
+    style.legend(ax, entries, grow=own)
     return ax
 
 

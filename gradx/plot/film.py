@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.animation import FuncAnimation
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from PIL import Image  # matplotlib depends on it.
+from PIL import Image
 from scipy.spatial import KDTree
 
 _PAUSE = 1500  # Milliseconds on the last frame.

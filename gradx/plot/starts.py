@@ -83,7 +83,7 @@ def _spaced(fn: Any, count: Any, xlim: Limits, ylim: Limits) -> list[Params]:
         raise TypeError(
             "plot.basins needs a list of starts, or a window to fill: xlim, and ylim for two variables."
         )
-    sides = [np.linspace(*side, 2 * count + 1)[1::2] for side in (xlim, ylim) if side is not None]
+    sides = [np.linspace(side[0], side[1], 2 * count + 1)[1::2] for side in (xlim, ylim) if side is not None]
     points = lattice(sides).reshape(-1, len(sides))
     starts = points if len(sides) == 2 else points[:, 0]
     finite = np.isfinite(Terrain(fn, starts[0]).values(points))
@@ -105,9 +105,11 @@ def _groups(terrain: Terrain, routes: list[Route], widths: np.ndarray) -> list[t
             home.append(route)
         else:
             places.append([route])
+    scale = np.ptp([route.values[[0, -1]] for place in places for route in place] or np.zeros(1)) / 10
+    # Rounding must not order places that are equally low, or two pictures would colour them differently.
+    places.sort(key=lambda place: _outcome(place[0], widths, scale))
     # Colours that repeated would say that two places are one.
     listed, others = places[: style.PALETTE_SIZE], places[style.PALETTE_SIZE :]
-    scale = np.ptp([route.values[[0, -1]] for place in places for route in place] or [0])
     groups = [(_name(place[0], widths, scale), style.pen(index), place) for index, place in enumerate(listed)]
     higher = [route for place in others for route in place]
     groups += [
@@ -119,11 +121,18 @@ def _groups(terrain: Terrain, routes: list[Route], widths: np.ndarray) -> list[t
 
 
 def _at_rest(route: Route, widths: np.ndarray) -> bool:
-    """Whether the end of the run stays in one place. It may jitter there, as RMSProp does, but not drift."""
-    span = 2 * max(1, len(route.points) // 40)
-    late = route.points[-2 * span :] / widths
-    drift = late[len(late) // 2 :].mean(axis=0) - late[: len(late) // 2].mean(axis=0)
-    return bool(np.ptp(late, axis=0).max() <= _NEAR and np.abs(drift).max() <= _NEAR / 15)
+    """Whether the run has arrived. It may jitter there, as RMSProp does, but not crawl on."""
+    points, span = route.points / widths, max(2, len(route.points) // 20)
+    late = points[-2 * span - 1 :]
+    spread = np.ptp(late, axis=0).max()
+    if spread > _NEAR or spread <= 1e-3 * np.ptp(points, axis=0).max():
+        return bool(spread <= _NEAR)
+    moves = np.diff(late, axis=0)
+    crawling = np.abs(moves.sum(axis=0)) > 0.5 * np.abs(moves).sum(axis=0)
+    # If each span's move is the same share of the one before, then after² / (before − after) is still to go.
+    before, after = np.abs(moves[:-span].sum(axis=0)), np.abs(moves[-span:].sum(axis=0))
+    arriving = (after**2 <= _NEAR / 3 * (before - after)) | (after <= 1e-3 * spread)
+    return bool((arriving | ~crawling).all())
 
 
 def _together(terrain: Terrain, lower: Route, higher: Route, widths: np.ndarray) -> bool:
@@ -135,9 +144,15 @@ def _together(terrain: Terrain, lower: Route, higher: Route, widths: np.ndarray)
     return bool(between.max() <= between[[0, -1]].max() + 1e-5 * np.abs(between).max())
 
 
-def _name(route: Route, widths: np.ndarray, scale: float) -> str:
-    def short(value: float, extent: float) -> str:
-        return style.number(round(value, 2 - int(np.floor(np.log10(extent or abs(value) or 1)))))
+def _outcome(route: Route, widths: np.ndarray, scale: float) -> list[float]:
+    """The last value and then its coordinates, each to three digits of its range."""
+    ends, ranges = [route.values[-1], *route.points[-1]], [scale, *widths / 2]
+    return [
+        round(end, 2 - int(np.floor(np.log10(extent or abs(end) or 1))))
+        for end, extent in zip(ends, ranges, strict=True)
+    ]
 
-    place = ", ".join(map(short, route.points[-1], widths / 2))
-    return f"f({place}) = {short(route.values[-1], scale / 10)}"
+
+def _name(route: Route, widths: np.ndarray, scale: float) -> str:
+    value, *place = map(style.number, _outcome(route, widths, scale))
+    return f"f({', '.join(place)}) = {value}"

@@ -37,12 +37,18 @@ def halo(width: float) -> list[Any]:
 
 
 def number(value: float) -> str:
-    return f"{value + 0.0:.9g}".replace("-", "−")
+    value = float(f"{value:.9g}") + 0.0  # Without the noise of rounding, or the sign of a zero.
+    plain, scientific = (
+        f"{value:.9g}",
+        np.format_float_scientific(value, trim="-", exp_digits=1).replace("+", ""),
+    )
+    return (plain if len(plain) <= len(scientific) + 2 else scientific).replace("-", "−")
 
 
-def label(name: object) -> str:
+def label(name: object, diverged: bool) -> str:
     """`name` as typed, on several lines if it is long."""
-    return literal("\n".join(textwrap.fill(line, 56) for line in str(name).splitlines()))
+    text = f"{name} (diverged)" if diverged else str(name)
+    return literal("\n".join(textwrap.fill(line, 56) for line in text.splitlines()))
 
 
 def slide(ax: Any, **subplot_kw: Any) -> Any:
@@ -61,12 +67,12 @@ def legend(ax: Any, entries: list[tuple[str, dict[str, Any]]], grow: bool) -> No
     shift = require("matplotlib.transforms", "plot").offset_copy
     figure = ax.figure.figure  # The whole figure, if that of `ax` is a part of one.
     labels, handles = [text for text, _ in entries], [line([], [], **look) for _, look in entries]
-    drop = 16 if ax.name == "3d" else 3.4 * ax.xaxis.label.get_fontsize() - 6
+    drop = 16 if ax.name == "3d" else 16 + 1.6 * ax.xaxis.label.get_fontsize()
     below = shift(ax.transAxes, figure, y=-drop, units="points")
     options = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below, "frameon": False}
     options |= {"fontsize": "large" if grow else "medium", "columnspacing": 1.4, "borderaxespad": 0}
     options["handlelength"] = 2 if all(look.get("ls", "") in ("", "-") for _, look in entries) else 3.6
-    room = figure.bbox.width * (0.85 if grow else ax.get_position(original=True).width)
+    room = ax.figure.bbox.width * (0.85 if grow else ax.get_position(original=True).width)
     for columns in sorted({-(-len(labels) // rows) for rows in range(1, len(labels) + 1)}, reverse=True):
         if (
             columns <= 5

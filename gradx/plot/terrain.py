@@ -88,6 +88,7 @@ class Terrain:
         return found[: len(flat)].reshape(*points.shape[:-1], -1)
 
     def _tree(self, batch: np.ndarray) -> Params:
+        structure: Any
         leaves, structure = jax.tree.flatten(self._start)
         columns = np.split(batch, np.cumsum([leaf.size for leaf in leaves[:-1]], dtype=int), axis=1)
         with np.errstate(over="ignore"):

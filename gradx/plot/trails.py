@@ -30,9 +30,10 @@ class Trail:
         self._line, self._reached = _clipped(view.join(self._places, rank), view.box)
         self._visible = inside(self._places, view.box)
         self.last_step = min(len(self._places) - 1, max(np.flatnonzero(self._visible), default=-1) + 1)
-        width, self._size = (1.3, 12) if thin else (2.6 - 1.1 * rank, view.ball - 5 * rank)
+        width = 1.3 if thin else 2.6 - 1.1 * rank
+        self._size = 12 if thin else view.ball - 5 * rank
         dots, head = {"ms": 0 if thin else width + 2.2, "mew": 0}, {"mec": "white", "mew": 1.2, "zorder": 5}
-        looks = [
+        looks: list[dict[str, Any]] = [
             {"lw": width + 1.4, "color": "white", "ls": "-", "zorder": style.ABOVE_GROUND},
             {"lw": width, "label": label},
             {"ls": "", "marker": "o", **dots},
@@ -80,7 +81,7 @@ def lay(view: View, routes: dict[Any, Route], grow: bool) -> list[Trail]:
     """Draw each route in a colour of its own, with its start and a legend."""
     trails, entries = [], []
     for index, (name, route) in enumerate(routes.items()):
-        label, pen = style.label(f"{name} (diverged)" if route.diverged else name), style.pen(index)
+        label, pen = style.label(name, route.diverged), style.pen(index)
         trails.append(Trail(view, route, pen, index / (len(routes) - 1) if len(routes) > 1 else 0.5, label))
         entries.append(
             (label, {**pen, "lw": 2.4, "marker": "X" if route.diverged else "o", "ms": 10, "mec": "white"})
@@ -90,7 +91,7 @@ def lay(view: View, routes: dict[Any, Route], grow: bool) -> list[Trail]:
         starts = starts[inside(starts, view.box)]
         view.ax.plot(*starts.T, label="_start", **style.START)
         entries.append(("start", style.START))
-    if view.has_stars:
+    if len(view.minima.points):
         entries.append(("minimum", {**style.STAR, "ms": 15}))
     style.legend(view.ax, entries, grow)
     return trails

@@ -67,11 +67,13 @@ def momentum_step(
             f"A gradient of step {row + 2} is not finite. Choose another step, or a lower learning_rate."
         )
 
-    own = axes is None
-    if own:
+    if not (coast.any() or pulls.any()):
+        raise ValueError(f"Nothing moves at step {row + 2}. Choose an earlier step, or an x0 on a slope.")
+
+    if axes is None:
         axes = require("matplotlib.pyplot", "plot").subplots(1, 2, figsize=(10, 6), layout="constrained")[1]
     box = around(here + np.array([[0, 0], coast, pulls[0], *(coast + pulls)]))
-    reach = 0.75 * np.ptp(box, axis=1).max() or 1
+    reach = 0.85 * np.ptp(box, axis=1).max()
     box = box.mean(axis=1, keepdims=True) + np.array([-reach, reach])
     for ax, pull, nesterov in zip(axes, pulls, (False, True), strict=True):
         Map(ax, terrain, box, colorbar=False)
@@ -114,10 +116,12 @@ def _diagram(ax: Any, here: np.ndarray, coast: np.ndarray, pull: np.ndarray, nes
         ax.plot(*np.transpose([here + pull, end]), "--", color=_VELOCITY, lw=1.3)
     ax.plot(*here, "o", color=_STEP, mec="white", ms=10, zorder=5)
     ax.plot(*source, "o", mfc="none", mec=_GRADIENT, mew=2, ms=17, zorder=5)
-    middle = (here + ahead + end) / 3 if nesterov else (here + end) / 2
+    corners = np.array([here, end, ahead, source + pull])
     for name, point in {"θ": here, "new θ": end, **({"look-ahead": ahead} if nesterov else {})}.items():
-        way = (point - middle) / (np.linalg.norm(point - middle) or 1)
-        side = "center" if abs(way[0]) < 0.8 else "left" if way[0] > 0 else "right"
+        way = _unit(
+            _unit(point - corners[: 3 if nesterov else 4]).sum(axis=0)
+        )  # Away from the other corners.
+        side = "center" if abs(way[0]) < 0.4 else "left" if way[0] > 0 else "right"
         look = {"ha": side, "va": "center", "fontsize": "large", "path_effects": style.halo(3)}
         ax.annotate(name, point, (15, 21) * way, textcoords="offset points", zorder=6, **look).set_in_layout(
             False
@@ -125,3 +129,7 @@ def _diagram(ax: Any, here: np.ndarray, coast: np.ndarray, pull: np.ndarray, nes
     style.legend(
         ax, [(name, {"color": colour, "lw": 3}) for name, (_, _, colour) in arrows.items()], grow=False
     )
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-300)

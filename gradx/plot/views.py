@@ -15,16 +15,18 @@ class View:
     """A function drawn on `ax`. `box` bounds the coordinates that `place` gives."""
 
     box: np.ndarray
-    has_stars = False
     ball = 14  # The size of the largest, in points.
     pieces = 1  # How many straight lines make up a step.
 
     def __init__(self, ax: Any, terrain: Terrain, window: np.ndarray, samples: int) -> None:
         self.ax, self.terrain = ax, terrain
-        self.grid = lattice([np.linspace(*side, samples) for side in window])
+        self.grid = lattice([np.linspace(low, high, samples) for low, high in window])
         self.heights = np.ma.masked_invalid(terrain.values(self.grid))
         if not self.heights.count():
             raise ValueError("The function is not finite anywhere in the window. Pass other xlim and ylim.")
+        minima = np.reshape(getattr(terrain.fn, "minima", ()), (-1, terrain.size))
+        minima = minima[inside(minima, window)]
+        self.minima = Route(minima, terrain.values(minima) if len(minima) else np.zeros(0))
 
     def place(self, route: Route) -> np.ndarray:
         """The coordinates on the axes of each point."""
@@ -44,12 +46,7 @@ class View:
             getattr(self.ax, f"set_{axis}label")(name, fontsize="large")
 
     def _mark_minima(self) -> None:
-        minima = np.reshape(getattr(self.terrain.fn, "minima", ()), (-1, self.terrain.size))
-        if len(minima):
-            places = self.place(Route(minima, self.terrain.values(minima)))
-            places = places[inside(places, self.box)]
-            self.ax.plot(*places.T, **style.STAR)
-            self.has_stars = len(places) > 0
+        self.ax.plot(*self.place(self.minima).T, **style.STAR)
 
     def _visited(self, routes: list[Route]) -> np.ndarray:
         """The values of the routes' points in the window."""
@@ -121,9 +118,9 @@ class Relief(View):
     """A function of two variables, in three dimensions."""
 
     def __init__(self, ax: Any, terrain: Terrain, window: np.ndarray, routes: list[Route], aim: bool) -> None:
-        super().__init__(ax, terrain, window, 97)
-        heights = np.concatenate([self.heights.compressed(), self._visited(routes)])
-        low, lower, median, high = np.quantile(heights, [0, 0.1, 0.5, 1])
+        super().__init__(ax, terrain, window, 121)
+        heights = np.concatenate([self.heights.compressed(), self._visited([*routes, self.minima])])
+        low, lower, median, high = np.quantile(heights, [0, 0.25, 0.5, 1])
         # Walls that dwarf the floor would leave nothing else to see. Then heights above `_knee` are logarithmic.
         self._floor, self._knee = low, (lower - low if high - low > 10 * (median - low) else 0)
         ends = self._raised(np.array([low, high]))
@@ -134,7 +131,7 @@ class Relief(View):
             axis.set_pane_color("white")
             axis.get_major_locator().set_params(nbins=5)
         if self._knee:
-            ticks = _rounded(low + self._knee * np.sinh(np.linspace(*ends, 6)))
+            ticks = _rounded(low + self._knee * np.sinh(np.linspace(ends[0], ends[1], 6)))
             ticks = ticks[(low - 0.1 * self._knee <= ticks) & (ticks <= high)]
             ax.set_zticks(self._raised(ticks), [style.number(tick) for tick in ticks])
             ax.set_zlabel("f, log scale", labelpad=10)

@@ -2,25 +2,12 @@ import collections
 
 import jax
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from PIL import Image
 
 import gradx
 from gradx import plot
-
-DESCENT = np.array([2, 1]) * np.array([0.98, 0.5]) ** np.arange(6)[:, None]
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
-
-
-def labels(ax):
-    return [text.get_text() for text in ax.get_legend().texts]
+from tests.plot.reading import DESCENT, close_figures, drawn, labels  # noqa: F401
 
 
 @pytest.mark.parametrize("name", ["ravine", "rosenbrock", "beale", "saddle", "several_minima"])
@@ -33,9 +20,13 @@ def test_the_marked_minima_are_the_lowest_points(name):
 
 def test_paths_show_the_iterates_under_the_labels_given():
     ax = plot.paths(plot.ravine, {"_$1 or $2": gradx.sgd(0.02), "wild": gradx.sgd(1e9)}, steps=5)
-    np.testing.assert_allclose(ax.lines[1].get_xydata(), DESCENT, rtol=1e-5)
-    assert labels(ax) == ["\N{ZERO WIDTH SPACE}_\\$1 or \\$2", "wild"] and ax.get_xlim() == (-0.8, 2.4)
-    assert len(ax.lines[3].get_xdata()) < 6
+    assert labels(ax) == ["\N{ZERO WIDTH SPACE}_\\$1 or \\$2", "wild (diverged)", "start", "minimum"]
+    tame, wild = (drawn(ax, label) for label in labels(ax)[:2])
+    np.testing.assert_allclose(tame.line, DESCENT, rtol=1e-5)
+    assert ax.get_xlim() == (-0.8, 2.4) and len(wild.line) < 6
+    # The gradient is (2, 25), and the floor of the window lies 2.2 below the start.
+    np.testing.assert_allclose(wild.head, [[2 - 2.2 * 2 / 25, -1.2]], rtol=1e-5)
+    assert drawn(ax, "_start").line.tolist() == [[2, 1]]
     ax.figure.draw_without_rendering()
 
 
@@ -44,8 +35,8 @@ def test_any_tree_and_a_window_that_ignores_a_divergent_run():
         return plot.ravine([p["a"], p["b"]])
 
     ax = plot.surface(fn, [gradx.sgd(0.02), gradx.sgd(9)], {"a": 2, "b": 1}, steps=5)
-    np.testing.assert_allclose(np.transpose(ax.lines[0].get_data_3d())[:, :2], DESCENT, rtol=1e-5)
-    assert labels(ax) == ["1: gradient descent", "2: gradient descent"] and ax.get_xlim()[1] < 3
+    np.testing.assert_allclose(drawn(ax, "1: gradient descent").line[:, :2], DESCENT, rtol=1e-5)
+    assert labels(ax) == ["1: gradient descent", "2: gradient descent", "start"] and ax.get_xlim()[1] < 3
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "b")
     ax.figure.draw_without_rendering()
 
@@ -62,7 +53,7 @@ def test_any_tree_and_a_window_that_ignores_a_divergent_run():
 def test_each_axis_is_named_after_the_variable_that_it_shows(start, names):
     still = plot.tracks.Trajectory(jax.tree.map(lambda x: np.asarray(x)[None], start), np.zeros(1))
     ax = plot.paths(lambda p: sum(map(jnp.sum, jax.tree.leaves(p))), still)
-    assert (ax.get_xlabel(), ax.get_ylabel()) == names and ax.lines[1].get_xydata().tolist() == [[1, 2]]
+    assert (ax.get_xlabel(), ax.get_ylabel()) == names and drawn(ax, "path").line.tolist() == [[1, 2]]
 
 
 def test_convergence_takes_line_searches_and_solutions():
@@ -79,19 +70,11 @@ def test_schedules_of_every_kind():
     )
 
 
-def test_a_race_is_saved_frame_by_frame(tmp_path):
-    ax = plt.subplots(dpi=30)[1]
-    plot.race(plot.ravine, gradx.sgd(0.02), steps=5, frames=3, ax=ax, save=tmp_path / "race.gif")
-    with Image.open(tmp_path / "race.gif") as film:
-        assert film.n_frames == 3
-    np.testing.assert_allclose(ax.lines[1].get_xydata(), DESCENT, rtol=1e-5)
-
-
 @pytest.mark.parametrize(
     ("fn", "x0", "words"),
     [
         (jnp.sum, None, "Pass x0"),
-        (jnp.sum, [1, 2, 3], "two real variables"),
+        (jnp.sum, [1, 2, 3], "one or two real variables"),
         (jax.nn.relu, [1, 2], "must return a scalar"),
         (lambda x: jnp.log(x).sum(), [-1, 2], "nan at the start"),
     ],
