@@ -3,6 +3,7 @@
 A cell tagged "picture" or "animation" must show one, and no cell may show anything more or give a warning.
 """
 
+import os
 import sys
 import tempfile
 
@@ -17,6 +18,7 @@ cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
 if any(cell.outputs or cell.execution_count for cell in cells):
     sys.exit(f"Clear the outputs of {sys.argv[1]} before you commit it.")
 
+os.environ.pop("MPLBACKEND", None)  # The kernel must choose its own, which shows pictures inline.
 with tempfile.TemporaryDirectory() as folder:
     # With no folders to search, the kernel is this interpreter's, and not one that the user has registered.
     kernels = KernelSpecManager(kernel_dirs=[])

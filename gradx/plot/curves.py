@@ -42,9 +42,9 @@ def convergence(
     own, ax = ax is None, style.slide(ax)
     if minimum is not None:
         curves = {name: np.maximum(values - minimum, 0) for name, values in curves.items()}
-    entries = []
-    for index, (name, values) in enumerate(curves.items()):
-        label, look = style.label(name, tracks[name].diverged), {**style.pen(index), "lw": 2}
+    entries = style.entries_of(ax)
+    for name, values in curves.items():
+        label, look = style.label(name, tracks[name].diverged), {**style.pen(len(entries)), "lw": 2}
         ax.plot(values, label=label, **look)
         entries.append((label, look))
     everything, start = np.concatenate(list(curves.values())), max(values[0] for values in curves.values())

@@ -1,5 +1,6 @@
 """How the pictures look: their colours, their size, and a legend that covers nothing."""
 
+import math
 import textwrap
 from typing import Any
 
@@ -38,10 +39,8 @@ def halo(width: float) -> list[Any]:
 
 def number(value: float) -> str:
     value = float(f"{value:.9g}") + 0.0  # Without the noise of rounding, or the sign of a zero.
-    plain, scientific = (
-        f"{value:.9g}",
-        np.format_float_scientific(value, trim="-", exp_digits=1).replace("+", ""),
-    )
+    plain = f"{value:.9g}"
+    scientific = np.format_float_scientific(value, trim="-", exp_digits=1).replace("+", "")
     return (plain if len(plain) <= len(scientific) + 2 else scientific).replace("-", "−")
 
 
@@ -59,6 +58,15 @@ def slide(ax: Any, **subplot_kw: Any) -> Any:
     return ax
 
 
+def entries_of(ax: Any) -> list[tuple[str, dict[str, Any]]]:
+    """The labelled lines that are on `ax` already, which keep their colours and their places in the legend."""
+    lines = [line for line in ax.lines if not line.get_label().startswith("_")]
+    return [
+        (line.get_label(), {"color": line.get_color(), "ls": line.get_ls(), "marker": line.get_marker()})
+        for line in lines
+    ]
+
+
 def legend(ax: Any, entries: list[tuple[str, dict[str, Any]]], grow: bool) -> None:
     """List labels and their lines below `ax`, in as many columns as fit. With `grow`, the figure makes room."""
     if not entries:
@@ -73,19 +81,18 @@ def legend(ax: Any, entries: list[tuple[str, dict[str, Any]]], grow: bool) -> No
     options |= {"fontsize": "large" if grow else "medium", "columnspacing": 1.4, "borderaxespad": 0}
     options["handlelength"] = 2 if all(look.get("ls", "") in ("", "-") for _, look in entries) else 3.6
     room = ax.figure.bbox.width * (0.85 if grow else ax.get_position(original=True).width)
-    for columns in sorted({-(-len(labels) // rows) for rows in range(1, len(labels) + 1)}, reverse=True):
-        if (
-            columns <= 5
-            and (size := ax.legend(handles, labels, ncols=columns, **options).get_window_extent()).width
-            <= room
-        ):
+    for columns in range(min(5, len(labels)), 0, -1):
+        even = math.ceil(len(labels) / math.ceil(len(labels) / columns))
+        size = ax.legend(handles, labels, ncols=even, **options).get_window_extent()
+        if size.width <= room:
             break
     if grow:
         figure.set_figheight(figure.get_figheight() + size.height / figure.dpi)
     elif figure.get_layout_engine() is None:
         # Nothing else would keep the legend on the page, so the axes give up the room, as for a colour bar.
+        overhang = max(0, drop * figure.dpi / 72 - (ax.bbox.y0 - ax.figure.bbox.y0))
         for part in [ax, *(drawn.colorbar.ax for drawn in ax.collections if drawn.colorbar)]:
             x, y, width, height = part.get_position(original=True).bounds
-            lost = min(size.height / ax.figure.bbox.height, height / 2)
+            lost = min((size.height + overhang) / ax.figure.bbox.height, height / 2)
             part.set_position([x, y + lost, width, height - lost])
             part.set_in_layout(True)

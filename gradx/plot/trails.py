@@ -29,7 +29,8 @@ class Trail:
         self._view, self._diverged, self._places = view, route.diverged, view.place(route)
         self._line, self._reached = _clipped(view.join(self._places, rank), view.box)
         self._visible = inside(self._places, view.box)
-        self.last_step = min(len(self._places) - 1, max(np.flatnonzero(self._visible), default=-1) + 1)
+        last_row = np.flatnonzero(np.isfinite(self._line[:, 0])).max(initial=0)
+        self.last_step = int(np.searchsorted(self._reached[:: view.pieces], last_row))
         width = 1.3 if thin else 2.6 - 1.1 * rank
         self._size = 12 if thin else view.ball - 5 * rank
         dots, head = {"ms": 0 if thin else width + 2.2, "mew": 0}, {"mec": "white", "mew": 1.2, "zorder": 5}
@@ -65,23 +66,27 @@ class Trail:
 
 def _clipped(line: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`line`, ending at the walls of `box` with gaps where it is outside, and the row that each point has become."""
-    within, (low, high) = inside(line, box), np.sort(box).T
-    rows = np.where(within[:, None], line, np.nan)
-    crossings = np.flatnonzero(np.diff(within))
-    leaving = within[crossings]
-    inner, outer = line[crossings + ~leaving], line[crossings + leaving]
-    with np.errstate(invalid="ignore"):
-        shares = (outer.clip(low, high) - inner) / (outer - inner)
-    walls = inner + np.fmin.reduce(shares, axis=1, keepdims=True) * (outer - inner)
-    numbers = np.arange(len(line))
-    return np.insert(rows, crossings + 1, walls, axis=0), numbers + np.searchsorted(crossings, numbers)
+    low, high = np.sort(box).T
+    tails, moves, within = line[:-1], np.diff(line, axis=0), inside(line, box)
+    with np.errstate(all="ignore"):
+        walls = (np.array([low, high])[:, None] - tails) / moves  # As shares of each move.
+        enters = np.fmax.reduce(walls.min(axis=0), axis=1, initial=0)
+        leaves = np.fmin.reduce(walls.max(axis=0), axis=1, initial=1)
+    # Rounding would decide where a move of a million windows crosses this one.
+    crosses = (enters < leaves) & (np.abs(moves) < 1e6 * (high - low)).all(axis=1)
+    shown = crosses | within[:-1] | within[1:]
+    entries, exits = np.flatnonzero(shown & ~within[:-1]), np.flatnonzero(shown & ~within[1:])
+    at, shares = np.concatenate([entries, exits]), np.concatenate([enters[entries], leaves[exits]])
+    ends = (tails[at] + shares[:, None] * moves[at]).clip(low, high)
+    rows, numbers = np.where(within[:, None], line, np.nan), np.arange(len(line))
+    return np.insert(rows, at + 1, ends, axis=0), numbers + np.searchsorted(np.sort(at), numbers)
 
 
 def lay(view: View, routes: dict[Any, Route], grow: bool) -> list[Trail]:
     """Draw each route in a colour of its own, with its start and a legend."""
-    trails, entries = [], []
+    trails, entries = [], style.entries_of(view.ax)
     for index, (name, route) in enumerate(routes.items()):
-        label, pen = style.label(name, route.diverged), style.pen(index)
+        label, pen = style.label(name, route.diverged), style.pen(len(entries))
         trails.append(Trail(view, route, pen, index / (len(routes) - 1) if len(routes) > 1 else 0.5, label))
         entries.append(
             (label, {**pen, "lw": 2.4, "marker": "X" if route.diverged else "o", "ms": 10, "mec": "white"})

@@ -100,8 +100,11 @@ class Map(View):
         bands = ax.contourf(*sheet, levels, colors=style.shades(np.linspace(0, 1, len(levels) - 1)))
         if len(levels) > 2:
             ax.contour(
-                *sheet, levels[1:-1], colors=style.SLATE, alpha=0.4, linewidths=0.5, linestyles="solid"
+                *sheet, levels[1:-1], colors=[style.SLATE], alpha=0.4, linewidths=0.5, linestyles="solid"
             )
+        for earlier in ax.collections:
+            if earlier.colorbar:  # It is of a map that this one covers.
+                earlier.colorbar.remove()
         if colorbar:
             ticks = levels[:: 1 + len(levels) // 9]
             bar = ax.figure.colorbar(bands, ax=ax, ticks=ticks, pad=0.02, fraction=0.08, aspect=26)

@@ -87,6 +87,26 @@ def test_a_path_stops_at_the_wall_and_resumes_where_it_comes_back():
     assert trail.head.tolist() == [[0, -1]] and trail.marker == (3, 0, -180)
 
 
+def test_a_step_across_the_window_is_drawn_though_both_its_ends_are_outside():
+    run = through(hyperbolic, [[-3, 0], [3, 0], [3, 5], [-3, 5], [0.5, 5], [0.5, -5]])
+    line = drawn(plot.paths(hyperbolic, run, xlim=(-1, 1), ylim=(-1, 1), colorbar=False), "path").line
+    np.testing.assert_allclose(line[[1, 2, 7, 8]], [[-1, 0], [1, 0], [0.5, 1], [0.5, -1]])
+    assert np.isfinite(line).sum() == 8
+
+
+def test_a_low_figure_without_a_layout_engine_keeps_its_legend():
+    ax = plot.paths(hyperbolic, through(hyperbolic, DESCENT), ax=plt.figure(figsize=(6, 2.5)).gca())
+    assert ax.get_legend().get_window_extent().y0 >= -0.5
+
+
+def test_a_second_call_on_the_same_axes_adds_to_the_picture():
+    ax = plot.paths(hyperbolic, {"one": through(hyperbolic, DESCENT)})
+    plot.paths(hyperbolic, {"two": through(hyperbolic, DESCENT[1:])}, ax=ax)
+    assert labels(ax) == ["one", "two", "start"] and len(ax.figure.axes) == 2
+    assert drawn(ax, "one").colour != drawn(ax, "two").colour
+    ax.figure.draw_without_rendering()
+
+
 def test_the_colour_bar_gives_the_value_of_each_contour():
     ax = plot.paths(hyperbolic, [], [0, 0], xlim=(-2, 2), ylim=(-1, 1))
     bands, contours = ax.collections
