@@ -65,24 +65,14 @@ class TracedShuffle:
     def __init__(self, key: jax.Array, rows: int, batch_size: int, first: Any, steps: int) -> None:
         with jax.ensure_compile_time_eval():
             self._words = jax.random.key_data(key)
-        self._batch_size, self._first = batch_size, first
-        self._shuffle = functools.lru_cache(maxsize=8)(
-            functools.partial(Shuffle, rows=rows, batch_size=batch_size)
-        )
+        self._rows, self._batch_size, self._first = rows, batch_size, first
         self._whole = self.table(first, max(steps, 1)) if steps * batch_size <= _WHOLE_RUN_ENTRIES else None
 
     def table(self, first: Any, steps: int) -> jax.Array:
-        batch_size, shuffle = self._batch_size, self._shuffle
-
-        def on_host(words: Any, first: Any) -> np.ndarray:
-            words, first = np.asarray(words), np.asarray(first)
-            lanes = zip(words.reshape(first.size, -1).tolist(), first.ravel().tolist(), strict=True)
-            tables = [shuffle(tuple(key)).table(step, steps) for key, step in lanes]
-            return np.reshape(tables, (*first.shape, steps, batch_size))
-
+        on_host = _tables(self._rows, self._batch_size, steps)
         if not is_traced(self._words, first):
             return jnp.asarray(on_host(self._words, first))
-        shape = jax.ShapeDtypeStruct((steps, batch_size), np.int32)
+        shape = jax.ShapeDtypeStruct((steps, self._batch_size), np.int32)
         return jax.pure_callback(on_host, shape, self._words, jnp.int32(first), vmap_method="broadcast_all")
 
     def reader(self, done: Any, steps: int) -> Callable[[Any], Any]:
@@ -90,6 +80,22 @@ class TracedShuffle:
         if self._whole is None:
             return functools.partial(rows_at, self.table(self._first + done, steps))
         return lambda number: rows_at(self._whole, jnp.int32(done + number))
+
+
+@functools.lru_cache(maxsize=8)
+def _tables(rows: int, batch_size: int, steps: int) -> Callable[[Any, Any], np.ndarray]:
+    """From keys' words and first steps to their tables. It is one object, so that programs which call it are equal."""
+
+    def on_host(words: Any, first: Any) -> np.ndarray:
+        words, first = np.asarray(words), np.asarray(first)
+        lanes = zip(words.reshape(first.size, -1).tolist(), first.ravel().tolist(), strict=True)
+        tables = [_shuffle(tuple(key), rows, batch_size).table(step, steps) for key, step in lanes]
+        return np.reshape(tables, (*first.shape, steps, batch_size))
+
+    return on_host
+
+
+_shuffle = functools.lru_cache(maxsize=4)(Shuffle)
 
 
 def rows_at(table: jax.Array | None, index: Any) -> jax.Array | None:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 
 from gradx.core.opacity import opaque_parts
 from gradx.core.ranges import is_traced
-from gradx.drivers.tracing import Program, Traced, trace
+from gradx.drivers.tracing import Program, Traced, fit_for_vmap, trace
 
 # A program takes a few megabytes and up to some hundreds of memory maps, of which Linux allows 65,530.
 CAPACITY = 64
@@ -69,10 +70,34 @@ def compiled(traced: Traced, donate: bool = False, **options: Any) -> Callable[.
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, as one compiled program."""
+    """`function(*arguments)`, as one compiled program, also under an eager `vmap` or `grad`."""
+    if is_traced(jax.device_put(0)):  # An outer `jit` compiles it.
+        return function(*arguments)
     traced = trace(function, *arguments)
-    # An outer transformation may differentiate it, by rules that the cache's key does not show.
-    return (traced if is_traced(traced, arguments) else compiled(traced))(*arguments)
+    if not is_traced(traced, arguments):
+        return compiled(traced)(*arguments)
+    operations = fit_for_vmap(traced).program
+    return traced.results.unflatten(
+        _transformable(operations, [*traced.constants, *jax.tree.leaves(arguments)])
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _transformable(operations: Program, inputs: list[Any]) -> list[Any]:
+    """Equal programs may differ in their custom derivatives. So only values come from the cache."""
+    return jitted(program, operations)([], inputs, [])
+
+
+@functools.partial(_transformable.defjvp, symbolic_zeros=True)
+def _derivative(operations: Program, primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> Any:
+    (inputs,), (slopes,) = primals, tangents
+    moving = [place for place, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
+    run = jax.jit(lambda inputs: operations([], inputs))
+
+    def of_moving(values: list[Any]) -> list[Any]:
+        return run(list((dict(enumerate(inputs)) | dict(zip(moving, values, strict=True))).values()))
+
+    return jax.jvp(of_moving, *(([side[place] for place in moving],) for side in (inputs, slopes)))
 
 
 def with_optimizer(

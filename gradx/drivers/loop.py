@@ -1,13 +1,12 @@
 """The compiled loop of `fit` and `sweep`.
 
-With traced bounds, one program serves every stretch of a run. With fixed ones it is a `scan`, which has a gradient.
+With traced bounds, one program serves every stretch of a run. With fixed ones and no log, it has a gradient.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -25,14 +24,17 @@ def take_steps(
 ) -> tuple[Any, Any]:
     """Runs `carry, record = step(carry, index)` between two steps, and returns the carry and the log.
 
-    Each row of `log` gathers the mean of `stride` records, and its first row begins at step `origin`.
+    Each row of `log` gathers the mean of `stride` records, and its first row begins at step `origin`. Without a
+    `log`, the bounds must be known, and the records come back stacked.
 
     An accelerator asks the host whether to go on after each turn of a loop, unless it knows the number of turns. So
     it should run `in_blocks` of a fixed length.
     """
+    if log is None:
+        return jax.lax.scan(step, carry, np.arange(*bounds, dtype=np.int32))
 
     def body(index: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry, record = step(loop[0], index := jnp.int32(index))
+        carry, record = step(loop[0], index)
         row: Any = {
             "index": jax.lax.div(index - origin, np.int32(stride)),
             "axis": 0,

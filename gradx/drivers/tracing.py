@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from gradx.core import lapack
 from gradx.drivers.jaxprs import equations, is_jaxpr, opened
 from gradx.drivers.leaves import digest, host_array
 
@@ -116,6 +117,16 @@ def with_derivatives(traced: Traced, example: Any) -> Traced:
             result = trace(derivative, traced, example)
             return traced.keyed_by((result.program, *map(_contents, result.constants)))
     return traced.keyed_by(object())
+
+
+def fit_for_vmap(traced: Traced) -> Traced:
+    """A rule for `vmap` is Python code that runs later, and may read anything. Those of `core.lapack` read nothing."""
+    steps = equations(traced.program.jaxpr, except_scope=lapack.SCOPE)
+    return (
+        traced.keyed_by(object())
+        if any(step.primitive.name == "custom_vmap_call" for step in steps)
+        else traced
+    )
 
 
 def with_numbers_as_constants(traced: Traced) -> Traced:

@@ -208,8 +208,8 @@ class TracedTrial:
         if self.span == 1:
             carry, loss = step(carry, rows, index)
         else:
-            bounds = np.int32(0), np.int32(self.span)
-            carry, (loss,) = take_steps(part, carry, jnp.zeros(1), bounds, stride=self.span)
+            carry, losses = take_steps(part, carry, None, (0, self.span))
+            loss = losses.mean()
         return self.layout.flatten(carry), loss
 
     def _score(

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from gradx.core import lapack
 from gradx.drivers.jaxprs import dtypes, equations, inner_programs
-from gradx.drivers.tracing import Traced, trace
+from gradx.drivers.tracing import Traced, fit_for_vmap, trace
 
 
 def _largest(*sizes: float) -> float:
@@ -34,14 +33,7 @@ _LARGEST_RESULT: dict[str, Callable[..., float]] = {
 
 def trace_trial(function: Callable[..., Any], *examples: Any) -> Traced:
     """`function` as it is now, fit to be run under `vmap`."""
-    traced = trace(function, *examples)
-    # A rule for `vmap` is Python code that runs later, and may read anything. Those of `core.lapack` read nothing.
-    steps = equations(traced.program.jaxpr, except_scope=lapack.SCOPE)
-    return (
-        traced.keyed_by(object())
-        if any(step.primitive.name == "custom_vmap_call" for step in steps)
-        else traced
-    )
+    return fit_for_vmap(trace(function, *examples))
 
 
 def draws_by_batch(*jaxprs: Any) -> bool:

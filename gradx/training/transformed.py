@@ -17,6 +17,7 @@ from jax import Array
 
 from gradx.core import Stage
 from gradx.core.ranges import is_traced
+from gradx.drivers import cache
 from gradx.drivers.batches import TracedShuffle, take_rows
 from gradx.drivers.guards import skipped_all, survives_bad_steps
 from gradx.drivers.leaves import all_finite, is_trainable
@@ -78,31 +79,11 @@ class TransformedRun:
                 "Under jit, vmap or grad, evaluate_every needs to know state.step, which is traced. "
                 "Pass state._replace(step=n) with the number itself."
             )
-        progress = _Progress(
-            start, jnp.zeros((), bool), jax.lax.stop_gradient(start), jnp.zeros((), jnp.int32)
-        )
         due = np.arange(every - self.first % every, self.steps + 1, every) if every else np.zeros(0, int)
-        progress, log, evaluations = self._with_evaluations(progress, due)
-        held, held_steps = self._last_finite(progress)
-        failed = progress.failed
-        carry = jax.tree.map(functools.partial(_unless, failed), held, progress.carry)
-        taken = jnp.where(failed, held_steps, self.steps)
-        weights = (
-            self._weights(carry, self.first + self.steps) if self.steps else start.to_evaluate(self.plan.tx)
-        )
-        evaluations, evaluated_at = _blank_from(evaluations, (due <= taken).sum()), jnp.asarray(due)
-        if self.plan.judge and not every and self.steps:
-            evaluations, evaluated_at = jax.tree.map(lambda x: x[None], (self._scores(weights), taken))
-        ending = jnp.where(failed, ENDINGS.index("diverged"), ENDINGS.index("finished"))
-        if self.steps and not self._strict:
-            skipped = (
-                skipped_all(start.opt_state, carry.opt_state, self.steps) | ~jnp.isfinite(log.losses).any()
-            )
-            ending = jnp.where(skipped & ~failed, ENDINGS.index("all skipped"), ending)
+        carry, weights, taken, ending, history = cache.call(lambda: self._outcome(start, due))
         model = self.plan.objective.model
         return Run.of(
-            _blank_from(log, taken)._asdict()
-            | {"evaluations": evaluations, "evaluation_steps": self.first + evaluated_at},
+            history,
             self.plan.goal,
             params=model(carry.weights),
             state=FitState(jnp.int32(self.first + taken), carry.opt_state, fresh(carry.model_state)),
@@ -111,6 +92,28 @@ class TransformedRun:
             first_step=self.first,
             ending=ending,
         )
+
+    def _outcome(self, start: Carry, due: np.ndarray) -> tuple:
+        """The last finite carry, the weights to use, the steps taken, the ending and the history."""
+        progress = _Progress(
+            start, jnp.zeros((), bool), jax.lax.stop_gradient(start), jnp.zeros((), jnp.int32)
+        )
+        progress, log, evaluations = self._with_evaluations(progress, due)
+        (held, held_steps), failed = self._last_finite(progress), progress.failed
+        carry = jax.tree.map(functools.partial(_unless, failed), held, progress.carry)
+        taken = jnp.where(failed, held_steps, self.steps)
+        weights = self._weights(carry, self.first + self.steps)
+        evaluations, evaluated_at = _blank_from(evaluations, (due <= taken).sum()), jnp.asarray(due)
+        if self.plan.judge and not self.plan.periods.evaluate and self.steps:
+            evaluations, evaluated_at = jax.tree.map(lambda x: x[None], (self._scores(weights), taken))
+        ending = jnp.where(failed, ENDINGS.index("diverged"), ENDINGS.index("finished"))
+        if self.steps and not self._strict:
+            skipped = (
+                skipped_all(start.opt_state, carry.opt_state, self.steps) | ~jnp.isfinite(log.losses).any()
+            )
+            ending = jnp.where(skipped & ~failed, ENDINGS.index("all skipped"), ending)
+        history = {"evaluations": evaluations, "evaluation_steps": self.first + evaluated_at}
+        return carry, weights, taken, ending, _blank_from(log, taken)._asdict() | history
 
     def _with_evaluations(self, progress: _Progress, due: np.ndarray) -> tuple[_Progress, Log, Any]:
         """All the steps, with an evaluation after each number of them that is `due`."""
@@ -152,10 +155,7 @@ class TransformedRun:
         def one_step(carry: Carry, number: Array) -> tuple[Carry, Log]:
             return self._inputs.take(carry, rows(number), self.first + done + number)
 
-        blank = jax.tree.map(lambda leaf: jnp.zeros((steps, *leaf.shape), leaf.dtype), self.step.shapes[1])
-        if not steps:
-            return progress, blank
-        carry, log = take_steps(one_step, progress.carry, blank, (np.int32(0), np.int32(steps)))
+        carry, log = take_steps(one_step, progress.carry, None, (0, steps))
         held = _choose(
             progress.failed, progress[2:], (jax.lax.stop_gradient(progress.carry), jnp.int32(done))
         )

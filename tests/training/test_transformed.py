@@ -12,7 +12,18 @@ import pytest
 import gradx
 from gradx.drivers import batches
 from tests.drivers.test_models import nnx_loss, nnx_model, numbers
-from tests.training.problems import DATA, PARAMS, VALIDATION, X, Y, assert_close, evaluate, fit, loss
+from tests.training.problems import (
+    DATA,
+    PARAMS,
+    VALIDATION,
+    X,
+    Y,
+    assert_close,
+    compilations,
+    evaluate,
+    fit,
+    loss,
+)
 from tests.training.test_fitting import hidden_fault
 
 
@@ -116,6 +127,24 @@ def test_a_value_that_only_a_closure_holds_is_mapped_too(train):
     values = np.array([0.1, 0.3], np.float32)
     runs = jax.vmap(train)(values)
     assert_close(outcome(runs.lane(1)), outcome(train(values[1])))
+
+
+def test_an_eager_vmap_compiles_once_and_an_eager_grad_sees_a_changed_rule():
+    def losses(seed):
+        return fit(gradx.sgd(0.1), key=seed).losses
+
+    jax.vmap(losses)(np.arange(2))
+    with compilations() as names:
+        again = jax.vmap(losses)(np.arange(2, 4))
+    assert names == []
+    assert_close(again[1], losses(3))
+
+    def end(start, slope):
+        shown = jax.custom_jvp(lambda x: x)
+        shown.defjvp(lambda x, dx: (x[0], slope * dx[0]))
+        return gradx.fit(lambda x: x, start, gradx.sgd(1.0), steps=1, evaluate=shown).evaluations[0]
+
+    assert [jax.grad(end)(0.0, slope) for slope in (2, 3)] == [2, 3]
 
 
 def test_gradients_agree_with_finite_differences(x64):
