@@ -31,6 +31,7 @@ nav:
   - Quick start: index.md
   - Coming from Optax or PyTorch: migrating.md
   - Training: training.md
+  - Fit under jit, vmap and grad: transforming.md
   - Sweeps: sweeps.md
   - Guided search: search.md
   - NNX, Equinox and Linen models: models.md
@@ -39,6 +40,7 @@ nav:
   - The classic methods: classic-methods.md
   - Conventions: conventions.md
   - Choosing an optimizer: choosing.md
+  - Float16, constraints and fine-tuning: wrappers.md
   - Losses and projections: losses.md
   - Plots: plots.md
   - On a GPU: gpu.md

@@ -26,7 +26,9 @@ def literal(text: object) -> str:
     return "\N{ZERO WIDTH SPACE}" + escaped if escaped.startswith("_") else escaped
 
 
-def scale_for(values: np.ndarray) -> str:
-    """The axis scale that suits these values."""
+def scale_for(values: np.ndarray, span: float = 8) -> str:
+    """The axis scale that suits these values: logarithmic if they are positive and over `span` times apart."""
     finite = values[np.isfinite(values)]
-    return "log" if len(finite) and finite.min() > 0 and finite.max() > 8 * float(finite.min()) else "linear"
+    return (
+        "log" if len(finite) and finite.min() > 0 and finite.max() > span * float(finite.min()) else "linear"
+    )

@@ -118,7 +118,7 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
         ax.set(
             xlabel=literal(name),
             xscale="log" if axis.log else "linear",
-            yscale=scale_for(clipped[np.isfinite(scores)]),
+            yscale="linear" if result.goal.maximize else scale_for(clipped[np.isfinite(scores)]),
         )
         if not axis.is_ordered:
             ax.set_xticks(axis.levels, axis.labels, rotation=30 if len("".join(axis.labels)) > 32 else 0)

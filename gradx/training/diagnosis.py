@@ -22,7 +22,7 @@ from gradx.drivers.objective import Carry, Objective
 from gradx.drivers.tracing import trace
 from gradx.training.loops import Batch
 from gradx.training.readings import RATE
-from gradx.training.rises import Rise, rise_in
+from gradx.training.rises import relapse_in, rise_in
 
 _MOST_NAMED, _MOST_ROWS, _SUDDEN = 3, 2**16, 1000
 _LOWER_THE_RATE = "Lower the learning rate, or clip gradients."
@@ -84,7 +84,7 @@ class Failure:
                             f"The loss leapt to {losses[rise.past]:.3g} at step {start + rise.past}, on "
                             f"{batch.row(int(sizes.argmax()))}. Check that row for an outlier, or clip gradients."
                         )
-        return describe_rise(rise, self.history, start)
+        return _rose(self.history, start, rise.onset, losses[rise.onset], losses[-1])
 
     def _loss_or_gradient(self) -> str | None:
         loss, grads = self._gradient(self.carry, self.batch.arrays)
@@ -158,12 +158,20 @@ class Failure:
         return _once(rows, carry, batch.arrays)
 
 
-def describe_rise(rise: Rise, history: dict[str, Any], first_step: int) -> str:
-    losses, rate = history["losses"], history["readings"].get(RATE)
-    at_rate = "" if rate is None else f", where the learning rate was {rate[rise.onset]:.3g},"
+def of_a_finite_run(history: dict[str, Any], first_step: int) -> str | None:
+    """What is wrong with a run that did not fail, if anything is. One high loss at the end is no rise."""
+    losses = history["losses"]
+    if (rise := rise_in(losses)) and rise.past < len(losses) - 1:
+        return _rose(history, first_step, rise.onset, losses[rise.onset], losses[-1])
+    relapse = relapse_in(losses)
+    return relapse and _rose(history, first_step, *relapse)
+
+
+def _rose(history: dict[str, Any], first_step: int, onset: int, low: float, high: float) -> str:
+    rate = history["readings"].get(RATE)
+    at_rate = "" if rate is None else f", where the learning rate was {rate[onset]:.3g},"
     return (
-        f"The loss rose from {losses[rise.onset]:.3g} at step {first_step + rise.onset}{at_rate} to "
-        f"{losses[-1]:.3g}. {_LOWER_THE_RATE}"
+        f"The loss rose from {low:.3g} at step {first_step + onset}{at_rate} to {high:.3g}. {_LOWER_THE_RATE}"
     )
 
 

@@ -37,11 +37,7 @@ def draw(run: Any, training: dict[str, np.ndarray], evaluated: dict[str, np.ndar
         values = np.concatenate(shown).astype(float)
         if rise and name == "loss":
             values = np.minimum(values, 50 * rise.ceiling)
-        panel.set(
-            xlabel="step",
-            ylabel=literal(name),
-            yscale="linear" if name.endswith("rate") else scale_for(values),
-        )
+        panel.set(xlabel="step", ylabel=literal(name), yscale=scale_for(values, 8 if name == "loss" else 300))
         if rise:
             _hold_to(panel, values[np.isfinite(values)])
         _mark(panel, run, None if rise is None else run.first_step + rise.onset, labelled=name == "loss")

@@ -1,10 +1,11 @@
-"""Finding where a loss began to blow up."""
+"""Finding where a loss began to blow up, or to give back what it had gained."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 _TIMES_HIGHER = 20
+_SPAN, _FEWEST_SPANS = 20, 5
 
 
 class Rise(NamedTuple):
@@ -28,3 +29,19 @@ def rise_in(losses: np.ndarray) -> Rise | None:
     while onset and losses[onset - 1] < losses[onset]:
         onset -= 1
     return Rise(onset, past, ceiling)
+
+
+def relapse_in(losses: np.ndarray) -> tuple[int, float, float] | None:
+    """If the loss fell far and ends most of the way back up: the entry where its mean was lowest, that and the last.
+
+    A network whose units have died ends so, at the loss of a guess, with nothing that is not finite.
+    """
+    spans = len(losses) // _SPAN
+    if spans < _FEWEST_SPANS or not np.isfinite(losses).all():
+        return None
+    left_out = len(losses) - spans * _SPAN
+    table = losses[left_out:].astype(float).reshape(spans, _SPAN)
+    means, lowest = table.mean(axis=1), int(table.mean(axis=1).argmin())
+    rise, noise = means[-1] - means[lowest], table[[lowest, -1]].std(axis=1).max()
+    is_relapse = rise > (losses[0] - means[lowest]) / 2 > 0 and rise > 3 * noise
+    return (left_out + lowest * _SPAN + _SPAN // 2, means[lowest], means[-1]) if is_relapse else None

@@ -192,7 +192,12 @@ class Run:
 
     def _metric_columns(self) -> dict[str, np.ndarray]:
         named = ((leaf_name(path), column) for path, column in jax.tree.leaves_with_path(self.metrics))
-        return self.readings | {name: column for name, column in named if column.ndim == 1}
+        columns = {name: column for name, column in named if column.ndim == 1}
+        return (
+            {name: column for name, column in columns.items() if name not in self.readings}
+            | self.readings
+            | columns
+        )
 
     def _evaluation_columns(self) -> dict[str, np.ndarray]:
         if isinstance(self.evaluations, dict):

@@ -10,7 +10,7 @@ from gradx.drivers.models import Weights, fresh
 from gradx.drivers.progress import Bar, Pace, keeping_work
 from gradx.drivers.scoring import Scores
 from gradx.training import snapshots
-from gradx.training.diagnosis import Failure, describe_rise
+from gradx.training.diagnosis import Failure, of_a_finite_run
 from gradx.training.evaluation import weights_of, with_evaluation
 from gradx.training.logbook import Log, Logbook, with_readings
 from gradx.training.loops import Loop, Stretch, last_finite
@@ -144,12 +144,7 @@ class Trainer:
                 )
                 return failure.explained(status == "diverged")
             return None
-        rise = rise_in(history["losses"])
-        return (
-            describe_rise(rise, history, self.first.step)
-            if rise and rise.past < len(history["losses"]) - 1
-            else None
-        )
+        return of_a_finite_run(history, self.first.step)
 
     def _report(self, last: bool) -> bool:
         """Calls the callback if it is due, and returns whether it asked to stop."""

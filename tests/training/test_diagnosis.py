@@ -94,7 +94,9 @@ def test_a_blow_up_is_traced_to_its_onset_and_drawn_there():
 
 def test_a_rise_that_stays_finite_is_noted_without_a_warning():
     assert "rose from" in fit(gradx.sgd(1.5), steps=12, batch_size=None).diagnosis
-    assert fit().diagnosis is None
+    assert fit().diagnosis is fit(steps=400, batch_size=1).diagnosis is None
+    dying = gradx.sgd(gradx.piecewise_constant_schedule(0.1, {100: 1e5}))
+    assert "rose from" in gradx.fit(lambda x: jnp.tanh(x**2), 1.0, dying, steps=200).diagnosis
 
 
 @pytest.mark.parametrize("data", [DATA, [DATA]])
@@ -112,7 +114,7 @@ def test_the_rate_and_the_norms_are_those_of_each_step(data):
 def test_metrics_that_are_no_dict_keep_their_structure():
     run = gradx.fit(lambda x: (x**2, x), 1.0, gradx.sgd(0.25), steps=2, has_aux=True)
     assert (run.metrics.tolist(), run.readings["learning_rate"].tolist()) == ([1, 0.5], [0.25, 0.25])
-    assert list(run.to_dataframe())[-2:] == ["metrics/learning_rate", "metrics"]
+    assert list(run.to_dataframe())[-2:] == ["metrics", "metrics/learning_rate"]
 
 
 RISING = gradx.linear_schedule(0.1, 0.5, 4)
