@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import gradx
+from tests.interpreter import uncompiled
 
 # Those that Optax has outside `contrib`. The others have tests of their own, in tests/methods.
 OPTAX_OPTIMIZERS = [name for name in gradx.optimizers.__all__ if hasattr(optax, name)]
@@ -59,7 +60,8 @@ def assert_matches_optax(make, steps=50, **extra):
     """
     with jax.enable_x64():
         params, grads = jax.tree.map(np.float64, (random_tree(0), random_tree(1, steps=steps)))
-        ours, theirs = (
-            scan(make(lib), params, grads, apply=lib.apply_updates, **extra)[2] for lib in (gradx, optax)
+        ours = scan(make(gradx), params, grads, **extra)[2]
+        theirs = uncompiled(lambda *both: scan(make(optax), *both, apply=optax.apply_updates, **extra)[2])(
+            params, grads
         )
     assert_close(ours, theirs, rtol=2e-6, atol=1e-9)

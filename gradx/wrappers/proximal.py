@@ -48,10 +48,14 @@ class proximal_l1(AfterTheStep):
     def start(self, ctx: Context) -> State:
         chosen = self.chosen(ctx)
         for index, roles in enumerate(chosen.select(self.roles(ctx))):
-            if roles and (has_role(roles, Role.MAXIMIZES) or jnp.iscomplexobj(ctx.like[index])):
+            if roles and jnp.iscomplexobj(ctx.like[index]):
                 raise TypeError(
-                    f"proximal_l1 minimises over real params, but the leaf at {ctx.layout.name(index)} is complex or "
-                    "maximised. Negate the loss, or leave that leaf out with mask."
+                    f"proximal_l1 compares entries, so it cannot take the complex leaf at {ctx.layout.name(index)}. "
+                    "Leave it out with mask."
+                )
+            if roles and has_role(roles, Role.MAXIMIZES):
+                raise TypeError(
+                    "proximal_l1 minimises, but its optimizer maximises. Negate the loss instead."
                 )
         return super().start(ctx)
 

@@ -101,6 +101,9 @@ ENTRIES = [
         extra=weighted,
     ),
     wrapper("with_norms"),
+    wrapper("loss_scaled", {"initial_scale": 4.0, "growth_interval": 4, "factor": 1.02, "min_scale": 0.5}),
+    wrapper("projected", static={"projection": gradx.projections.projection_l2_ball}),
+    wrapper("proximal_l1", {"strength": 0.1}, refuses=NO_ORDER),
     Entry(
         "packed",
         lambda rate: gradx.packed(gradx.lamb(rate)),

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -13,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 import gradx
 from gradx.testing import check_transformation
 from tests.catalogue import CATALOGUE
+from tests.interpreter import uncompiled
 
 every_entry = pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entry.name)
 
@@ -26,6 +28,8 @@ REFUSALS = {
     "differentiation": r"^TypeError: .*have no derivative|^ValueError: Reverse-mode .*lax\.while_loop",
     "odd_leaves": r"^ValueError: .* at 'unused' (has no gradient, but shares|is None\. PyTorch would stop)",
 }
+# These checks are settled by tracing, so they need no program of their own.
+OF_TYPES = {"complex", "float64", "odd_leaves", "types"}
 
 
 def loss(params):
@@ -47,11 +51,15 @@ def train(entry, arguments, params, grads=jax.grad(loss)):  # noqa: B008
 
 
 @every_entry
-def test_contract(entry):
+def test_contract(entry, monkeypatch):
     # The next test covers these two more strictly, over the constructor's own arguments.
     covered = {"vmap", "differentiation"}
     skip = covered | entry.refuses.keys() | entry.exempt.keys()
-    check_transformation(entry.build(), extra=entry.extra, skip=skip)
+    # A second leaf doubles the kernels, and shows nothing of a rule that sees only entries.
+    params = {"dense": {"kernel": PARAMS["dense"]["kernel"]}} if entry in FLATTENABLE else None
+    check_transformation(entry.build(), params=params, extra=entry.extra, skip=skip | OF_TYPES)
+    monkeypatch.setattr(gradx.testing, "jax", SimpleNamespace(**vars(jax) | {"jit": uncompiled}))
+    check_transformation(entry.build(), extra=entry.extra, only=OF_TYPES, skip=skip)
     for check, reason in entry.refuses.items():
         with pytest.raises(AssertionError) as caught:
             check_transformation(entry.build(), extra=entry.extra, only=check)
@@ -63,6 +71,7 @@ def test_contract(entry):
 def test_every_argument_can_be_batched_and_differentiated(entry, x64):
     """One program gives the loss and its derivatives for a batch, in which lanes nudge one input each."""
     differentiable = "differentiation" not in entry.refuses | entry.exempt
+    jit = uncompiled if differentiable else jax.jit  # A line search amplifies any difference in rounding.
     smooth = {name: value for name, value in entry.arguments.items() if isinstance(value, float)}
     counts = {name: value for name, value in entry.arguments.items() if name not in smooth}
 
@@ -78,15 +87,16 @@ def test_every_argument_can_be_batched_and_differentiated(entry, x64):
     for sign in (1, -1):
         lanes += [(smooth | {name: smooth[name] * (1 + sign * step)}, 0.0, counts, 1.0) for name in nudged]
         lanes += [(smooth, sign * step, counts, 1.0)]
-    batch = jax.tree.map(lambda *values: np.array(values), *lanes)
+    # Batches of one size share what XLA compiles for them.
+    batch = jax.tree.map(lambda *values: np.resize(values, max(len(lanes), 24)), *lanes)
     function = jax.value_and_grad(final_loss, (0, 1)) if differentiable else lambda *x: (final_loss(*x), None)
-    losses, derivatives = jax.device_get(jax.jit(jax.vmap(function))(*batch))
+    losses, derivatives = jax.device_get(jit(jax.vmap(function))(*batch))
 
-    alone = jax.jit(lambda params: loss(train(entry, smooth | other, params)))(PARAMS)
+    alone = jit(lambda params: loss(train(entry, smooth | other, params)))(PARAMS)
     np.testing.assert_allclose(losses[2], alone, rtol=1e-9)
     if differentiable:
         chex.assert_tree_all_finite(derivatives)
-        up, down = losses[3:].reshape(2, -1)
+        up, down = losses[3 : len(lanes)].reshape(2, -1)
         exact = [derivatives[0][name][0] * smooth[name] for name in nudged] + [derivatives[1][0]]
         np.testing.assert_allclose(exact, (up - down) / (2 * step), rtol=1e-4, atol=1e-7)
 
@@ -108,7 +118,7 @@ FLATTENABLE = [entry for entry in CATALOGUE if entry.build().pipeline.sees_only_
 @pytest.mark.parametrize("entry", FLATTENABLE, ids=lambda entry: entry.name)
 def test_what_the_drivers_pack_gives_the_same_on_one_vector(entry):
     vector, _ = ravel_pytree(PARAMS)
-    on_tree, on_vector = jax.jit(lambda *both: [train(entry, entry.arguments, x) for x in both])(
+    on_tree, on_vector = uncompiled(lambda *both: [train(entry, entry.arguments, x) for x in both])(
         PARAMS, vector
     )
     np.testing.assert_allclose(ravel_pytree(on_tree)[0], on_vector, rtol=1e-5, atol=1e-6)
@@ -137,7 +147,7 @@ def test_the_catalogue_is_complete():
     listed = {entry.name.partition(":")[0] for entry in CATALOGUE}
     inside = {type(stage) for entry in CATALOGUE for stage in entry.build().pipeline.descendants()}
     # Groupings that leave no stage of their own, and that other entries or the tests on several devices run.
-    groupings = {"masked", "selective_transform", "shard_state"}
+    groupings = {"masked", "selective_transform", "shard_state", "train_only"}
     found = dict(public_transformations())
     assert len(found) > 80
     assert [n for n, value in found.items() if n not in listed | groupings and value not in inside] == []

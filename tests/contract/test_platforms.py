@@ -7,6 +7,7 @@ import numpy as np
 import gradx
 from gradx.core.xla import forced_platform
 from tests.contract.test_catalogue import PARAMS, every_entry, loss, train
+from tests.interpreter import uncompiled
 
 SINGLE = jax.tree.map(np.float32, PARAMS)
 
@@ -39,7 +40,7 @@ def test_a_step_has_no_loop_on_an_accelerator_and_gives_what_a_cpu_does(entry):
 
 def trained_as_on(platform, entry):
     with forced_platform(platform):
-        return jax.jit(lambda params: train(entry, entry.arguments, params))(SINGLE)
+        return uncompiled(lambda params: train(entry, entry.arguments, params))(SINGLE)
 
 
 def tolerance(traced):

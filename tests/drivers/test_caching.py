@@ -126,6 +126,7 @@ def test_a_new_float_in_args_compiles_nothing():
 def test_the_cache_is_bounded_and_holds_none_of_the_users_arrays(monkeypatch):
     monkeypatch.setattr(cache, "CAPACITY", 3)
     cache.clear()
+    gc.freeze()  # Or each collection would walk all that earlier tests have left.
     client, arrays, programs = jax.devices()[0].client, [], []
 
     def train(number, target):
