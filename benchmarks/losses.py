@@ -30,6 +30,10 @@ def loss_cases(rows, classes, frames):
     indices = jnp.asarray(rng.integers(classes, size=rows))
     one_hot = jax.nn.one_hot(indices, classes)
     text = jnp.asarray(rng.integers(1, 30, size=(16, frames // 5)))
+    speech = normal(16, frames, 30), jnp.zeros((16, frames)), text, jnp.zeros(text.shape)
+    # As many entries as the others, in 8 images.
+    pixels = x.reshape(8, -1, 4)
+    regions = jax.nn.one_hot(jnp.asarray(rng.integers(4, size=pixels.shape[:2])), 4)
     arguments = {
         "softmax_cross_entropy": (x, one_hot),
         "softmax_cross_entropy_with_integer_labels": (x, indices),
@@ -45,25 +49,59 @@ def loss_cases(rows, classes, frames):
         "cosine_similarity": (x, y),
         "cosine_distance": (x, y),
         "ntxent": (normal(rows, min(classes, 128)), jnp.arange(rows) // 2),
-        "ctc_loss": (normal(16, frames, 30), jnp.zeros((16, frames)), text, jnp.zeros(text.shape)),
+        "ctc_loss": speech,
+        "ctc_loss_with_forward_probs": speech,
+        "safe_softmax_cross_entropy": (x, one_hot),
+        "poly_loss_cross_entropy": (x, one_hot),
+        "kl_divergence_with_log_targets": (jax.nn.log_softmax(x), jax.nn.log_softmax(y)),
+        "generalized_kl_divergence": (x, jnp.exp(y)),
+        "perceptron_loss": (x, jnp.sign(y)),
+        "sparsemax_loss": (x, one_hot),
+        "multiclass_hinge_loss": (x, indices),
+        "multiclass_perceptron_loss": (x, indices),
+        "multiclass_sparsemax_loss": (x, indices),
+        "ranking_softmax_loss": (x, jnp.abs(y)),
+        "triplet_margin_loss": (x, y, normal(rows, classes)),
+        "dice_loss": (pixels, regions),
+        "binary_dice_loss": (pixels, regions),
+        "multiclass_generalized_dice_loss": (pixels, regions),
     }
     for name, args in arguments.items():
         yield name, getattr(gradx.losses, name), getattr(optax.losses, name), args
+    made = (library.losses.make_fenchel_young_loss(jax.nn.logsumexp) for library in (gradx, optax))
+    yield "make_fenchel_young_loss", *made, (x, one_hot)
 
 
 def projection_cases(width):
     rng = np.random.default_rng(0)
-    tree = {"w": rng.normal(size=(width, width)), "b": rng.normal(size=width)}
-    tree = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), tree)
-    bounds = {"w": -0.5, "b": -0.1}, {"w": 0.5, "b": 0.1}
+    shapes = {"w": (width, width), "b": width}
+    tree, normal = (
+        {name: jnp.asarray(rng.normal(size=shape), jnp.float32) for name, shape in shapes.items()}
+        for _ in "xa"
+    )
+    arguments = {
+        "projection_box": (tree, {"w": -0.5, "b": -0.1}, {"w": 0.5, "b": 0.1}),
+        "projection_hypercube": (tree["w"],),  # Optax's takes only one array.
+        "projection_vector": (tree, normal),
+        "projection_hyperplane": (tree, normal, 1.0),
+        "projection_halfspace": (tree, normal, -1000.0),
+    }
     for name in gradx.projections.__all__:
-        args = (tree, *bounds) if name == "projection_box" else (tree,)
-        yield name, getattr(gradx.projections, name), getattr(optax.projections, name), args
+        theirs = getattr(optax.projections, name, projection_by_svd)
+        yield name, getattr(gradx.projections, name), theirs, arguments.get(name, (tree,))
+
+
+def projection_by_svd(tree):
+    """Optax has no `projection_orthogonal`, so this is what a user would write."""
+    u, _, vh = jnp.linalg.svd(tree["w"], full_matrices=False)
+    return tree | {"w": jnp.matmul(u, vh, precision="highest")}
 
 
 def with_gradient(fn):
     def total(*args):
         outputs = jax.tree.leaves(fn(*args))
+        if fn.__name__.startswith("ctc"):  # The forward probabilities are not for training on.
+            outputs = outputs[:1]
         if fn.__name__.startswith("projection"):  # The plain sum of a point on the simplex is constant.
             outputs = [output**3 for output in outputs]
         return sum(output.sum() for output in outputs)

@@ -24,6 +24,33 @@ def hinge_loss(predictor_outputs: ArrayLike, targets: ArrayLike) -> Array:
 
 
 @compiled()
+def perceptron_loss(predictor_outputs: ArrayLike, targets: ArrayLike) -> Array:
+    """`max(0, -predictor_outputs * targets)`: `hinge_loss` without its margin (Rosenblatt, 1958).
+
+    Args:
+        predictor_outputs: Raw scores, whose sign is the predicted class. The right sign costs nothing.
+        targets: -1 or 1 for each score. Convert labels of 0 and 1 with `2 * labels - 1`.
+    """
+    outputs, signs = paired("perceptron_loss", predictor_outputs=predictor_outputs, targets=targets)
+    return jnp.maximum(0, -outputs * signs)
+
+
+@compiled()
+def sparsemax_loss(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """A hinge with a rounded corner: the sparsemax loss for two classes (Martins and Astudillo, 2016).
+
+    With m the logit's margin on the side of its label, it is 0 above 1, `-m` below -1, and `(1 - m)² / 4` between.
+
+    Args:
+        logits: Raw scores. `jax.nn.sparse_sigmoid` turns them into probabilities.
+        labels: Booleans, or 0 and 1. Any label other than 0 counts as positive, -1 included.
+    """
+    logits, labels = paired("sparsemax_loss", logits=logits, labels=labels)
+    wrong = jnp.where(labels == 0, logits, -logits)
+    return jnp.where(wrong >= 1, wrong, jnp.square(jnp.where(jnp.abs(wrong) >= 1, 0, wrong + 1)) / 4)
+
+
+@compiled()
 def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     """The cross-entropy of `sigmoid(logits)` against `labels`, entry by entry.
 

@@ -9,20 +9,20 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradx.core.ranges import UNIT, check_range
+from gradx._shortcuts import unguarded_if_finite
+from gradx.core.ranges import ANY, UNIT, check_range
 from gradx.losses.inputs import (
     Axis,
     axes_of,
     compiled,
-    known,
     mask_for,
     paired,
     require_floats,
-    require_integers,
     spread,
     widened,
 )
-from gradx.losses.logspace import Softmax, weighted
+from gradx.losses.labels import as_indices, check_classes, chosen, is_outside
+from gradx.losses.logspace import Softmax, cross_entropy, weighted
 
 _WITH_INTEGER_LABELS = "softmax_cross_entropy_with_integer_labels"
 
@@ -40,20 +40,74 @@ def softmax_cross_entropy(
         where: Which classes count (at the rank of `logits`) or which examples do (at the rank of the
             result). Whatever the others hold, they add nothing to the loss or its gradient.
     """
-    name = "softmax_cross_entropy"
-    require_floats(name, logits=logits)
+    return cross_entropy(
+        *_distributions("softmax_cross_entropy", logits, labels, axis, where), where is not None
+    )
+
+
+@compiled()
+def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """`softmax_cross_entropy` over the last axis. In gradx the two are equally safe.
+
+    Args:
+        logits: Scores of the classes. One of -inf rules its class out, and costs nothing if its label is 0.
+        labels: Probabilities of the classes, such as one-hot rows.
+    """
+    return cross_entropy(*_distributions("safe_softmax_cross_entropy", logits, labels, -1, None))
+
+
+def poly_loss_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    epsilon: ArrayLike = 2.0,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+) -> Array:
+    """Cross-entropy plus `epsilon` times the probability of a wrong answer: Poly-1 (Leng et al., 2022).
+
+    Args:
+        logits: Scores of the classes. One of -inf rules its class out, and costs nothing if its label is 0.
+        labels: Probabilities of the classes, such as one-hot rows.
+        epsilon: Above 0 it pushes towards confident answers, and from -1 to 0 away from them.
+        axis: The axis or axes of the classes.
+        where: Which classes or examples count, as in `softmax_cross_entropy`.
+    """
+    check_range(epsilon, ANY, "poly_loss_cross_entropy: `epsilon`")
+    return _poly_loss(logits, labels, epsilon, axis, where)
+
+
+@partial(jax.jit, static_argnames="axis")
+def _poly_loss(
+    logits: ArrayLike, labels: ArrayLike, epsilon: ArrayLike, axis: Axis, where: ArrayLike | None
+) -> Array:
+    name = "poly_loss_cross_entropy"
+    logits, labels, axes = _distributions(name, logits, labels, axis, where)
+    softmax = Softmax.of(logits, axes)
+    missed = jnp.sum(labels * (1 - softmax.probability(logits)), axes)
+    return (
+        jnp.sum(weighted(labels, softmax.surprisal(logits)), axes)
+        + spread(name, "epsilon", epsilon, missed) * missed
+    )
+
+
+def _distributions(
+    loss: str, logits: ArrayLike, labels: ArrayLike, axis: Axis, where: ArrayLike | None
+) -> tuple[Array, Array, tuple[int, ...]]:
+    """Logits and labels of one shape, in which excluded classes are impossible, and the axes of the classes."""
+    require_floats(loss, logits=logits)
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
     if labels.ndim < logits.ndim and jnp.issubdtype(labels.dtype, jnp.integer):
         raise ValueError(
-            f"{name}: `logits` has shape {logits.shape}, but `labels` holds integers of shape "
-            f"{labels.shape}. For class indices, use `{_WITH_INTEGER_LABELS}`."
+            f"{loss}: `logits` has shape {logits.shape}, but `labels` holds integers of shape "
+            f"{labels.shape}. For class indices, use `{_WITH_INTEGER_LABELS}`, or `jax.nn.one_hot`."
         )
-    logits, labels = paired(name, axis, logits=logits, labels=labels)
-    axes = axes_of(name, axis, logits.ndim)
+    logits, labels = paired(loss, axis, logits=logits, labels=labels)
+    axes = axes_of(loss, axis, logits.ndim)
     if where is not None:
-        mask = _class_mask(name, where, logits, axes)
+        mask = _class_mask(loss, where, logits, axes)
         logits, labels = jnp.where(mask, logits, -jnp.inf), jnp.where(mask, labels, 0)
-    return jnp.sum(weighted(labels, Softmax.of(logits, axes).surprisal(logits)), axes)
+    return logits, labels, axes
 
 
 def softmax_cross_entropy_with_integer_labels(
@@ -69,19 +123,10 @@ def softmax_cross_entropy_with_integer_labels(
         where: Which classes count (at the rank of `logits`) or which examples do (at the rank of the
             result). An example with no class left costs 0; a label on an excluded class costs infinity.
     """
-    losses, unknown_class = _integer_cross_entropy(logits, labels, axis, where)
-    if (indices := known(labels)) is not None:
-        shape = np.shape(logits)
-        classes = math.prod(shape[i] for i in axes_of(_WITH_INTEGER_LABELS, axis, len(shape)))
-        outside: np.ndarray | None = (indices < 0) | (indices >= classes)
-        if where is not None and np.any(outside):
-            outside = known(unknown_class)  # The mask may excuse them.
-        if outside is not None and outside.any():
-            label = np.broadcast_to(indices, outside.shape)[outside][0]
-            raise ValueError(
-                f"{_WITH_INTEGER_LABELS}: `labels` holds {label}, but `logits` has classes 0 to "
-                f"{classes - 1}. If that is padding, exclude it with `where`."
-            )
+    name, shape = _WITH_INTEGER_LABELS, np.shape(logits)
+    losses, counted = _integer_cross_entropy(logits, labels, axis, where)
+    classes = math.prod(shape[i] for i in axes_of(name, axis, len(shape)))
+    check_classes(name, labels, "logits", classes, "exclude it with `where`", counted)
     return losses
 
 
@@ -91,51 +136,33 @@ def _integer_cross_entropy(
 ) -> tuple[Array, Array | None]:
     name = _WITH_INTEGER_LABELS
     require_floats(name, logits=logits)
-    (logits,), labels = widened(name, logits=logits), jnp.asarray(labels)
-    require_integers(name, labels)
+    (logits,) = widened(name, logits=logits)
     axes = axes_of(name, axis, logits.ndim)
-    batch = tuple(size for i, size in enumerate(logits.shape) if i not in axes)
-    if labels.ndim != len(batch) or any(m not in (1, n) for m, n in zip(labels.shape, batch, strict=True)):
-        raise ValueError(
-            f"{name}: `logits` has shape {logits.shape}, so `labels` must have shape {batch}, not "
-            f"{labels.shape}. For one-hot labels, use `softmax_cross_entropy`."
-        )
+    labels = as_indices(name, labels, "logits", logits, axes, "`softmax_cross_entropy`")
     if where is not None:
         mask = _class_mask(name, where, logits, axes)
         logits = jnp.where(mask, logits, -jnp.inf)
     classes = math.prod(logits.shape[i] for i in axes)
-    logits = jnp.moveaxis(logits, axes, range(-len(axes), 0)).reshape(*batch, classes)
-    labels = labels.astype(int)  # A narrow type may be unable to hold the number of classes.
-
-    chosen = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")
-    outside = (labels < 0) | (labels >= classes)
-    losses = jnp.where(outside, jnp.nan, Softmax.of(logits, -1).surprisal(chosen)[..., 0])
+    logits = jnp.moveaxis(logits, axes, range(-len(axes), 0))
+    logits = logits.reshape(*logits.shape[: labels.ndim], classes)
+    if where is None:
+        losses = unguarded_if_finite(_plain_surprisal, _surprisal, logits, labels, with_gradient=False)
+    else:
+        losses = _surprisal(logits, labels)
+    losses = jnp.where(is_outside(labels, classes), jnp.nan, losses)
     if where is None:
         return losses, None
     counted = jnp.any(mask, axes)
-    return jnp.where(counted, losses, 0), outside & counted
+    return jnp.where(counted, losses, 0), counted
 
 
-@compiled("axis")
-def kl_divergence(
-    log_predictions: ArrayLike, targets: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
-) -> Array:
-    """The Kullback-Leibler divergence `sum(targets * (log(targets) - log_predictions))`.
+def _surprisal(logits: Array, labels: Array) -> Array:
+    return Softmax.of(logits, -1).surprisal(chosen(logits, labels))[..., 0]
 
-    Args:
-        log_predictions: Log-probabilities, as from `jax.nn.log_softmax`.
-        targets: Probabilities. A zero adds nothing, even against a log-probability of -inf.
-        axis: The axis or axes of the classes.
-        where: Which entries count; it broadcasts against the inputs.
-    """
-    name = "kl_divergence"
-    require_floats(name, log_predictions=log_predictions, targets=targets)
-    log_predictions, targets = paired(name, axis, log_predictions=log_predictions, targets=targets)
-    if where is not None:
-        mask = mask_for(name, where, targets)
-        log_predictions, targets = jnp.where(mask, log_predictions, 0), jnp.where(mask, targets, 0)
-    log_targets = jnp.log(jnp.where(targets == 0, 1, targets))
-    return jnp.sum(weighted(targets, log_targets - log_predictions), axis)
+
+def _plain_surprisal(logits: Array, labels: Array) -> Array:
+    peak = jnp.max(logits, -1, keepdims=True, initial=-jnp.inf)
+    return jnp.log(jnp.sum(jnp.exp(logits - peak), -1)) + (peak - chosen(logits, labels))[..., 0]
 
 
 def smooth_labels(

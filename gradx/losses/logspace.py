@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gradx._shortcuts import unguarded_if_finite
+
 
 @jax.custom_jvp
 def weighted(weight: Array, value: Array) -> Array:
@@ -45,6 +47,24 @@ class Softmax(NamedTuple):
     def surprisal(self, logits: Array) -> Array:
         """Minus the log-probability of the classes with these logits."""
         return self.log_total + _below(self.peak, logits)
+
+    def probability(self, logits: Array) -> Array:
+        return jnp.exp(_capped(logits) - _capped(self.peak)) * jnp.exp(-self.log_total)
+
+
+def cross_entropy(logits: Array, labels: Array, axes: tuple[int, ...], is_masked: bool = False) -> Array:
+    """The sum over `axes`. Logits that are masked hold -inf, and are sure to need the guards."""
+
+    def guarded(logits: Array, labels: Array) -> Array:
+        return jnp.sum(weighted(labels, Softmax.of(logits, axes).surprisal(logits)), axes)
+
+    def plain(logits: Array, labels: Array) -> Array:
+        below = logits - jnp.max(logits, axes, keepdims=True, initial=-jnp.inf)
+        return jnp.sum(labels * (jnp.log(jnp.sum(jnp.exp(below), axes, keepdims=True)) - below), axes)
+
+    if is_masked:
+        return guarded(logits, labels)
+    return unguarded_if_finite(plain, guarded, logits, labels, with_gradient=False)
 
 
 @jax.custom_jvp

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ import pytest
 import gradx
 
 SHAPE = (3, 4, 5)
+LOSSES = [name for name in gradx.losses.__all__ if name != "make_fenchel_young_loss"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*convex_kl_divergence")
 
 
 def draw(name, rng):
@@ -23,6 +27,17 @@ def draw(name, rng):
     number = rng.uniform(0.2, 0.8)
     along = {"axis": 1}
     frames, text = rng.integers([7, 0], [10, 4], size=(3, 2)).T[..., None]
+    speech = (
+        (
+            rng.normal(size=(3, 9, 5)).astype(np.float32),
+            (np.arange(9) >= frames).astype(np.int32),
+            rng.integers(1, 3, size=(3, 3)),
+            (np.arange(3) >= text).astype(np.int32),
+        ),
+        {"log_epsilon": -1e4 * number},
+        {"blank_id": 4},
+    )
+    tversky = {"smooth": number, "alpha": 1 - number, "beta": 2 * number, "class_weights": chances[0, 0]}
     return {
         "squared_error": ((x, y), {}, {}),
         "l2_loss": ((x, y), {}, {}),
@@ -38,16 +53,27 @@ def draw(name, rng):
         "cosine_similarity": ((x, y), {"epsilon": 20 * number}, {**along, "where": mask}),
         "cosine_distance": ((x, y), {"epsilon": 400 * number}, {"axis": None}),
         "ntxent": ((x.reshape(15, 4), classes.ravel()), {"temperature": number}, {}),
-        "ctc_loss": (
-            (
-                rng.normal(size=(3, 9, 5)).astype(np.float32),
-                (np.arange(9) >= frames).astype(np.int32),
-                rng.integers(1, 3, size=(3, 3)),
-                (np.arange(3) >= text).astype(np.int32),
-            ),
-            {"log_epsilon": -1e4 * number},
-            {"blank_id": 4},
+        "ctc_loss": speech,
+        "ctc_loss_with_forward_probs": speech,
+        "perceptron_loss": ((x, np.sign(y)), {}, {}),
+        "sparsemax_loss": ((x, y > 0), {}, {}),
+        "safe_softmax_cross_entropy": ((x, chances), {}, {}),
+        "poly_loss_cross_entropy": ((x, chances), {"epsilon": 4 * number - 1}, {**along, "where": mask}),
+        "kl_divergence_with_log_targets": ((x, y / 2), {}, {**along, "where": mask}),
+        "generalized_kl_divergence": ((x, chances), {}, {"axis": (0, 2), "where": mask}),
+        "convex_kl_divergence": ((x, chances), {}, {}),
+        "multiclass_hinge_loss": ((x, classes[:, :4]), {}, {}),
+        "multiclass_perceptron_loss": ((x, classes[:, :4]), {}, {}),
+        "multiclass_sparsemax_loss": ((x.reshape(15, 4) / 3, classes.ravel()), {}, {}),
+        "ranking_softmax_loss": ((x, chances), {"weights": np.abs(y)}, {"where": mask, "reduce_fn": None}),
+        "triplet_margin_loss": (
+            (x, y, chances),
+            {"margin": number, "eps": number},
+            {**along, "norm_degree": 4},
         ),
+        "dice_loss": ((x, chances), tversky, {"reduction": "sum", "ignore_background": True, "axis": (0, 1)}),
+        "binary_dice_loss": ((x, chances), {"smooth": number}, {}),
+        "multiclass_generalized_dice_loss": ((x, chances), {"smooth": number}, {"ignore_background": True}),
     }[name]
 
 
@@ -55,7 +81,7 @@ def value_and_gradients(loss, static):
     """Differentiates with respect to every float argument, under unequal weights on the losses."""
 
     def total(arrays, options):
-        losses = loss(*arrays, **options, **static)
+        losses = jax.tree.leaves(loss(*arrays, **options, **static))[0]
         weights = jnp.cos(jnp.arange(losses.size, dtype=losses.dtype)).reshape(losses.shape)
         return jnp.sum(weights * losses), losses
 
@@ -75,12 +101,12 @@ def test_signature(name):
     assert pickle.loads(pickle.dumps(getattr(gradx, name))) is getattr(gradx.losses, name)
 
 
-WITH_OPTIONS = [name for name in gradx.losses.__all__ if any(draw(name, np.random.default_rng(0))[1:])]
+WITH_OPTIONS = [name for name in LOSSES if any(draw(name, np.random.default_rng(0))[1:])]
 
 
 @pytest.mark.parametrize(
     ("name", "defaults"),
-    [(name, True) for name in gradx.losses.__all__] + [(name, False) for name in WITH_OPTIONS],
+    [(name, True) for name in LOSSES] + [(name, False) for name in WITH_OPTIONS],
 )
 def test_values_and_gradients(name, defaults):
     static = draw(name, np.random.default_rng(0))[2]
@@ -118,7 +144,7 @@ def test_integer_labels_along_other_axes(axis, label_shape, mask_shape):
             np.testing.assert_allclose(a, b, atol=1e-5, strict=True)
 
 
-@pytest.mark.parametrize("name", gradx.losses.__all__)
+@pytest.mark.parametrize("name", LOSSES)
 def test_16_bit_inputs_get_float32_arithmetic(name):
     loss = getattr(gradx, name)
     first, *rest = draw(name, np.random.default_rng(0))[0]
@@ -126,7 +152,8 @@ def test_16_bit_inputs_get_float32_arithmetic(name):
         narrow = first.astype(dtype)
         with jax.numpy_dtype_promotion("strict"):
             found = loss(narrow, *rest)
-        np.testing.assert_allclose(found, loss(narrow.astype(np.float32), *rest), rtol=1e-5, strict=True)
+        compare = partial(np.testing.assert_allclose, rtol=1e-5, strict=True)
+        jax.tree.map(compare, found, loss(narrow.astype(np.float32), *rest))
 
 
 @pytest.mark.parametrize(
@@ -146,3 +173,21 @@ def test_float64_values_and_hessians(name):
         found, expected = (evaluate(getattr(library, name))(x, y) for library in (gradx, optax))
         for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-11, atol=1e-14, strict=True)
+
+
+def test_forward_probabilities_of_ctc():
+    arrays = draw("ctc_loss", np.random.default_rng(0))[0]
+    found, expected = (jax.jit(lib.ctc_loss_with_forward_probs)(*arrays) for lib in (gradx, optax))
+    for a, b in zip(found, expected, strict=True):
+        # Below this lies what cannot be reached.
+        np.testing.assert_allclose(np.maximum(a, -5e4), np.maximum(b, -5e4), rtol=1e-5, strict=True)
+
+
+def test_fenchel_young_losses():
+    arrays = draw("softmax_cross_entropy", np.random.default_rng(0))[0]
+    ours, theirs = (
+        value_and_gradients(lib.losses.make_fenchel_young_loss(jax.nn.logsumexp), {})
+        for lib in (gradx, optax)
+    )
+    for a, b in zip(ours(arrays, {}), theirs(arrays, {}), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5, strict=True)

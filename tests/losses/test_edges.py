@@ -215,3 +215,147 @@ def test_options_can_be_mapped_over():
     errors, deltas = floats([0.5, 3]), floats([1, 2])
     found = jax.vmap(lambda delta: gradx.huber_loss(errors, delta=delta))(deltas)
     np.testing.assert_allclose(found, [[0.125, 2.5], [0.125, 4]])
+
+
+@pytest.mark.parametrize(
+    ("loss", "rows"),
+    [  # scores, loss for class 0, gradient
+        (
+            gradx.multiclass_hinge_loss,
+            [([2, 0, -inf], 0, [0, 0, 0]), ([1e30, 1e30, 0], 1, [-1, 1, 0]), ([inf, 0, 0], 0, [0, 0, 0])],
+        ),
+        (
+            gradx.multiclass_perceptron_loss,
+            [([0, 2, -inf], 2, [-1, 1, 0]), ([0, 0, -1], 0, [-0.5, 0.5, 0]), ([inf, 0, 0], 0, [0, 0, 0])],
+        ),
+        (
+            gradx.multiclass_sparsemax_loss,
+            [
+                ([0, 0, -inf], 0.25, [-0.5, 0.5, 0]),
+                ([1e30, 1e30, 0], 0.25, [-0.5, 0.5, 0]),
+                ([inf, 0, 0], 0, [0, 0, 0]),
+                ([0, 3, 0], 3, [-1, 1, 0]),
+                ([-inf, 3, 0], inf, [-1, 1, 0]),
+            ],
+        ),
+    ],
+)
+def test_margins_with_infinite_scores_and_unknown_labels(loss, rows):
+    scores, losses, gradient = zip(*rows, ([1, 2, 3], nan, [0, 0, 0]), strict=True)
+    labels = np.array([0] * len(rows) + [-1])
+    check(evaluate(loss, scores, labels), losses, gradient)
+    with pytest.raises(ValueError, match="`labels` holds -1"):
+        loss(floats(scores), labels)
+
+
+def test_the_sparsemax_losses_agree_on_two_classes(platform):
+    """In value, slope and curvature."""
+
+    def multiclass(x):
+        return gradx.multiclass_sparsemax_loss(jnp.stack([0 * x, x]), np.int32(1))
+
+    def orders(loss):
+        return jax.vmap(lambda x: (loss(x), jax.grad(loss)(x), jax.hessian(loss)(x)))(
+            floats([-3, -0.4, 0.7, 2])
+        )
+
+    found = jax.jit(lambda: [orders(multiclass), orders(lambda x: gradx.sparsemax_loss(x, True))])()
+    np.testing.assert_allclose(*found, atol=1e-6)
+
+
+def test_binary_sparsemax_at_its_corners_and_at_infinity():
+    found = evaluate(gradx.sparsemax_loss, [-inf, -1, 1, inf], np.ones(4, bool))
+    check(found, [inf, 1, 0, 0], [-1, -1, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("loss", "second", "value", "gradient"),
+    [
+        (gradx.kl_divergence_with_log_targets, [0, -inf, -inf], LOG2, [-1, 0, 0]),
+        (gradx.generalized_kl_divergence, [1, 0, 0], LOG2, [-0.5, 0.5, 0]),
+        (gradx.poly_loss_cross_entropy, [1, 0, 0], LOG2 + 1, [-1, 1, 0]),
+        (gradx.ranking_softmax_loss, [2, 0, 0], 2 * LOG2, [-1, 1, 0]),
+        (gradx.make_fenchel_young_loss(jax.nn.logsumexp), [1, 0, 0], LOG2, [-0.5, 0.5, 0]),
+    ],
+)
+def test_an_impossible_class_without_a_label_adds_nothing(loss, second, value, gradient):
+    check(evaluate(loss, [-LOG2, -LOG2, -inf], floats(second)), value, gradient)
+
+
+@pytest.mark.parametrize(
+    ("loss", "second"),
+    [
+        (gradx.softmax_cross_entropy, lambda hot: floats(hot)),
+        (integer_cross_entropy, lambda hot: hot.argmax(-1)),
+        (gradx.kl_divergence_with_log_targets, lambda hot: floats(np.where(hot, 0, -200))),
+        (gradx.make_fenchel_young_loss(jnp.max), lambda hot: floats(hot)),
+    ],
+)
+def test_large_inputs_give_what_their_rows_do(loss, second):
+    """A CPU leaves the guards out for these, until some lane of a `vmap` needs them."""
+    logits = floats(np.random.default_rng(0).normal(size=(2, 64, 256)))
+    labels = second(np.broadcast_to(np.arange(256) == 3, logits.shape))
+
+    @jax.jit
+    def both_ways(logits, labels):
+        ways = jax.vmap(loss), jax.vmap(jax.vmap(loss))
+        change = jnp.cos(logits.clip(-9, 9))
+        return [
+            (way(logits, labels), jax.jvp(lambda x, way=way: way(x, labels), (logits,), (change,)))
+            for way in ways
+        ]
+
+    for entry in (0, -inf):
+        logits[1, 5, 7] = entry
+        whole, by_row = map(jax.tree.leaves, both_ways(logits, labels))
+        np.testing.assert_allclose(whole, by_row, atol=1e-5, equal_nan=False)
+
+
+def test_fenchel_young_hands_on_its_arguments():
+    loss = gradx.make_fenchel_young_loss(
+        lambda row, heat, *, shift: heat * jax.nn.logsumexp(row / heat) + shift
+    )
+    found = jax.jit(loss)(np.zeros((1, 2), jnp.bfloat16), floats([[1, 0]]), 3.0, shift=1.0)
+    np.testing.assert_allclose(found, floats([3 * LOG2 + 1]), rtol=1e-6, strict=True)
+
+
+def test_ranking_leaves_out_masked_items_and_empty_lists():
+    def loss(logits, where):
+        return gradx.ranking_softmax_loss(
+            logits, floats([[1, 0, nan]] * 2), where=where, weights=floats([2, 1, nan])
+        )
+
+    logits = [[0, 0, nan], [nan, 0, 0]]
+    check(evaluate(loss, logits, np.array([[1, 1, 0], [0, 0, 0]], bool)), 2 * LOG2, [[-1, 1, 0], [0, 0, 0]])
+    check(evaluate(loss, logits, np.zeros((2, 3), bool)), 0, np.zeros((2, 3)))
+
+
+@pytest.mark.parametrize(("degree", "distance"), [(1, 7), (2, 5), (3, 91 ** (1 / 3))])
+def test_triplet_distances_are_norms_with_a_finite_slope_at_zero(degree, distance):
+    found = evaluate(
+        gradx.triplet_margin_loss, [0, 0], floats([3, -4]), floats([0, 0]), norm_degree=degree, eps=0
+    )
+    check(found, distance + 1, np.array([-1, 1]) * (np.array([3, 4]) / distance) ** (degree - 1))
+
+
+def test_dice_of_probabilities_and_of_empty_regions():
+    masks = floats([[1, 0, 0], [0, 0, 0]])
+    found = evaluate(gradx.binary_dice_loss, [[0.5, 0.5, 0], [0, 0, 0]], masks, smooth=0, apply_sigmoid=False)
+    check(found, [0.5, 0], [[-0.75, 0.25, 0.25], [0, 0, 0]])
+    sure = evaluate(gradx.dice_loss, [[[inf, 0], [-inf, 0]]], floats([np.eye(2)]))
+    check(sure, [0], np.zeros((1, 2, 2)))
+
+
+def test_an_absent_class_does_not_take_all_of_the_generalized_dice_weight():
+    targets, wrong = floats([np.eye(3)[[0, 0, 1]]]), floats([np.eye(3)[[1, 1, 0]]])
+    found = gradx.multiclass_generalized_dice_loss(wrong, targets, apply_softmax=False)
+    # Both classes that are present lose 1.5 / 2.5, and the weights are as 1/4, 1 and 1.
+    np.testing.assert_allclose(found, 0.6 * 1.25 / 2.25, rtol=1e-6)
+
+
+def test_dice_of_large_images_is_that_of_each():
+    logits, targets = floats(np.random.default_rng(0).uniform(size=(2, 4, 32, 48, 3)))
+    each = jax.vmap(lambda *pair: gradx.dice_loss(*pair, axis=(0, 1), reduction="none"))
+    np.testing.assert_allclose(
+        gradx.dice_loss(logits, targets, reduction="none"), each(logits, targets), rtol=1e-5
+    )

@@ -11,11 +11,14 @@ ELEMENTWISE = [
     "huber_loss",
     "l2_loss",
     "log_cosh",
+    "perceptron_loss",
     "sigmoid_binary_cross_entropy",
     "sigmoid_focal_loss",
+    "sparsemax_loss",
     "squared_error",
 ]
 OVER_CLASSES = ["cosine_distance", "cosine_similarity", "kl_divergence", "softmax_cross_entropy"]
+OVER_CLASSES += ["generalized_kl_divergence", "poly_loss_cross_entropy", "ranking_softmax_loss"]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +76,19 @@ def ctc(labels=INDICES[:, None], frames=(3, 2), **options):
         (lambda: gradx.cosine_distance(ROWS, ROWS, epsilon=-1), "`epsilon` must be in"),
         (lambda: gradx.ntxent(ROWS, INDICES, 0), "`temperature` must be in"),
         (lambda: gradx.ntxent(ROWS, INDICES[:, None]), r"`labels` shape \(n,\)"),
+        (lambda: gradx.multiclass_hinge_loss(ROWS, np.eye(3, dtype=int)), "For one-hot"),
+        (lambda: gradx.poly_loss_cross_entropy(ROWS, ROWS, epsilon=np.inf), "`epsilon` must be in"),
+        (lambda: gradx.triplet_margin_loss(ROWS, ROWS, ROWS, norm_degree=0.5), "`norm_degree` must be in"),
+        (lambda: gradx.triplet_margin_loss(ROWS, ROWS, ROWS[:, :1]), "`negatives` has shape"),
+        (lambda: gradx.dice_loss(ROWS, INDICES), "Class indices need"),
+        (lambda: gradx.dice_loss(ROWS, ROWS, reduction="max"), "`reduction` must be one of"),
+        (lambda: gradx.dice_loss(ROWS, ROWS, axis=-1), "the last axis holds the classes"),
+        (
+            lambda: gradx.dice_loss(ROWS, ROWS, class_weights=[1, 2]),
+            r"`class_weights` must have shape \(3,\)",
+        ),
+        (lambda: gradx.dice_loss(-ROWS, ROWS, apply_softmax=False), "no probability"),
+        (lambda: gradx.binary_dice_loss(ROWS, ROWS, smooth=-1), "`smooth` must be in"),
         (lambda: ctc(blank_id=4), "`blank_id` must be in"),
         (lambda: ctc(log_epsilon=1e-5), "`log_epsilon` must be in"),
         (lambda: ctc(frames=(3, 1)), "`logit_paddings` must have shape"),
