@@ -1,6 +1,8 @@
 """Limiting updates, by entry, by unit, by leaf or over the whole tree."""
 
 import dataclasses
+import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +18,7 @@ from gradx.core.rule import At, Elementwise, PerLeaf
 from gradx.core.sharding import Axes, AxisName, axis_names
 from gradx.core.traits import ORDERED
 from gradx.core.types import Array, ArrayTree, Hyper, Leaves, Scalar
+from gradx.rules.per_example import clipped_sums, count_examples
 
 
 def shrinkage(size: Array, limit: Any) -> Array:
@@ -126,30 +129,58 @@ class zero_nans(PerLeaf):
 def per_example_global_norm_clip(grads: ArrayTree, l2_norm_clip: Scalar) -> tuple[ArrayTree, Array]:
     """Clip each example's gradient to the norm `l2_norm_clip`, and sum them, as in DP-SGD.
 
+    An example whose norm is NaN or infinite adds nothing, and counts as clipped.
+
     Args:
         grads: Gradients whose leaves all have the examples along their first axis.
         l2_norm_clip: The largest norm that one example may contribute.
 
     Returns:
-        The sum, and the number of examples that were clipped. Integer leaves give floats.
+        The sum, and the number of examples that were clipped. Float leaves keep their types, and integer leaves
+        give floats.
     """
     check_range(l2_norm_clip, LIMIT, "per_example_global_norm_clip: l2_norm_clip")
-    lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(grads)}
-    if len(lengths) != 1 or () in lengths:
-        raise ValueError(
-            f"per_example_global_norm_clip: the leaves of grads must share a first axis of examples, but their "
-            f"shapes begin {sorted(lengths)}. Take the gradients with jax.vmap(jax.grad(loss))."
-        )
-    return _clip_and_sum(grads, l2_norm_clip)
+    count_examples("per_example_global_norm_clip", jax.tree.leaves(grads))
+    return _clip_together(grads, l2_norm_clip)
+
+
+def per_example_layer_norm_clip(
+    grads: ArrayTree, global_l2_norm_clip: Scalar, uniform: bool = True
+) -> tuple[ArrayTree, ArrayTree]:
+    """Clip each leaf of each example's gradient to its share of a norm, and sum them (McMahan et al., 2018).
+
+    A leaf of an example that has a NaN or infinite norm adds nothing, and counts as clipped.
+
+    Args:
+        grads: Gradients whose leaves all have the examples along their first axis.
+        global_l2_norm_clip: The largest norm that one example may contribute. The leaves divide its square.
+        uniform: Whether their shares are equal. If not, they go by the number of entries.
+
+    Returns:
+        The sum, and a tree with the number of examples that were clipped at each leaf.
+    """
+    check_range(global_l2_norm_clip, LIMIT, "per_example_layer_norm_clip: global_l2_norm_clip")
+    count_examples("per_example_layer_norm_clip", jax.tree.leaves(grads))
+    return _clip_apart(grads, global_l2_norm_clip, uniform)
 
 
 @jax.jit
-def _clip_and_sum(grads: ArrayTree, limit: Array) -> tuple[ArrayTree, Array]:
+def _clip_together(grads: ArrayTree, limit: Array) -> tuple[ArrayTree, Array]:
+    leaves, layout = jax.tree.flatten(grads)
+    (sums,), (clipped,) = clipped_sums([leaves], [limit])
+    return jax.tree.unflatten(layout, map(_stored_like, sums, leaves)), clipped
+
+
+@partial(jax.jit, static_argnums=2)
+def _clip_apart(grads: ArrayTree, limit: Array, uniform: bool) -> tuple[ArrayTree, ArrayTree]:
+    leaves, layout = jax.tree.flatten(grads)
+    shares = [1 if uniform else max(math.prod(leaf.shape[1:]), 1e-30) for leaf in leaves]
     with boundary.lenient_promotion():
-        grads = jax.tree.map(lambda leaf: leaf if precision.is_float(leaf) else leaf.astype(float), grads)
-        sizes = jax.vmap(norms.global_norm)([precision.widen(leaf) for leaf in jax.tree.leaves(grads)])
-        factors = shrinkage(sizes, limit)
-        total = jax.tree.map(
-            lambda leaf: jnp.tensordot(factors, leaf, 1, precision="highest").astype(leaf.dtype), grads
-        )
-        return total, jnp.sum(factors < 1)
+        limits = [precision.widen(limit) * math.sqrt(share / sum(shares)) for share in shares]
+    sums, clipped = clipped_sums([[leaf] for leaf in leaves], limits)
+    totals = (_stored_like(total, leaf) for (total,), leaf in zip(sums, leaves, strict=True))
+    return jax.tree.unflatten(layout, totals), jax.tree.unflatten(layout, clipped)
+
+
+def _stored_like(total: Array, leaf: Array) -> Array:
+    return total.astype(leaf.dtype) if precision.is_float(leaf) else total

@@ -16,6 +16,9 @@ from gradx.core.types import Array, Hyper, Leaves
 
 def hashable_key(key: Any) -> Any:
     """A seed or a key in a form that a transformation can hold: Python integers, unless it is traced."""
+    if isinstance(key, int) and not -(2**31) <= key < 2**31:  # `jit` would refuse it.
+        with jax.ensure_compile_time_eval():
+            return hashable_key(jax.random.key(key))
     if isinstance(key, int | tuple):
         return key
     data = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
@@ -23,6 +26,14 @@ def hashable_key(key: Any) -> Any:
         return data
     # As signed integers, since `jit` would refuse a Python integer past the int32 limit.
     return tuple(data.view(jnp.int32).tolist()) if data.ndim else int(data)
+
+
+def given_key(owner: str, key: Any, seed: Any) -> Any:
+    """`hashable_key` of whichever was given, or `None`."""
+    given = [one for one in (key, seed) if one is not None]
+    if len(given) == 2:
+        raise ValueError(f"{owner} got both key and seed. Pass only key.")
+    return hashable_key(given[0]) if given else None
 
 
 def key_data(key: Any) -> Array:
@@ -53,10 +64,8 @@ class add_noise(Stage):
     seed: int | None = dataclasses.field(default=None, repr=False)
 
     def validate(self) -> None:
-        given = [key for key in (self.key, self.seed) if key is not None]
-        if len(given) == 2:
-            raise ValueError("add_noise got both key and seed. Pass only key.")
-        self.assign(key=hashable_key(given[0]) if given else 0, seed=None)
+        key = given_key(self.title, self.key, self.seed)
+        self.assign(key=0 if key is None else key, seed=None)
 
     def start(self, ctx: Context) -> AddNoiseState:
         return AddNoiseState(key_data(self.key))
@@ -66,10 +75,10 @@ class add_noise(Stage):
         keys = iter(jax.random.split(subkey, sum(leaf is not None for leaf in updates)))
         rule = self.resolved(ctx.count, ctx.dtype)
         deviation = sqrt(rule.eta) * (jnp.asarray(ctx.count, ctx.dtype) + 1) ** (-rule.gamma / 2)
-        return each(lambda update: _perturbed(update, next(keys), deviation), updates), AddNoiseState(key)
+        return each(lambda update: perturbed(update, next(keys), deviation), updates), AddNoiseState(key)
 
 
 @jax.jit
-def _perturbed(update: Array, key: Array, deviation: Array) -> Array:
+def perturbed(update: Array, key: Array, deviation: Array) -> Array:
     noise = jax.random.normal(key, update.shape, update.dtype, out_sharding=jax.typeof(update).sharding)
     return update + deviation.astype(update.dtype) * noise
