@@ -120,8 +120,11 @@ def compare(ours, theirs):
     """Our time, and Optax's over ours: the median of interleaved rounds, with its quartiles."""
     for found, expected in zip(jax.tree.leaves(ours()), jax.tree.leaves(theirs()), strict=True):
         np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-3 * float(jnp.max(jnp.abs(expected))))
-    repeats = [1 + int(SECONDS_PER_SAMPLE / seconds(call, 1)) for call in (ours, theirs)]
-    rounds = [(seconds(ours, repeats[0]), seconds(theirs, repeats[1])) for _ in range(ROUNDS)]
+    once = [seconds(call, 1) for call in (ours, theirs)]
+    repeats = [1 + int(SECONDS_PER_SAMPLE / taken) for taken in once]
+    # Some of Optax's calls take a third of a second. Far from a tie, a few rounds tell as much.
+    count = 3 if once[1] > max(0.02, 5 * once[0]) else ROUNDS
+    rounds = [(seconds(ours, repeats[0]), seconds(theirs, repeats[1])) for _ in range(count)]
     low, median, high = statistics.quantiles([peer / own for own, peer in rounds])
     return (
         f"{1e6 * statistics.median(own for own, _ in rounds):,.0f} µs, {median:.2f}× ({low:.2f}–{high:.2f})"

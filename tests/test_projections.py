@@ -151,6 +151,10 @@ def test_16_bit_leaves_keep_their_types_and_get_float32_arithmetic(project):
     assert project({}) == {}
 
 
+def test_a_ball_without_a_bound_holds_everything():
+    np.testing.assert_array_equal(projection_l2_ball(floats([inf, 2, 3]), floats(inf)), [inf, 2, 3])
+
+
 def test_complex_and_integer_leaves():
     np.testing.assert_allclose(projection_l2_ball(np.array([3j, 4])), [0.6j, 0.8], rtol=1e-6)
     np.testing.assert_allclose(projection_l1_ball(np.array([3j, -4]), 3), [1j, -2], rtol=1e-6)

@@ -57,7 +57,8 @@ def projection_hypercube(tree: Any, scale: Any = 1) -> Any:
         scale: The upper bound: a number, or a tree (or a prefix of one) of numbers or arrays.
     """
     for bound in jax.tree.leaves(scale):
-        check_range(bound, LIMIT, "projection_hypercube: `scale`")
+        if not (isinstance(bound, int | float) and bound >= 0):  # NumPy would take longer than XLA to clip.
+            check_range(bound, LIMIT, "projection_hypercube: `scale`")
     return _hypercube(tree, scale)
 
 

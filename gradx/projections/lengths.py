@@ -39,7 +39,7 @@ def projection_l2_sphere(tree: Any, scale: ArrayLike = 1) -> Any:
 @jax.jit
 def _l2_ball(tree: Any, scale: Array) -> Any:
     def shrink(leaves: list[Array], scale: Array, found: Products) -> list[Array]:
-        inside = (found.inverse == 0) | (scale * found.unit * found.inverse >= 1)
+        inside = (found.inverse == 0) | (scale * found.unit * found.inverse >= 1) | jnp.isinf(scale)
         factor = jnp.where(inside, 1, jnp.where(inside, 1, scale) * found.inverse)
         return [leaf * jnp.where(inside, 1, found.unit) * factor for leaf in leaves]
 

@@ -13,7 +13,9 @@ import pytest
 import gradx
 
 SHAPE = (3, 4, 5)
-LOSSES = [name for name in gradx.losses.__all__ if name != "make_fenchel_young_loss"]
+# These return more than losses, and have tests of their own.
+OTHERS = "ctc_loss_with_forward_probs", "make_fenchel_young_loss"
+LOSSES = [name for name in gradx.losses.__all__ if name not in OTHERS]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*convex_kl_divergence")
 
@@ -27,16 +29,6 @@ def draw(name, rng):
     number = rng.uniform(0.2, 0.8)
     along = {"axis": 1}
     frames, text = rng.integers([7, 0], [10, 4], size=(3, 2)).T[..., None]
-    speech = (
-        (
-            rng.normal(size=(3, 9, 5)).astype(np.float32),
-            (np.arange(9) >= frames).astype(np.int32),
-            rng.integers(1, 3, size=(3, 3)),
-            (np.arange(3) >= text).astype(np.int32),
-        ),
-        {"log_epsilon": -1e4 * number},
-        {"blank_id": 4},
-    )
     tversky = {"smooth": number, "alpha": 1 - number, "beta": 2 * number, "class_weights": chances[0, 0]}
     return {
         "squared_error": ((x, y), {}, {}),
@@ -53,8 +45,16 @@ def draw(name, rng):
         "cosine_similarity": ((x, y), {"epsilon": 20 * number}, {**along, "where": mask}),
         "cosine_distance": ((x, y), {"epsilon": 400 * number}, {"axis": None}),
         "ntxent": ((x.reshape(15, 4), classes.ravel()), {"temperature": number}, {}),
-        "ctc_loss": speech,
-        "ctc_loss_with_forward_probs": speech,
+        "ctc_loss": (
+            (
+                rng.normal(size=(3, 9, 5)).astype(np.float32),
+                (np.arange(9) >= frames).astype(np.int32),
+                rng.integers(1, 3, size=(3, 3)),
+                (np.arange(3) >= text).astype(np.int32),
+            ),
+            {"log_epsilon": -1e4 * number},
+            {"blank_id": 4},
+        ),
         "perceptron_loss": ((x, np.sign(y)), {}, {}),
         "sparsemax_loss": ((x, y > 0), {}, {}),
         "safe_softmax_cross_entropy": ((x, chances), {}, {}),
@@ -81,7 +81,7 @@ def value_and_gradients(loss, static):
     """Differentiates with respect to every float argument, under unequal weights on the losses."""
 
     def total(arrays, options):
-        losses = jax.tree.leaves(loss(*arrays, **options, **static))[0]
+        losses = loss(*arrays, **options, **static)
         weights = jnp.cos(jnp.arange(losses.size, dtype=losses.dtype)).reshape(losses.shape)
         return jnp.sum(weights * losses), losses
 
@@ -152,8 +152,7 @@ def test_16_bit_inputs_get_float32_arithmetic(name):
         narrow = first.astype(dtype)
         with jax.numpy_dtype_promotion("strict"):
             found = loss(narrow, *rest)
-        compare = partial(np.testing.assert_allclose, rtol=1e-5, strict=True)
-        jax.tree.map(compare, found, loss(narrow.astype(np.float32), *rest))
+        np.testing.assert_allclose(found, loss(narrow.astype(np.float32), *rest), rtol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -176,11 +175,12 @@ def test_float64_values_and_hessians(name):
 
 
 def test_forward_probabilities_of_ctc():
-    arrays = draw("ctc_loss", np.random.default_rng(0))[0]
-    found, expected = (jax.jit(lib.ctc_loss_with_forward_probs)(*arrays) for lib in (gradx, optax))
+    arrays, options, static = draw("ctc_loss", np.random.default_rng(0))
+    losses = (partial(lib.ctc_loss_with_forward_probs, **options, **static) for lib in (gradx, optax))
+    found, expected = (jax.jit(loss)(*arrays) for loss in losses)
     for a, b in zip(found, expected, strict=True):
         # Below this lies what cannot be reached.
-        np.testing.assert_allclose(np.maximum(a, -5e4), np.maximum(b, -5e4), rtol=1e-5, strict=True)
+        np.testing.assert_allclose(np.maximum(a, -1e3), np.maximum(b, -1e3), rtol=1e-5, strict=True)
 
 
 def test_fenchel_young_losses():
