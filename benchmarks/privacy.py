@@ -44,7 +44,7 @@ def cases(examples, width):
                 # The barrier keeps XLA from taking the state for a constant.
                 state = jax.lax.optimization_barrier(tx.init(params))
                 updates, state = tx.update(gradient(params, given), state, params)
-                return lib.apply_updates(params, updates)
+                return lib.apply_updates(params, updates), state
 
             return run
 
@@ -74,6 +74,11 @@ def cases(examples, width):
     }
 
 
+def floats(tree):
+    """The two libraries keep counts and keys differently."""
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+
 def main(only=()):
     for title, size in SIZES.items():
         timing.header(title, "function", "gradx, ms", "speed-up over Optax", "temporaries, MB", "Optax's")
@@ -84,7 +89,7 @@ def main(only=()):
                 lib.__name__: jax.jit(make(lib)).lower(*arguments).compile() for lib in (gradx, optax)
             }
             calls = {lib: partial(program, *arguments) for lib, program in programs.items()}
-            check_same_numbers(name, calls["gradx"](), calls["optax"](), 1e-3, 1e-5)
+            check_same_numbers(name, *(floats(call()) for call in calls.values()), 1e-3, 1e-5)
             times = timing.interleaved(calls)
             timing.row(
                 name,
