@@ -42,6 +42,7 @@ nav:
   - Choosing an optimizer: choosing.md
   - Float16, constraints and fine-tuning: wrappers.md
   - Losses and projections: losses.md
+  - Privacy and microbatches: privacy.md
   - Plots: plots.md
   - On a GPU: gpu.md
   - Several devices: devices.md

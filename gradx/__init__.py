@@ -3,11 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gradx import contrib, conventions, losses, projections, schedules, tree, tree_utils, vocabulary
+from gradx import (
+    contrib,
+    conventions,
+    losses,
+    microbatching,
+    projections,
+    schedules,
+    tree,
+    tree_utils,
+    vocabulary,
+)
 from gradx.core import *
 from gradx.core import numerics
 from gradx.loading import *
 from gradx.losses import *
+from gradx.microbatching import microbatch
 from gradx.optimizers import *
 from gradx.rules import *
 from gradx.schedules import *
@@ -21,6 +32,7 @@ from gradx.wrappers import *
 __all__ = [  # noqa: RUF022
     # Namespaces
     "contrib", "conventions", "losses", "numerics", "projections", "schedules", "tree", "tree_utils",
+    "microbatching",
     # Steps, state and your own stages
     "ArrayTree", "At", "Context", "Decay", "Elementwise", "EmptyState", "GradientTransformation",
     "GradientTransformationExtraArgs", "Hyper", "MaskOrFn", "MatrixAxes", "MatrixRule", "MuonDimensionNumbers",
@@ -61,6 +73,13 @@ __all__ = [  # noqa: RUF022
     "cosine_distance", "cosine_similarity", "ctc_loss", "hinge_loss", "huber_loss", "kl_divergence", "l2_loss",
     "log_cosh", "ntxent", "sigmoid_binary_cross_entropy", "sigmoid_focal_loss", "smooth_labels",
     "softmax_cross_entropy", "softmax_cross_entropy_with_integer_labels", "squared_error",
+    "binary_dice_loss", "convex_kl_divergence", "ctc_loss_with_forward_probs", "dice_loss",
+    "generalized_kl_divergence", "kl_divergence_with_log_targets", "make_fenchel_young_loss",
+    "multiclass_generalized_dice_loss", "multiclass_hinge_loss", "multiclass_perceptron_loss",
+    "multiclass_sparsemax_loss", "perceptron_loss", "poly_loss_cross_entropy", "ranking_softmax_loss",
+    "safe_softmax_cross_entropy", "sparsemax_loss", "triplet_margin_loss",
+    # Private training and microbatches
+    "differentially_private_aggregate", "dpsgd", "microbatch", "per_example_layer_norm_clip",
     # Helpers for training scripts
     "bias_correction", "global_norm", "incremental_update", "init_empty_state", "periodic_update", "scale_gradient",
     "tree_map_params", "update_moment", "update_moment_per_elem_norm",

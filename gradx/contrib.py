@@ -6,6 +6,7 @@ from gradx.core import MuonDimensionNumbers
 from gradx.optimizers import (
     ademamix,
     adopt,
+    dpsgd,
     muon,
     prodigy,
     scale_by_ademamix,
@@ -13,7 +14,7 @@ from gradx.optimizers import (
     schedule_free_adamw,
     schedule_free_sgd,
 )
-from gradx.rules import reduce_on_plateau
+from gradx.rules import differentially_private_aggregate, reduce_on_plateau
 from gradx.vocabulary import explain_missing
 from gradx.wrappers import normalize, sam, schedule_free, schedule_free_eval_params
 
@@ -21,6 +22,8 @@ __all__ = [
     "MuonDimensionNumbers",
     "ademamix",
     "adopt",
+    "differentially_private_aggregate",
+    "dpsgd",
     "muon",
     "normalize",
     "prodigy",

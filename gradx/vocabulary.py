@@ -15,25 +15,22 @@ NOT_OFFERED = {
         "StatefulSchedule WrappedSchedule inject_stateful_hyperparams"
     ),
     "Use gradx.optimistic_adam_v2.": "optimistic_adam",
-    "Use gradx.softmax_cross_entropy, which is safe already.": "safe_softmax_cross_entropy",
     "Use gradx.tree.norm, which is safe already.": "safe_norm safe_root_mean_squares",
     "Use gradx.safe_increment.": "safe_int32_increment",
     "Use gradx.with_norms or gradx.snapshot.": "measure_with_ema monitor",
-    "Use gradx.MultiSteps.": "microbatch microbatching",
     "Every transformation is at the top level of gradx.": "transforms",
     _CALL_OPTAX: (
-        "acprop assignment batch_shape binary_dice_loss cocob convex_kl_divergence "
-        "ctc_loss_with_forward_probs dadapt_adamw dice_loss differentially_private_aggregate dog dowg dpsgd "
-        "dtype experimental flatten galore GaLoreDimensionNumbers generalized_kl_divergence "
-        "hutchinson_estimator_diag_hessian kl_divergence_with_log_targets madgrad make_fenchel_young_loss "
-        "matrix_inverse_pth_root mechanize momo momo_adam multi_normal multiclass_generalized_dice_loss "
-        "multiclass_hinge_loss multiclass_perceptron_loss multiclass_sparsemax_loss "
-        "nnls per_example_layer_norm_clip perceptron_loss perturbations poly_loss_cross_entropy "
-        "power_iteration projection_halfspace projection_hypercube projection_hyperplane "
-        "projection_l1_sphere projection_l2_sphere projection_vector ranking_softmax_loss scale_by_acprop "
+        "acprop assignment batch_shape cocob "
+        "dadapt_adamw dog dowg "
+        "dtype experimental flatten galore GaLoreDimensionNumbers "
+        "hutchinson_estimator_diag_hessian madgrad "
+        "matrix_inverse_pth_root mechanize momo momo_adam multi_normal "
+        "nnls perturbations "
+        "power_iteration "
+        "scale_by_acprop "
         "scale_by_cocob scale_by_distance_over_gradients scale_by_galore "
         "scale_by_madgrad scale_by_muon scale_by_simplified_ademamix second_order ShouldSkipUpdateFunction "
-        "simplified_ademamix sophia sparsemax_loss split_real_and_imaginary triplet_margin_loss "
+        "simplified_ademamix sophia split_real_and_imaginary "
         "unwrap_random_key_data update_infinity_moment"
     ),
 }

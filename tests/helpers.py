@@ -10,7 +10,7 @@ import gradx
 from tests.interpreter import uncompiled
 
 # Those that Optax has outside `contrib`. The others have tests of their own, in tests/methods.
-OPTAX_OPTIMIZERS = [name for name in gradx.optimizers.__all__ if hasattr(optax, name)]
+OPTAX_OPTIMIZERS = [name for name in gradx.optimizers.__all__ if name in vars(optax)]
 SHAPES = {"gain": (), "bias": (4,), "kernel": (3, 5), "heads": (2, 5, 3), "conv": (2, 1, 3, 4)}
 
 

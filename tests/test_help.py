@@ -113,7 +113,8 @@ def test_an_optimizers_help_has_equations_a_year_a_rate_and_its_true_size(name):
     assert rate if rates else "no rate" in text
 
     param = jax.ShapeDtypeStruct((512, 512), jnp.float32)
-    state = jax.eval_shape(factory(**{argument: float(rate[1]) for argument in rates}).init, param)
+    required = {p.name: 1.0 for p in inspect.signature(factory).parameters.values() if p.default is p.empty}
+    state = jax.eval_shape(factory(**required | {argument: float(rate[1]) for argument in rates}).init, param)
     measured = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) / param.size
     size = re.search(r"(\d+) bytes a parameter", text)
     assert size and int(size[1]) == round(measured)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gradx
+from gradx.training import snapshots
 from tests.drivers.test_models import nnx_loss, nnx_model, numbers
 from tests.sweeps.problems import CONDITIONAL, by_method, sweep
 from tests.training.problems import DATA, PARAMS, VALIDATION, X, assert_same, contents, evaluate, fit
@@ -51,6 +52,20 @@ def test_the_previous_and_the_best_are_the_runs_that_stopped_there(tmp_path):
         loaded, run = gradx.load(tmp_path, 0.0, which=which), walk(0.0, steps=steps)
         assert_same(*((one.params, one.state, one.losses, one.evaluations) for one in (loaded, run)))
     assert len(list(tmp_path.glob("snapshot*"))) == 3
+
+
+def test_a_large_state_is_saved_at_its_best_rather_than_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshots, "_HELD_BYTES", 0)
+    seen = []
+    options = {
+        "evaluate": lambda x: abs(x + 6),
+        "evaluate_every": 2,
+        "checkpoint_every": 99,
+        "callback_every": 9,
+    }
+    options["callback"] = lambda _: seen.append(gradx.load(tmp_path, which="best").params)
+    gradx.fit(lambda x: x, 0.0, gradx.sgd(1.0), steps=12, checkpoint_dir=tmp_path, **options)
+    assert seen == [-6, -6]
 
 
 def test_after_a_divergence_go_back_and_lower_the_rate(tmp_path):

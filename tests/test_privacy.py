@@ -23,14 +23,16 @@ def examples(steps=None):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda lib, rate, clip, noise, _, key: lib.dpsgd(rate, clip, noise, key),
-        lambda lib, rate, clip, noise, decay, key: lib.dpsgd(rate, clip, noise, key, decay, nesterov=True),
+        lambda lib, rate, clip, noise, _, key: lib.chain(
+            lib.contrib.differentially_private_aggregate(clip, noise, key), lib.adam(rate)
+        ),
+        lambda lib, rate, clip, noise, decay, key: lib.contrib.dpsgd(rate, clip, noise, key, decay, True),
     ],
 )
 def test_fifty_steps_agree_with_optax_at_drawn_arguments(make):
     @jax.jit
     def both(*arguments):
-        return [scan(make(lib.contrib, *arguments), PARAMS, examples(50))[2] for lib in (gradx, optax)]
+        return [scan(make(lib, *arguments), PARAMS, examples(50))[2] for lib in (gradx, optax)]
 
     for seed, numbers in enumerate(np.random.default_rng(0).uniform(0, [1, 8, 2, 1], (5, 4))):
         assert_close(*both(*numbers, jax.random.key(seed)), 1e-4, 1e-5)
@@ -133,7 +135,8 @@ def test_a_mean_gradient_is_never_taken_for_examples():
     [
         partial(gradx.MultiSteps, every_k_schedule=2),
         partial(gradx.apply_if_finite, max_consecutive_errors=3),
-        partial(gradx.masked, mask=True),
+        lambda tx: gradx.chain(gradx.masked(tx, "first"), gradx.sgd(0.1)),
+        lambda tx: gradx.chain(tx, tx),
         lambda tx: gradx.partition({"a": tx, "b": tx}, {"first": "a", "gain": "a", "second": "b"}),
         lambda tx: gradx.chain(gradx.clip(1.0), tx),
         gradx.cautious,
@@ -146,6 +149,19 @@ def test_nothing_may_see_the_gradients_before_they_are_private(wrap):
     for grads, extra in (examples(), {}), (PARAMS, {"per_example_grads": examples()}):
         with pytest.raises(TypeError, match="before they are private"):
             tx.update(grads, jax.eval_shape(tx.init, PARAMS), PARAMS, **extra)
+
+
+def test_frozen_leaves_are_left_out_under_injection_and_names():
+    def make(learning_rate):
+        return gradx.named_chain(("private", gradx.dpsgd(learning_rate, 1.0, 1.0, key=0)))
+
+    @jax.jit
+    def updates(tx, grads):
+        return tx.update(grads, tx.init(PARAMS), PARAMS)[0]
+
+    wrapped = gradx.frozen(gradx.inject_hyperparams(make)(0.1), "first")
+    found = updates(wrapped, examples() | {"first": np.full((6, 3, 5), nan, np.float32)})
+    assert_close(found, updates(gradx.dpsgd(0.1, 1.0, 1.0, key=0), examples() | {"first": None}))
 
 
 def test_shards_of_a_batch_may_not_share_their_noise():

@@ -60,7 +60,7 @@ def test_the_top_level_lists_every_public_name():
     packages = "core losses optimizers rules schedules solvers sweeps tracking training unpickling wrappers"
     names = {name for package in packages.split() for name in getattr(gradx, package).__all__}
     listed = {name for name in gradx.__all__ if not isinstance(getattr(gradx, name), type(gradx))}
-    assert listed == names
+    assert listed == names | {"microbatch"}
 
 
 def test_a_stage_has_at_most_28_members_to_override():

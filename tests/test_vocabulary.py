@@ -10,9 +10,9 @@ import pytest
 import gradx
 import gradx.contrib
 
-MODULES = ["", "contrib", "losses", "projections", "schedules", "tree", "tree_utils"]
+MODULES = ["", "contrib", "losses", "microbatching", "projections", "schedules", "tree", "tree_utils"]
 # Defaults that are objects of the library's own, and arguments that gradx leaves out.
-OWN_DEFAULTS = {"decay_rate_fn", "linesearch", "clip_value_fn"}
+OWN_DEFAULTS = {"decay_rate_fn", "linesearch", "clip_value_fn", "accumulator", "transform_fn", "metrics_fn"}
 DROPPED = {"associative_reduction"}
 
 

@@ -16,14 +16,12 @@ import jax.numpy as jnp
 from gradx.core import norms
 from gradx.core.products import exact_product
 from gradx.core.types import Array
-from gradx.core.xla import by_platform
+from gradx.core.xla import OWN_VMAP_RULE, by_platform
 
 # jaxlib splits above 200,000 operations, and a decomposition counts as some tens of n³.
 MOST_WORK = 200_000 // 32
 CAN_HANG = jax.__version_info__ < (0, 12, 2)
 """Whether this JAX is older than the first that was seen not to."""
-SCOPE = "gradx_decomposition"
-"""Marks these calls in a traced program, for a sweep to know that they are safe."""
 
 
 def _over_leading_axes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +54,7 @@ def in_small_batches(function: Callable[..., Any], accelerator: Any = None) -> C
         return jax.tree.map(lambda x: x.reshape(lead + x.shape[1:]), results)
 
     @jax.custom_jvp
-    @jax.named_scope(SCOPE)
+    @jax.named_scope(OWN_VMAP_RULE)
     def anywhere(*matrices: Array) -> Any:
         return by_platform(*matrices, cpu=in_turn, accelerator=accelerator or function)
 

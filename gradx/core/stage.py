@@ -42,6 +42,9 @@ class Stage(Step, GradientTransformationExtraArgs):
     def _update(
         self, updates: Updates, state: OptState, params: Params, extra: dict[str, Any], split: Any = None
     ) -> Any:
+        if "per_example_grads" in self.needs:
+            taker: Any = next(s for s in self.pipeline.descendants() if "per_example_grads" in s.keywords)
+            updates, extra = taker.admit(self, updates, params, extra)
         if extra and (clashes := sorted(extra.keys() & self._hyperparameter_names - self.needs)):
             raise TypeError(
                 f"update got {clashes[0]}=, which is a hyperparameter and not an input. "

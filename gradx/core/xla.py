@@ -13,6 +13,9 @@ from gradx.core.types import Array
 forced_platform = jax.make_user_context(None)
 """Under `with forced_platform("gpu")`, every choice by platform is made as for that one, so that a CPU can test it."""
 
+OWN_VMAP_RULE = "gradx_vmap_rule"
+"""The named scope around gradx's own rules for `vmap`, which read nothing that could change and need no planning."""
+
 
 def by_platform(*arguments: Any, cpu: Callable[..., Any], accelerator: Callable[..., Any]) -> Any:
     """One of two forms of a function, chosen when the program is compiled for a device. Both are traced."""

@@ -97,7 +97,7 @@ def _derivative(operations: Program, primals: tuple[list[Any]], tangents: tuple[
     def of_moving(values: list[Any]) -> list[Any]:
         return run(list((dict(enumerate(inputs)) | dict(zip(moving, values, strict=True))).values()))
 
-    return jax.jvp(of_moving, *(([side[place] for place in moving],) for side in (inputs, slopes)))
+    return jax.jvp(of_moving, ([inputs[place] for place in moving],), ([slopes[place] for place in moving],))
 
 
 def with_optimizer(

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradx.core import Stage, eval_params, hyperparams, precision
+from gradx.core.module import rebuilt
 from gradx.drivers.data import Dataset
 from gradx.drivers.fingerprints import displaced, of_arrays, of_function
 from gradx.drivers.leaves import Flat, as_arrays, is_trainable
 from gradx.drivers.models import Weights
-from gradx.drivers.objective import Objective, keep_dtype
+from gradx.drivers.objective import PER_EXAMPLE, Objective, keep_dtype
+from gradx.rules.privacy import differentially_private_aggregate
 
 _WARM_STEPS = 24
 # After its first steps an optimizer's clocks jump ahead, which shows the later parts of its schedules.
@@ -60,7 +62,7 @@ def of_optimizer(optimizer_at: Callable[[Any], Stage], points: Sequence[Any], pa
         return jax.tree.map(zeros, params)
 
     def answers(values: Any, point: Any) -> Any:
-        return _answers(optimizer_at(values), point)
+        return _answers(rebuilt(optimizer_at(values), _without_secrets), point)
 
     def described(side: float, like: Any = None) -> Any:
         point = displaced(example(side), absolute=1.0)
@@ -73,6 +75,12 @@ def of_optimizer(optimizer_at: Callable[[Any], Stage], points: Sequence[Any], pa
         with contextlib.suppress(TypeError, ValueError):
             return {"values": numbers, "steps": described(_SHORT_SIDE, (points[0], example(math.inf)))}
     return {"values": numbers, "steps": described(math.inf)}
+
+
+def _without_secrets(stage: Any) -> Any:
+    """A key that is drawn anew at each `init` is no part of a study. The saved state has the one in use."""
+    is_secret = isinstance(stage, differentially_private_aggregate) and stage.key is None
+    return stage.unchecked(key=np.int32(0)) if is_secret else stage
 
 
 def _answers(tx: Stage, point: Any) -> tuple[jax.Array, jax.Array]:
@@ -104,6 +112,8 @@ def _answers(tx: Stage, point: Any) -> tuple[jax.Array, jax.Array]:
         grads = each(lambda slope: size * slope, slopes)
         extra = {"value": value_fn(params), "grad": grads, "value_fn": value_fn}
         extra = {name: value for name, value in extra.items() if name in tx.needs}
+        if PER_EXAMPLE in tx.needs:
+            grads = each(lambda grad: grad[None], grads)
         updates, new = tx.update(grads, jax.tree.map(wound, state), params, **extra)
         return jax.tree.map(keep_dtype, new, state), summary(updates)
 

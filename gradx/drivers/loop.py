@@ -14,7 +14,7 @@ _BLOCK = 16
 
 
 def take_steps(
-    step: Callable[[Any, Array], tuple[Any, Any]],
+    step: Callable[[Any, Any], tuple[Any, Any]],
     carry: Any,
     log: Any,
     bounds: tuple[Any, Any],

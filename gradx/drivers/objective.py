@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from gradx.core import Stage, apply_updates, as_stage, eval_params
+from gradx.core.context import Withheld
 from gradx.drivers.batches import rows_at
 from gradx.drivers.guards import loss_scale, skipped_all, survives_bad_steps
 from gradx.drivers.leaves import as_arrays, is_key, is_trainable, leaf_name
@@ -20,6 +21,8 @@ from gradx.drivers.packing import Packing
 _LOSS_STREAM = 0x1055_1055
 # Statistics are refreshed on a cycle of this many batches.
 REFRESH_BATCHES = 64
+PER_EXAMPLE = "per_example_grads"
+_NOT_PRIVATE = Withheld("Under DP-SGD no stage may read the loss or its gradient, which have no noise.")
 
 
 class Carry(NamedTuple):
@@ -93,16 +96,44 @@ class Objective:
         grads, results = jax.grad(scaled, has_aux=True, allow_int=True)(carry.params)
         return results, jax.tree.map(lambda grad: jnp.conj(grad) if jnp.iscomplexobj(grad) else grad, grads)
 
+    def _gradient_of_each(self, carry: Carry, batch: Any, key: Array, index: Any) -> tuple[Any, Any]:
+        """`gradient` on each row alone, with random numbers of its own. The loss and the metrics are their means."""
+        if jax.tree.leaves(carry.model_state) or self.skeleton.has_statistics:
+            raise ValueError(
+                "DP-SGD cannot train a model with statistics or a model_state, which would record the data "
+                "without noise. Use layer or group normalisation in place of batch normalisation."
+            )
+        if len(rows := {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}) != 1 or () in rows:
+            raise ValueError("DP-SGD needs data whose arrays all have one first axis of examples.")
+
+        def one(number: Any, row: Any) -> Any:
+            own = jax.tree.map(
+                lambda x: jax.random.fold_in(x, number) if is_key(x) else x, (carry.buffers, key)
+            )
+            alone = jax.tree.map(lambda leaf: leaf[None], row)
+            (loss, (metrics, after)), grads = self.gradient(
+                carry._replace(buffers=own[0]), alone, own[1], index
+            )
+            return (loss, metrics), after.buffers, grads
+
+        each, buffers, grads = jax.vmap(one)(np.arange(*rows.pop()), batch)
+        loss, metrics = jax.tree.map(lambda values: jnp.mean(values, 0), each)
+        buffers = jax.tree.map(lambda new, old: old if is_key(old) else new[0], buffers, carry.buffers)
+        return (loss, (metrics, Weights(None, carry.model_state, buffers))), grads
+
     def inputs(
         self, carry: Carry, tx: Stage, batch: Any, key: Array, index: Any
     ) -> tuple[Any, Any, dict[str, Any]]:
         """What `gradient` gives, and the extra keywords that `tx` needs."""
-        results, grads = self.gradient(carry, batch, key, index)
+        is_private = PER_EXAMPLE in tx.needs
+        results, grads = (self._gradient_of_each if is_private else self.gradient)(carry, batch, key, index)
         extra = {
             "value": results[0],
             "grad": grads,
             "value_fn": lambda params: self(carry.weights._replace(params=params), batch, key, index)[0],
-            "check_every": self.check_every,
+        }
+        extra = (dict.fromkeys(extra, _NOT_PRIVATE) if is_private else extra) | {
+            "check_every": self.check_every
         }
         return results, grads, {name: value for name, value in extra.items() if name in tx.needs}
 

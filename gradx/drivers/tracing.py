@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from gradx.core import lapack
+from gradx.core.xla import OWN_VMAP_RULE
 from gradx.drivers.jaxprs import equations, is_jaxpr, opened
 from gradx.drivers.leaves import digest, host_array
 
@@ -120,8 +120,8 @@ def with_derivatives(traced: Traced, example: Any) -> Traced:
 
 
 def fit_for_vmap(traced: Traced) -> Traced:
-    """A rule for `vmap` is Python code that runs later, and may read anything. Those of `core.lapack` read nothing."""
-    steps = equations(traced.program.jaxpr, except_scope=lapack.SCOPE)
+    """A rule for `vmap` is Python code that runs later, and may read anything. gradx's own read nothing."""
+    steps = equations(traced.program.jaxpr, except_scope=OWN_VMAP_RULE)
     return (
         traced.keyed_by(object())
         if any(step.primitive.name == "custom_vmap_call" for step in steps)

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradx._shortcuts import unguarded_if_finite
 from gradx.core.ranges import ANY, UNIT, check_range
+from gradx.core.shortcuts import unguarded_if_finite
 from gradx.losses.inputs import (
     Axis,
     axes_of,

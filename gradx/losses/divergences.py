@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradx._shortcuts import unguarded_if_finite
+from gradx.core.shortcuts import unguarded_if_finite
 from gradx.losses.inputs import Axis, compiled, mask_for, paired, require_floats
 from gradx.losses.logspace import weighted
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradx._shortcuts import unguarded_if_finite
+from gradx.core.shortcuts import unguarded_if_finite
 
 
 @jax.custom_jvp

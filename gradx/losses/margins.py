@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradx._shortcuts import unguarded_if_finite
+from gradx.core.shortcuts import unguarded_if_finite
 from gradx.losses.inputs import axes_of, paired, widened
 from gradx.losses.labels import as_indices, check_classes, chosen, is_outside
 from gradx.losses.logspace import weighted

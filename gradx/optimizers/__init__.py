@@ -27,6 +27,7 @@ from gradx.optimizers.descent import (
     sign_sgd,
     signum,
 )
+from gradx.optimizers.dpsgd import dpsgd
 from gradx.optimizers.kron import kron, scale_by_kron
 from gradx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
 from gradx.optimizers.mars import mars, scale_by_mars
@@ -51,6 +52,7 @@ __all__ = [
     "ademamix",
     "adopt",
     "amsgrad",
+    "dpsgd",
     "fromage",
     "kron",
     "lamb",

@@ -7,11 +7,7 @@ from typing import Any
 from gradx.core import Stage, chain
 from gradx.core.types import ScalarOrSchedule
 from gradx.optimizers.classic import sgd
-from gradx.rules.privacy import TakesExamples, differentially_private_aggregate
-
-
-class _private_chain(TakesExamples, chain):
-    title = "chain"
+from gradx.rules.privacy import differentially_private_aggregate
 
 
 def dpsgd(
@@ -45,4 +41,4 @@ def dpsgd(
         seed: Another name for an integer `key`. Pass only one of the two.
     """
     aggregate = differentially_private_aggregate(l2_norm_clip, noise_multiplier, key, seed=seed)
-    return _private_chain((aggregate, sgd(learning_rate, momentum, nesterov)))
+    return chain(aggregate, sgd(learning_rate, momentum, nesterov))

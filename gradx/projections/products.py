@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradx._shortcuts import with_shortcut
 from gradx.core.numerics import nan_unless_finite
+from gradx.core.shortcuts import with_shortcut
 from gradx.core.xla import add_up, opaque
 
 _FEW_LEAVES = 8

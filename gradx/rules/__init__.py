@@ -15,6 +15,7 @@ from gradx.rules.clipping import (
     clip_by_block_rms,
     clip_by_global_norm,
     per_example_global_norm_clip,
+    per_example_layer_norm_clip,
     zero_nans,
 )
 from gradx.rules.factored import scale_by_factored_rms, scale_by_sm3
@@ -30,6 +31,7 @@ from gradx.rules.layerwise import (
 from gradx.rules.momentum import ema, scale_by_lion, scale_by_optimistic_gradient, scale_by_rprop, trace
 from gradx.rules.noise import add_noise
 from gradx.rules.plateau import reduce_on_plateau
+from gradx.rules.privacy import differentially_private_aggregate
 from gradx.rules.rms import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradx.rules.scaling import (
     centralize,
@@ -51,11 +53,13 @@ __all__ = [
     "clip",
     "clip_by_block_rms",
     "clip_by_global_norm",
+    "differentially_private_aggregate",
     "ema",
     "identity",
     "keep_params_nonnegative",
     "normalize_by_update_norm",
     "per_example_global_norm_clip",
+    "per_example_layer_norm_clip",
     "reduce_on_plateau",
     "scale",
     "scale_by_adadelta",

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradx._shortcuts import with_shortcut
 from gradx.core import precision
 from gradx.core.boundary import lenient_promotion
 from gradx.core.grouping import LARGE
 from gradx.core.norms import global_norm, norm
 from gradx.core.numerics import abs_square, divide, sqrt
 from gradx.core.sharding import resharded
+from gradx.core.shortcuts import with_shortcut
 from gradx.core.types import Array
 from gradx.core.xla import add_up, by_platform, opaque
 

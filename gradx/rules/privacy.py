@@ -13,9 +13,11 @@ from gradx.core import precision
 from gradx.core.context import Context, each
 from gradx.core.layout import Layout
 from gradx.core.module import child, hyper
+from gradx.core.pipeline import Step
+from gradx.core.roles import Role
 from gradx.core.sharding import varying
 from gradx.core.stage import Stage
-from gradx.core.types import Array, Hyper, Leaves, OptState, Params, Updates
+from gradx.core.types import Array, Hyper, Leaves, Params, Updates
 from gradx.rules.noise import given_key, key_data, perturbed
 from gradx.rules.per_example import HOW_TO_TAKE, clipped_sums, count_examples
 
@@ -23,25 +25,18 @@ _KEYWORD = "per_example_grads"
 _NAME = "differentially_private_aggregate"
 
 
-class _Admitted(NamedTuple):
-    """Per-example gradients that have been checked, and that no other stage has been shown."""
-
-    tree: Any
-
-
-class TakesExamples(Stage):
-    """A transformation that begins with the aggregate. Its `update` takes per-example gradients.
-
-    They travel as an extra keyword, and zeros take their place, since stages see only arrays shaped like the params.
-    """
-
-    def _update(
-        self, updates: Updates, state: OptState, params: Params, extra: dict[str, Any], split: Any = None
-    ) -> Any:
-        examples = _checked(extra.get(_KEYWORD, updates), params)
-        return super()._update(
-            _blank(examples), state, params, extra | {_KEYWORD: _Admitted(examples)}, split
-        )
+def _begins_with_it(tx: Step) -> bool:
+    """Whether the aggregate comes first in `tx`, and gets every leaf that is not held still."""
+    stage, masks, _ = tx.pipeline.parts[0]
+    held = [part.masks for part in tx.pipeline.parts if part.stage.role() is Role.HOLDS_STILL]
+    if any((*masks[:depth], ~mask) not in held for depth, mask in enumerate(masks)):
+        return False
+    # `inject_hyperparams` and a member of a `named_chain` only pass the gradients on.
+    return _KEYWORD in stage.keywords or any(
+        (stage.traits.found_by_position or (inner.label is not None and not inner.confine))
+        and _begins_with_it(inner.stage)
+        for inner in stage.nested(None)
+    )
 
 
 def _checked(examples: Updates, params: Params | None) -> Updates:
@@ -71,7 +66,7 @@ class DifferentiallyPrivateAggregateState(NamedTuple):
     rng_key: Any
 
 
-class differentially_private_aggregate(TakesExamples):
+class differentially_private_aggregate(Stage):
     """Clip each example's gradient, add Gaussian noise to their sum, and divide by their number (Abadi et al., 2016).
 
     `update` takes gradients with the examples along a first axis, in the place of `grads` or as
@@ -100,17 +95,24 @@ class differentially_private_aggregate(TakesExamples):
     def start(self, ctx: Context) -> DifferentiallyPrivateAggregateState:
         return DifferentiallyPrivateAggregateState(_secret_key() if self.key is None else key_data(self.key))
 
-    def check_inputs(self, slots: Any, extra: dict[str, Any]) -> None:
-        if not isinstance(extra.get(_KEYWORD), _Admitted):
+    def admit(
+        self, whole: Step, updates: Updates, params: Params, extra: dict[str, Any]
+    ) -> tuple[Updates, dict[str, Any]]:
+        """What the `update` of `whole` goes on with: zeros for `updates`, and the examples as an extra keyword."""
+        takers = sum(_KEYWORD in stage.keywords for stage in whole.pipeline.descendants())
+        if takers > 1 or not _begins_with_it(whole):
             raise TypeError(
-                f"{_NAME} and dpsgd cannot go inside a chain or a wrapper, which would see the gradients before "
-                "they are private. Call the aggregate's update first, and pass its result to any optimizer."
+                f"{_NAME} must come once, first and for every leaf that is trained, or another stage would see "
+                f"the gradients before they are private. Write chain({_NAME}(...), tx), with any wrappers, "
+                "masks and groups inside tx."
             )
+        examples = _checked(extra.get(_KEYWORD, updates), params)
+        return _blank(examples), extra | {_KEYWORD: examples}
 
     def step(
         self, updates: Leaves, slots: DifferentiallyPrivateAggregateState, ctx: Context
     ) -> tuple[Leaves, DifferentiallyPrivateAggregateState]:
-        examples = ctx.layout.align(ctx.keyword(_KEYWORD, self.title).tree, self.title)
+        examples = ctx.layout.align(ctx.keyword(_KEYWORD, self.title), self.title)
         leaves = [leaf for leaf, update in zip(examples, updates, strict=True) if update is not None]
         key, *keys = jax.random.split(slots.rng_key, len(leaves) + 1)
         if not leaves:

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from gradx.core import lapack
+from gradx.core.xla import OWN_VMAP_RULE
 from gradx.drivers.jaxprs import equations
 from gradx.sweeps.limits import host_memory
 
@@ -39,7 +39,7 @@ def decompositions(*jaxprs: Any) -> tuple[int, int]:
     calls = [
         (math.prod(shape[:-2]), max(shape[-2:]) ** 3)
         for jaxpr in jaxprs
-        for equation in equations(jaxpr, "cpu", lapack.SCOPE)  # `core.lapack` has made its own safe.
+        for equation in equations(jaxpr, "cpu", OWN_VMAP_RULE)  # `core.lapack` has made its own safe.
         if equation.primitive.name in _LAPACK
         for shape in (var.aval.shape for var in equation.invars if var.aval.ndim > 1)
     ]

@@ -139,3 +139,18 @@ def test_the_cache_is_bounded_and_holds_none_of_the_users_arrays(monkeypatch):
         programs.append(len(client.live_executables()))
     assert programs[-1] <= programs[2]
     assert [array() for array in arrays] == [None] * 6
+
+
+def test_a_loss_with_a_shortcut_for_large_inputs_compiles_once_in_a_sweep():
+    def cross_entropy(logits):
+        return gradx.softmax_cross_entropy(logits, jnp.full_like(logits, 0.01)).mean()
+
+    def study():
+        return gradx.sweep(
+            cross_entropy, np.zeros((200, 100)), gradx.sgd, gradx.grid(learning_rate=[0.1, 1]), 1
+        )
+
+    study()
+    with compilations() as names:
+        assert_close(study().best.score, np.log(100))
+    assert names == []

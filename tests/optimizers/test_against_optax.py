@@ -18,7 +18,8 @@ OPTIMIZERS = OPTAX_OPTIMIZERS
 RULES = [
     name
     for name in gradx.rules.__all__
-    if name not in ("snapshot", "reduce_on_plateau", "per_example_global_norm_clip")
+    if name not in ("snapshot", "reduce_on_plateau", "differentially_private_aggregate")
+    and not name.startswith("per_example")
 ]
 RULES = [name for name in RULES if not name.startswith("stateless")] + ["apply_every"]
 # Optax's formulas for these are wrong: see test_faults.py, and the literal recursions below.

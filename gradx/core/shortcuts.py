@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from gradx.core.context import overlay
 from gradx.core.grouping import LARGE
-from gradx.core.xla import by_platform
+from gradx.core.xla import OWN_VMAP_RULE, by_platform
 
 
 def with_shortcut(
@@ -27,7 +27,9 @@ def with_shortcut(
 
     def on_cpu(*arrays: Any) -> Any:
         is_safe, go_on = attempt(*arrays)
-        return jax.lax.cond(_in_every_lane(is_safe), go_on, lambda: guarded(*arrays))
+        with jax.named_scope(OWN_VMAP_RULE):
+            is_safe = _in_every_lane(is_safe)
+        return jax.lax.cond(is_safe, go_on, lambda: guarded(*arrays))
 
     return by_platform(*arrays, cpu=on_cpu, accelerator=guarded)
 
@@ -63,4 +65,6 @@ def _in_every_lane(flag: Array) -> Array:
     return flag
 
 
-_in_every_lane.def_vmap(lambda _, __, flags: (_in_every_lane(flags.all()), False))
+_in_every_lane.def_vmap(
+    lambda _, __, flags: (jax.named_scope(OWN_VMAP_RULE)(_in_every_lane)(flags.all()), False)
+)
