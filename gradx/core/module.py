@@ -7,6 +7,7 @@ is static. So one compiled program serves every value of the hyperparameters.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from copy import copy as duplicate
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import jax
@@ -83,6 +84,21 @@ def named(name: str, value: Any, within: str | None = None) -> Any:
     return value if value is None or isinstance(value, Named) else Named(name, value, within)
 
 
+class _InitOnFirstUse:
+    """Stands in for a dataclass's `__init__`. Generating them all would be a quarter of `import gradx`."""
+
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        fields = [(field.name, field.type, duplicate(field)) for field in dataclasses.fields(self.kind)]
+        namespace = {"__post_init__": None, "__doc__": "A twin, for its `__init__`."}
+        twin = dataclasses.make_dataclass(self.kind.__name__, fields, namespace=namespace, frozen=True, eq=False)
+        self.kind.__init__ = init = vars(twin)["__init__"]
+        init.__module__ = self.kind.__module__
+        return init.__get__(instance, owner)
+
+
 @dataclass_transform(
     frozen_default=True, eq_default=False, field_specifiers=(hyper, decay, child, dataclasses.field)
 )
@@ -94,7 +110,11 @@ class Module:
     _static: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))  # type: ignore[call-overload]
+        doc, cls.__doc__ = cls.__doc__, "-"  # Given none, `dataclass` would work out the signature to make one.
+        dataclasses.dataclass(cls, init=False, eq=False, repr=False)  # type: ignore[call-overload]
+        cls.__doc__ = doc
+        if "__init__" not in vars(cls):
+            cls.__init__ = _InitOnFirstUse(cls)  # type: ignore[method-assign, assignment]
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         cls.specs = {field.name: field.metadata["spec"] for field in fields if "spec" in field.metadata}
         cls._dynamic = tuple(field.name for field in fields if field.metadata)
@@ -108,6 +128,12 @@ class Module:
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, cls._unflatten, cls._flatten)
 
     _aliases = ()  # type: tuple[tuple[str, str, str | None], ...]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot delete field {name!r}")
 
     def _flatten(self) -> tuple[list[Any], Any]:
         return [getattr(self, name) for name in self._dynamic], tuple(getattr(self, n) for n in self._static)
