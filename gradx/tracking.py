@@ -21,12 +21,14 @@ __all__ = [
     "periodic_update",
     "scale_gradient",
     "tree_map_params",
+    "update_infinity_moment",
     "update_moment",
     "update_moment_per_elem_norm",
 ]
 
 bias_correction = tree.bias_correction
 tree_map_params = tree.map_params
+update_infinity_moment = tree.update_infinity_moment
 update_moment = tree.update_moment
 update_moment_per_elem_norm = tree.update_moment_per_elem_norm
 

@@ -22,19 +22,14 @@ NOT_OFFERED = {
     "Use gradx.MultiSteps.": "microbatch microbatching",
     "Every transformation is at the top level of gradx.": "transforms",
     _CALL_OPTAX: (
-        "acprop assignment batch_shape binary_dice_loss cocob convex_kl_divergence "
-        "ctc_loss_with_forward_probs dadapt_adamw dice_loss differentially_private_aggregate dog dowg dpsgd "
-        "dtype experimental flatten galore GaLoreDimensionNumbers generalized_kl_divergence "
-        "hutchinson_estimator_diag_hessian kl_divergence_with_log_targets madgrad make_fenchel_young_loss "
-        "matrix_inverse_pth_root mechanize momo momo_adam multi_normal multiclass_generalized_dice_loss "
-        "multiclass_hinge_loss multiclass_perceptron_loss multiclass_sparsemax_loss "
-        "nnls per_example_layer_norm_clip perceptron_loss perturbations poly_loss_cross_entropy "
-        "power_iteration projection_halfspace projection_hypercube projection_hyperplane "
-        "projection_l1_sphere projection_l2_sphere projection_vector ranking_softmax_loss scale_by_acprop "
-        "scale_by_cocob scale_by_distance_over_gradients scale_by_galore "
-        "scale_by_madgrad scale_by_muon scale_by_simplified_ademamix second_order ShouldSkipUpdateFunction "
-        "simplified_ademamix sophia sparsemax_loss split_real_and_imaginary triplet_margin_loss "
-        "unwrap_random_key_data update_infinity_moment"
+        "assignment binary_dice_loss convex_kl_divergence ctc_loss_with_forward_probs dice_loss "
+        "differentially_private_aggregate dpsgd experimental generalized_kl_divergence "
+        "kl_divergence_with_log_targets make_fenchel_young_loss matrix_inverse_pth_root multi_normal "
+        "multiclass_generalized_dice_loss multiclass_hinge_loss multiclass_perceptron_loss "
+        "multiclass_sparsemax_loss nnls per_example_layer_norm_clip perceptron_loss perturbations "
+        "poly_loss_cross_entropy power_iteration projection_halfspace projection_hypercube "
+        "projection_hyperplane projection_l1_sphere projection_l2_sphere projection_vector "
+        "ranking_softmax_loss second_order sparsemax_loss triplet_margin_loss"
     ),
 }
 

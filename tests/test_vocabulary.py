@@ -12,7 +12,7 @@ import gradx.contrib
 
 MODULES = ["", "contrib", "losses", "projections", "schedules", "tree", "tree_utils"]
 # Defaults that are objects of the library's own, and arguments that gradx leaves out.
-OWN_DEFAULTS = {"decay_rate_fn", "linesearch", "clip_value_fn"}
+OWN_DEFAULTS = {"decay_rate_fn", "linesearch", "clip_value_fn", "hessian_diagonal_fn"}
 DROPPED = {"associative_reduction"}
 
 

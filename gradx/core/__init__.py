@@ -23,13 +23,14 @@ from gradx.core.types import (
     Params,
     ScalarOrSchedule,
     Schedule,
+    ShouldSkipUpdateFunction,
     TransformInitFn,
     TransformUpdateExtraArgsFn,
     TransformUpdateFn,
     Updates,
 )
 from gradx.core.updates import apply_updates
-from gradx.core.views import MatrixAxes, MuonDimensionNumbers, matrix_shapes
+from gradx.core.views import GaLoreDimensionNumbers, MatrixAxes, MuonDimensionNumbers, matrix_shapes
 
 __all__ = [
     "ArrayTree",
@@ -38,6 +39,7 @@ __all__ = [
     "Decay",
     "Elementwise",
     "EmptyState",
+    "GaLoreDimensionNumbers",
     "GradientTransformation",
     "GradientTransformationExtraArgs",
     "Hyper",
@@ -51,6 +53,7 @@ __all__ = [
     "Role",
     "ScalarOrSchedule",
     "Schedule",
+    "ShouldSkipUpdateFunction",
     "Stage",
     "State",
     "Traits",

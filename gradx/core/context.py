@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from gradx.core import norms
+from gradx.core import norms, precision
 from gradx.core.layout import Layout
 from gradx.core.types import Array, Leaves
 
@@ -142,6 +142,27 @@ class Context:
                 raise ValueError(
                     f"{asker}: the gradient at {self.layout.name(index)} has no state. {SAME_PARAMS}"
                 )
+
+    def require_real(self, leaves: Leaves, asker: str) -> None:
+        """Raise if a leaf is complex, for a stage that needs an order."""
+        for index, leaf in enumerate(leaves):
+            if leaf is not None and jnp.iscomplexobj(leaf):
+                raise TypeError(
+                    f"{asker} compares entries, so it cannot take the complex leaf at "
+                    f"{self.layout.name(index)}. Wrap the optimizer in gradx.split_real_and_imaginary."
+                )
+
+    def as_params(self, values: Leaves) -> Any:
+        """The params in their own types and with `values` in place of some, to hand to a user's function."""
+        given = self.layout.leaves
+        moved = each(lambda value, param: value.astype(precision.dtype_of(param)), values, given)
+        return self.layout.tree(overlay(self.layout.but_settings(moved), given))
+
+    def total(self, parts: Leaves) -> Array:
+        """The sum of one real number for each leaf, over all shards. `None` adds nothing."""
+        present = [index for index, part in enumerate(parts) if part is not None]
+        terms, leaves = ([column[index] for index in present] for column in (parts, self.like))
+        return norms.total_over(terms, leaves, self.axes).astype(self.dtype)
 
     def norm(self, updates: Leaves) -> Array:
         """The global norm of `updates`, computed once however many stages ask."""

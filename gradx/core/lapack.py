@@ -87,6 +87,25 @@ def _by_cholesky(x: Array) -> Array:
     return jax.lax.cond(is_orthonormal, lambda: basis, lambda: _by_reflections(x))
 
 
+def _by_svd(x: Array, rank: int) -> Array:
+    left, _, right = jnp.linalg.svd(x, full_matrices=False)
+    return (left if x.shape[-2] >= x.shape[-1] else right.conj().mT)[..., :rank]
+
+
+def _by_gram(x: Array, rank: int) -> Array:
+    """From the eigenvectors of the shorter side. An accelerator's own SVD is slow, and on a TPU a loop."""
+    tall = x if x.shape[-2] >= x.shape[-1] else x.conj().mT
+    unit = 1 / jnp.maximum(jnp.max(jnp.abs(x), (-2, -1), keepdims=True), jnp.finfo(x.dtype).tiny)
+    tall = tall * unit
+    vectors = jnp.linalg.eigh(exact_product(tall.conj().mT, tall))[1][..., ::-1]
+    return _by_reflections(exact_product(tall, vectors[..., :rank]))
+
+
+def leading_vectors(x: Array, rank: int) -> Array:
+    """As columns, the first `rank` singular vectors of the longer side. Their signs differ by platform."""
+    return in_small_batches(*(functools.partial(way, rank=rank) for way in (_by_svd, _by_gram)))(x)
+
+
 eigh = in_small_batches(jnp.linalg.eigh)
 """Eigenvalues in ascending order, and eigenvectors."""
 orthonormal_basis = in_small_batches(_by_reflections, _by_cholesky)

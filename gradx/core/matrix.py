@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from gradx.core import precision
 from gradx.core.context import Context, each, lift, overlay
 from gradx.core.grouping import groups
-from gradx.core.numerics import saturate
+from gradx.core.numerics import summable
 from gradx.core.opacity import cached_if_safe
 from gradx.core.pipeline import Part
 from gradx.core.rule import At, Rule
@@ -147,9 +146,7 @@ def _transform_together(
 
     grad, slots = join(grads, True), rows[0]
     if rule.squares_gradient:
-        # A whole matrix's squares must have a finite sum. Powers of two change no digit.
-        room = 2.0 ** math.ceil(math.log2(grad[0].size) / 2)
-        grad = saturate(saturate(grad) * room) / room
+        grad = summable(grad, grad[0].size)
     own = [f for f in getattr(slots, "_fields", ()) if f not in rule.shared and getattr(slots, f) is not None]
     if own:
         slots = slots._replace(

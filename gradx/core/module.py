@@ -93,7 +93,9 @@ class _InitOnFirstUse:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         fields = [(field.name, field.type, duplicate(field)) for field in dataclasses.fields(self.kind)]
         namespace = {"__post_init__": None, "__doc__": "A twin, for its `__init__`."}
-        twin = dataclasses.make_dataclass(self.kind.__name__, fields, namespace=namespace, frozen=True, eq=False)
+        twin = dataclasses.make_dataclass(
+            self.kind.__name__, fields, namespace=namespace, frozen=True, eq=False
+        )
         self.kind.__init__ = init = vars(twin)["__init__"]
         init.__module__ = self.kind.__module__
         return init.__get__(instance, owner)
@@ -110,7 +112,10 @@ class Module:
     _static: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
-        doc, cls.__doc__ = cls.__doc__, "-"  # Given none, `dataclass` would work out the signature to make one.
+        doc, cls.__doc__ = (
+            cls.__doc__,
+            "-",
+        )  # Given none, `dataclass` would work out the signature to make one.
         dataclasses.dataclass(cls, init=False, eq=False, repr=False)  # type: ignore[call-overload]
         cls.__doc__ = doc
         if "__init__" not in vars(cls):

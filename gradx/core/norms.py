@@ -51,7 +51,7 @@ def global_norm(leaves: Sequence[Array | None], across: Axes = ()) -> Array:
     return _global_norm(wide if across else joined(wide), across, _norm_by_platform)
 
 
-def _total(parts: Iterable[Array], leaves: Sequence[Array], across: Axes) -> Array:
+def total_over(parts: Iterable[Array], leaves: Sequence[Array], across: Axes) -> Array:
     """The sum of one number for each leaf, over all shards."""
     if not across:
         return add_up(parts)
@@ -96,7 +96,7 @@ def _on_three_scales(leaves: Sequence[Array], across: Axes) -> Array:
 
     parts = list(map(sums, leaves))
     if on_mesh:
-        return _total((part[:, 0] for part in parts), leaves, across)
+        return total_over((part[:, 0] for part in parts), leaves, across)
     return jnp.sum(opaque(jnp.concatenate(parts, 1)) if len(parts) > 1 else parts[0], 1)
 
 
@@ -128,7 +128,7 @@ def _norm_in_turns(leaves: list[Array], across: Axes) -> Array:
     def sum_squares(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         scales = loop[1]
         own = jnp.unstack(scales)
-        total = _total(map(_scaled_squares, leaves, (own[copy] for copy in copies)), leaves, across)
+        total = total_over(map(_scaled_squares, leaves, (own[copy] for copy in copies)), leaves, across)
         rescale = jnp.where(total > info.max, 1 / shift, jnp.where(total < smallest_accurate, shift, 1))
         again = (own[0] == 1) & (rescale != 1)
         return again, jnp.where(again, rescale.astype(info.dtype), scales), total
@@ -153,7 +153,7 @@ def _global_norm_jvp(
     result = _global_norm(*primals, across, form)
     pairs = zip(primals[0], tangents[0], strict=True)
     slopes = (jnp.sum((divide(leaf, result).conj() * tangent).real) for leaf, tangent in pairs)
-    return result, _total(slopes, primals[0], across)
+    return result, total_over(slopes, primals[0], across)
 
 
 def all_finite(leaves: Sequence[Array | None], across: Axes = ()) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -83,6 +84,17 @@ def abs_square(x: Array) -> Array:
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
 
 
+@jax.jit
+def inner(x: Array, y: Array) -> Array:
+    """The sum of x · y, in which a complex entry counts as two real ones.
+
+    Args:
+        x: A real or complex array.
+        y: One of the same shape.
+    """
+    return jnp.sum((x.conj() * y).real)
+
+
 def largest_squarable(dtype: Any) -> float:
     """A size at which a few squares can still be added: about 2e18 in float32.
 
@@ -92,13 +104,14 @@ def largest_squarable(dtype: Any) -> float:
     return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 3)
 
 
-def limited(x: Array) -> Array:
+def limited(x: Array, room: float = 1.0) -> Array:
     """Limit entries to `largest_squarable`.
 
     Args:
         x: A real or complex array. Its entries keep their signs or phases.
+        room: How many times lower to set the limit.
     """
-    limit = largest_squarable(x.dtype)
+    limit = largest_squarable(x.dtype) / room
     if jnp.iscomplexobj(x):
         return x * (limit / jnp.maximum(jnp.abs(x), limit))
     return jnp.clip(x, -limit, limit)
@@ -120,6 +133,17 @@ def saturate(x: Array) -> Array:
         x: A real or complex array.
     """
     return limited(x) + nan_unless_finite(x)
+
+
+def summable(x: Array, count: int) -> Array:
+    """`saturate`, at a limit so much lower that `count` squares have a finite sum.
+
+    Args:
+        x: A real or complex array.
+        count: How many of its entries go into one sum.
+    """
+    room = 2.0 ** math.ceil(math.log2(max(count, 1)) / 2)
+    return limited(x, room) + nan_unless_finite(x)
 
 
 def below_overflow(total: Array) -> Array:

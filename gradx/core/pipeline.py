@@ -17,7 +17,7 @@ from gradx.core.selectors import Mask
 from gradx.core.state import State
 from gradx.core.traits import Traits
 from gradx.core.types import Array, Leaves
-from gradx.core.xla import by_platform
+from gradx.core.xla import by_platform, cond
 
 
 class Part(NamedTuple):
@@ -290,11 +290,6 @@ class Pipeline:
         )
 
 
-def _cond(go: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    # Called eagerly, `lax.cond` would compile both branches at every step.
-    return jax.lax.cond(go, if_true, if_false) if is_traced(go) else (if_true if go else if_false)()
-
-
 def _either(
     go: Array, step: Callable[[], tuple[Leaves, State]], fallback: Leaves, state: State
 ) -> tuple[Leaves, State]:
@@ -308,7 +303,7 @@ def _either(
         pairs = zip(updates, fallback, strict=True)
         return [b if a is None or b is None else a.astype(b.dtype) for a, b in pairs], new_state
 
-    updates, state = _cond(go, take, lambda: (fallback, state))
+    updates, state = cond(go, take, lambda: (fallback, state))
     if not still:  # Skipped eagerly.
         jax.eval_shape(take)
     return [None if frozen else update for update, frozen in zip(updates, still, strict=True)], state

@@ -150,12 +150,8 @@ class Rule(Stage):
         )
 
     def _check_real(self, leaves: Leaves, ctx: Context) -> None:
-        for index, leaf in enumerate(leaves if self.traits.real_only else ()):
-            if leaf is not None and jnp.iscomplexobj(leaf):
-                raise TypeError(
-                    f"{self.title} compares entries, so it cannot take the complex leaf at "
-                    f"{ctx.layout.name(index)}. Keep the real and imaginary parts as two real leaves."
-                )
+        if self.traits.real_only:
+            ctx.require_real(leaves, self.title)
 
     def _check_shapes(self, grad: Array, slots: Any, ctx: Context, index: int) -> None:
         shapes = {

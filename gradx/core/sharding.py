@@ -90,6 +90,18 @@ def replicated(array: jax.Array, like: jax.Array) -> jax.Array:
     )
 
 
+def gathered(array: jax.Array) -> jax.Array:
+    """`array`, whole on every device, on either kind of axes."""
+    return placed_like(replicated(array, array), None)
+
+
+def placed_like(array: jax.Array, like: jax.Array | None) -> jax.Array:
+    """`array`, split along explicit axes as `like` is, or along none."""
+    mesh = jax.typeof(array).sharding.mesh
+    spec = PartitionSpec() if like is None else jax.typeof(like).sharding.spec
+    return jax.sharding.reshard(array, NamedSharding(mesh, spec)) if mesh.explicit_axes else array
+
+
 def divided(function: Callable[..., Any], sharding: NamedSharding, common: Any, batch: Any) -> Any:
     """`function(common, batch)`, with each device along the axis of `sharding` taking some of the batch.
 

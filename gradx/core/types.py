@@ -21,6 +21,7 @@ Tree = TypeVar("Tree")
 TransformInitFn: TypeAlias = Callable[[Params], OptState]
 TransformUpdateFn: TypeAlias = Callable[..., tuple[Updates, OptState]]
 TransformUpdateExtraArgsFn: TypeAlias = TransformUpdateFn
+ShouldSkipUpdateFunction: TypeAlias = Callable[[Updates, Any, Params | None], tuple[Any, ArrayTree]]
 
 # One entry for each leaf of the params: an array, or None for a leaf that is out of play.
 Leaves: TypeAlias = list[Any]

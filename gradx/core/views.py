@@ -45,7 +45,7 @@ class MatrixAxes:
             object.__setattr__(self, field, tuple(axes) if isinstance(axes, Sequence) else (axes,))
 
 
-MuonDimensionNumbers = MatrixAxes
+GaLoreDimensionNumbers = MuonDimensionNumbers = MatrixAxes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradx.core.ranges import is_traced
 from gradx.core.types import Array
 
 forced_platform = jax.make_user_context(None)
@@ -64,6 +65,11 @@ def _accepts_quick_options(device: Any) -> bool:
     return True
 
 
+def cond(go: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`lax.cond`, unless `go` is known. Called eagerly, that would compile both branches at every step."""
+    return jax.lax.cond(go, if_true, if_false) if is_traced(go) else (if_true if go else if_false)()
+
+
 def opaque(x: Array) -> Array:
     """`x`, hidden from algebra. For a constant x, XLA would turn (x * s)**2 into x**2 * s**2, and undo a scaling."""
     return jax.lax.optimization_barrier(x)
@@ -95,6 +101,14 @@ def after(x: Array, earlier: Array) -> Array:
     return by_platform(
         x, earlier, cpu=lambda x, first: x / jnp.where(first < 0, x, 1), accelerator=lambda x, _: x
     )
+
+
+def once_summed(factor: Array, total: Array) -> Array:
+    """The scalar `factor`, known only once the finite `total` is.
+
+    XLA copies a slot that one kernel sums and another overwrites, unless the second has to wait for the first.
+    """
+    return factor + (total - total).astype(factor.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -4,6 +4,7 @@ In their equations θ is a param, g its gradient and k = 1, 2, ... the step, and
 say otherwise. Sizes of state are for float32 params. A rate to start from is a first guess: tune it with `sweep`.
 """
 
+from gradx.optimizers.acprop import acprop, scale_by_acprop
 from gradx.optimizers.adam_atan2 import adam_atan2, scale_by_adam_atan2
 from gradx.optimizers.adam_family import (
     adabelief,
@@ -18,6 +19,8 @@ from gradx.optimizers.adam_family import (
 from gradx.optimizers.ademamix import ademamix, scale_by_ademamix
 from gradx.optimizers.adopt import adopt, scale_by_adopt
 from gradx.optimizers.classic import adadelta, adagrad, adam, adamw, nadam, nadamw, rmsprop, sgd
+from gradx.optimizers.cocob import cocob, scale_by_cocob
+from gradx.optimizers.dadapt import dadapt_adamw
 from gradx.optimizers.descent import (
     lion,
     noisy_sgd,
@@ -27,17 +30,26 @@ from gradx.optimizers.descent import (
     sign_sgd,
     signum,
 )
+from gradx.optimizers.dog import dog
+from gradx.optimizers.dowg import dowg
+from gradx.optimizers.galore import galore, scale_by_galore
+from gradx.optimizers.hutchinson import hutchinson_estimator_diag_hessian
 from gradx.optimizers.kron import kron, scale_by_kron
 from gradx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
+from gradx.optimizers.madgrad import madgrad, scale_by_madgrad
 from gradx.optimizers.mars import mars, scale_by_mars
-from gradx.optimizers.muon import muon, orthogonalize
+from gradx.optimizers.momo import momo, momo_adam
+from gradx.optimizers.muon import muon, orthogonalize, scale_by_muon
 from gradx.optimizers.normuon import normuon, scale_by_neuron_rms
 from gradx.optimizers.prodigy import prodigy
 from gradx.optimizers.schedule_free import schedule_free_adamw, schedule_free_sgd
 from gradx.optimizers.shampoo import scale_by_shampoo, shampoo
+from gradx.optimizers.simplified_ademamix import scale_by_simplified_ademamix, simplified_ademamix
 from gradx.optimizers.soap import scale_by_soap, soap
+from gradx.optimizers.sophia import sophia
 
 __all__ = [
+    "acprop",
     "adabelief",
     "adadelta",
     "adafactor",
@@ -51,12 +63,21 @@ __all__ = [
     "ademamix",
     "adopt",
     "amsgrad",
+    "cocob",
+    "dadapt_adamw",
+    "dog",
+    "dowg",
     "fromage",
+    "galore",
+    "hutchinson_estimator_diag_hessian",
     "kron",
     "lamb",
     "lars",
     "lion",
+    "madgrad",
     "mars",
+    "momo",
+    "momo_adam",
     "muon",
     "nadam",
     "nadamw",
@@ -71,13 +92,19 @@ __all__ = [
     "radam",
     "rmsprop",
     "rprop",
+    "scale_by_acprop",
     "scale_by_adam_atan2",
     "scale_by_ademamix",
     "scale_by_adopt",
+    "scale_by_cocob",
+    "scale_by_galore",
     "scale_by_kron",
+    "scale_by_madgrad",
     "scale_by_mars",
+    "scale_by_muon",
     "scale_by_neuron_rms",
     "scale_by_shampoo",
+    "scale_by_simplified_ademamix",
     "scale_by_soap",
     "schedule_free_adamw",
     "schedule_free_sgd",
@@ -85,7 +112,9 @@ __all__ = [
     "shampoo",
     "sign_sgd",
     "signum",
+    "simplified_ademamix",
     "sm3",
     "soap",
+    "sophia",
     "yogi",
 ]

@@ -178,12 +178,21 @@ class orthogonalize(MatrixRule):
         return newton_schulz(divide(grad, self._divisor(grad, side)), self.ns_coeffs, side), None
 
     def finish(self, update: Array, grad: Array, view: View) -> Array:
-        _, inputs, outputs = view.shape
         if self.adaptive:
             update = jnp.sum(grad.conj() * update) * update
+        return self._lengthened(update, *view.shape[1:])
+
+    def _lengthened(self, update: Array, inputs: int, outputs: int) -> Array:
         if self.consistent_rms is None:
             return update * max(1, outputs / inputs) ** 0.5
         return update * (self.consistent_rms * max(inputs, outputs) ** 0.5)
+
+
+class orthogonalize_only(orthogonalize):
+    """`orthogonalize`, with no factor for a matrix's shape."""
+
+    def _lengthened(self, update: Array, inputs: int, outputs: int) -> Array:
+        return update
 
 
 class MuonState(NamedTuple):
@@ -207,6 +216,46 @@ class muon_momentum(Moments):
 
     def emit(self, grad: Array, slots: MuonState, at: At) -> Array:
         return self.numerator(grad, slots)
+
+
+def scale_by_muon(
+    ns_coeffs: Any = STANDARD,
+    ns_steps: int = 5,
+    beta: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    weight_dimension_numbers: MaskOrFn = None,
+) -> Stage:
+    """Muon's direction: momentum, made nearly orthogonal (Jordan et al., 2024).
+
+        mu ← beta · mu + (1 − beta) · g
+        X  ← orthogonalize(m), where m is mu corrected for its start, or with `nesterov` its forecast
+
+    It has no rate, and unlike `muon` no factor for a matrix's shape. A leaf that is not taken for a matrix gets m
+    itself. It keeps 4 bytes a parameter.
+
+    Args:
+        ns_coeffs: The iteration's coefficients, as in `orthogonalize`.
+        ns_steps: The number of iterations, which are most of what a step costs.
+        beta: How much of `mu` survives a step. Higher is smoother but slower to turn.
+        eps: Added to the norm that divides each matrix.
+        mu_dtype: The type that stores `mu`. `jnp.bfloat16` saves 2 bytes a parameter, but rounds each step.
+        nesterov: Whether to take a forecast of the next `mu`, which reacts sooner.
+        adaptive: Whether to multiply each leaf's result by its inner product with m.
+        preconditioning: What divides m first, as in `orthogonalize`.
+        weight_dimension_numbers: The leaves to take, as in `matrix_shapes`. The default is "2d".
+    """
+    matrices = "2d" if weight_dimension_numbers is None else weight_dimension_numbers
+    return chain(
+        muon_momentum(named("beta", beta), mu_dtype=mu_dtype, nesterov=nesterov),
+        orthogonalize_only(
+            ns_coeffs, ns_steps, eps, preconditioning=preconditioning, adaptive=adaptive, matrices=matrices
+        ),
+    )
 
 
 def muon(

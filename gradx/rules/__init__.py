@@ -17,6 +17,7 @@ from gradx.rules.clipping import (
     per_example_global_norm_clip,
     zero_nans,
 )
+from gradx.rules.distance import scale_by_distance_over_gradients
 from gradx.rules.factored import scale_by_factored_rms, scale_by_sm3
 from gradx.rules.functions import snapshot, stateless, stateless_with_tree_map
 from gradx.rules.layerwise import (
@@ -64,6 +65,7 @@ __all__ = [
     "scale_by_adan",
     "scale_by_amsgrad",
     "scale_by_belief",
+    "scale_by_distance_over_gradients",
     "scale_by_factored_rms",
     "scale_by_learning_rate",
     "scale_by_lion",

@@ -22,7 +22,8 @@ from gradx.core.types import Array, Hyper, Leaves
 _PROBES = (0, 1, 30, 1000, 100_000)
 
 
-def _role_of_factor(factor: Any) -> Role | None:
+def role_of_factor(factor: Any) -> Role | None:
+    """The role of a stage that multiplies by `factor`, which is a number or a schedule."""
     values: list[Any] = []
     with jax.ensure_compile_time_eval(), contextlib.suppress(IndexError):  # A schedule may be a short table.
         values.extend(value_at(factor, np.int32(count)) for count in _PROBES)
@@ -60,7 +61,7 @@ class scale(Elementwise):
     step_size: Hyper = hyper(within=ANY)
 
     def role(self) -> Role | None:
-        return _role_of_factor(self.step_size)
+        return role_of_factor(self.step_size)
 
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         return grad * self.step_size
@@ -77,7 +78,7 @@ class scale_by_schedule(Elementwise):
     step_size_fn: Hyper = hyper(within=ANY)
 
     def role(self) -> Role | None:
-        return _role_of_factor(self.step_size_fn)
+        return role_of_factor(self.step_size_fn)
 
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         return grad * self.step_size_fn
@@ -104,7 +105,7 @@ class scale_by_learning_rate(Elementwise):
     def role(self) -> Role | None:
         if self.learning_rate is None:
             return None
-        return Role.SETS_STEP if self.flip_sign else _role_of_factor(self.learning_rate)
+        return Role.SETS_STEP if self.flip_sign else role_of_factor(self.learning_rate)
 
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         if self.learning_rate is None:

@@ -21,8 +21,24 @@ from gradx.tree.arithmetic import (
     vdot,
     where,
 )
-from gradx.tree.creation import cast, cast_like, full_like, ones_like, random_like, split_key_like, zeros_like
-from gradx.tree.moments import bias_correction, update_moment, update_moment_per_elem_norm
+from gradx.tree.creation import (
+    batch_shape,
+    cast,
+    cast_like,
+    dtype,
+    full_like,
+    ones_like,
+    random_like,
+    split_key_like,
+    unwrap_random_key_data,
+    zeros_like,
+)
+from gradx.tree.moments import (
+    bias_correction,
+    update_infinity_moment,
+    update_moment,
+    update_moment_per_elem_norm,
+)
 from gradx.tree.slots import get, get_all_with_path, map_params, set
 from gradx.vocabulary import explain_missing
 
@@ -33,12 +49,14 @@ __all__ = [
     "add",
     "add_scale",
     "allclose",
+    "batch_shape",
     "bias_correction",
     "cast",
     "cast_like",
     "clip",
     "conj",
     "div",
+    "dtype",
     "full_like",
     "get",
     "get_all_with_path",
@@ -56,6 +74,8 @@ __all__ = [
     "split_key_like",
     "sub",
     "sum",
+    "unwrap_random_key_data",
+    "update_infinity_moment",
     "update_moment",
     "update_moment_per_elem_norm",
     "vdot",

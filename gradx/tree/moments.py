@@ -36,6 +36,20 @@ def update_moment_per_elem_norm(
     return update_moment(jax.tree.map(jnp.abs, updates), moments, decay, order)
 
 
+def update_infinity_moment(updates: ArrayTree, moments: ArrayTree, decay: Scalar, eps: Scalar) -> ArrayTree:
+    """One step of a decaying maximum of `|updates| + eps`, which Adamax divides by.
+
+    Args:
+        updates: The new sample, usually the gradients. Wherever it has `None`, so does the result.
+        moments: The maximum so far, in the same structure. Start it at `zeros_like(params)`.
+        decay: How much of the maximum survives a step.
+        eps: The least that the result can be.
+    """
+    return map_present(
+        lambda update, peak: jnp.maximum(jnp.abs(update) + eps, decay * peak), updates, moments
+    )
+
+
 def bias_correction(moment: ArrayTree, decay: Scalar, count: Scalar) -> ArrayTree:
     """A moving average divided by `1 - decay**count`, which corrects it for having started at zero.
 

@@ -5,9 +5,11 @@ from gradx.wrappers.averaging import averaged, lookahead
 from gradx.wrappers.base import Wrapper
 from gradx.wrappers.cautious import cautious, cautious_weight_decay
 from gradx.wrappers.distribution import abstract_state, shard_state
+from gradx.wrappers.flattening import flatten
 from gradx.wrappers.groups import multi_transform, named_chain, partition
 from gradx.wrappers.injection import inject_hyperparams
 from gradx.wrappers.masking import freeze, frozen, masked, selective_transform
+from gradx.wrappers.mechanic import mechanize
 from gradx.wrappers.monitoring import with_norms
 from gradx.wrappers.packing import packed
 from gradx.wrappers.quantized import quantized
@@ -15,6 +17,7 @@ from gradx.wrappers.rates import layerwise_decay, scale_by_path
 from gradx.wrappers.sam import normalize, sam
 from gradx.wrappers.schedule_free import schedule_free, schedule_free_eval_params
 from gradx.wrappers.skipping import apply_if_finite, conditionally_mask, conditionally_transform
+from gradx.wrappers.splitting import split_real_and_imaginary
 
 __all__ = [
     "MultiSteps",
@@ -27,12 +30,14 @@ __all__ = [
     "cautious_weight_decay",
     "conditionally_mask",
     "conditionally_transform",
+    "flatten",
     "freeze",
     "frozen",
     "inject_hyperparams",
     "layerwise_decay",
     "lookahead",
     "masked",
+    "mechanize",
     "multi_transform",
     "named_chain",
     "normalize",
@@ -47,5 +52,6 @@ __all__ = [
     "shard_state",
     "skip_large_updates",
     "skip_not_finite",
+    "split_real_and_imaginary",
     "with_norms",
 ]
