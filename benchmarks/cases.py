@@ -1,6 +1,7 @@
 """The optimizers and wrappers to time, each as a function from the library to the transformation."""
 
 import jax
+import jax.numpy as jnp
 import optax
 
 import gradx
@@ -11,6 +12,10 @@ CYCLE = 8
 
 def is_matrix(params):
     return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+
+def is_2d(params):
+    return jax.tree.map(lambda leaf: leaf.ndim == 2, params)
 
 
 def is_even(step):
@@ -93,6 +98,46 @@ CASES = (
         "zero_nans": lambda lib: lib.chain(lib.zero_nans(), lib.sgd(RATE)),
     }
 )
+
+
+def contrib(name, *arguments, **options):
+    return lambda lib: getattr(lib.contrib, name)(*arguments, **options)
+
+
+def muon_direction(lib):
+    def axes(params):
+        return jax.tree.map(lambda _: lib.contrib.MuonDimensionNumbers(), params)
+
+    # At its default, Optax's takes one array and no tree.
+    direction = lib.contrib.scale_by_muon(weight_dimension_numbers=axes if lib is optax else None)
+    return lib.chain(lib.masked(direction, is_2d), lib.sgd(RATE))
+
+
+def bowl(params):
+    return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params))
+
+
+# `benchmarks.methods` times these.
+METHODS = {
+    "acprop": contrib("acprop", RATE),
+    "cocob": contrib("cocob"),
+    "dadapt_adamw": contrib("dadapt_adamw"),
+    "dog": contrib("dog"),
+    "dowg": contrib("dowg"),
+    "layer-wise dog": lambda lib: lib.scale_by_distance_over_gradients(global_scale=-1.0),
+    "galore": contrib("galore", RATE, rank=8),
+    "galore, new directions": contrib("galore", RATE, rank=8, update_proj_gap=1),
+    "madgrad": contrib("madgrad", RATE),
+    "mechanize": lambda lib: lib.contrib.mechanize(lib.adam(1.0)),
+    "momo": contrib("momo"),
+    "momo_adam": contrib("momo_adam"),
+    "scale_by_muon": muon_direction,
+    "simplified_ademamix": contrib("simplified_ademamix", RATE),
+    "sophia": contrib("sophia", RATE),
+    "flatten": lambda lib: lib.flatten(lib.adamw(RATE)),
+    "split_real_and_imaginary": lambda lib: lib.contrib.split_real_and_imaginary(lib.adamw(RATE)),
+}
+EXTRAS = {"momo": {"value": 1.0}, "momo_adam": {"value": 1.0}, "sophia": {"obj_fn": bowl}}
 # These act on some calls only, so each is timed over a whole cycle.
 CYCLES = {
     "MultiSteps": CYCLE,
@@ -100,6 +145,7 @@ CYCLES = {
     "apply_every": 4,
     "conditionally_mask": 2,
     "conditionally_transform": 2,
+    "sophia": 10,
 }
 # Optax's formula is wrong for these, so the two libraries' numbers differ by design.
 CORRECTED = {"adan", "rprop"}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from gradx.core import precision
 from gradx.core.context import Context, each, lift, overlay
 from gradx.core.grouping import groups
-from gradx.core.numerics import summable
+from gradx.core.numerics import headroom, saturate
 from gradx.core.opacity import cached_if_safe
 from gradx.core.pipeline import Part
 from gradx.core.rule import At, Rule
@@ -146,7 +146,7 @@ def _transform_together(
 
     grad, slots = join(grads, True), rows[0]
     if rule.squares_gradient:
-        grad = summable(grad, grad[0].size)
+        grad = saturate(grad, headroom(grad[0].size))  # A whole matrix's squares must have a finite sum.
     own = [f for f in getattr(slots, "_fields", ()) if f not in rule.shared and getattr(slots, f) is not None]
     if own:
         slots = slots._replace(

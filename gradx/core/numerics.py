@@ -104,7 +104,7 @@ def largest_squarable(dtype: Any) -> float:
     return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 3)
 
 
-def limited(x: Array, room: float = 1.0) -> Array:
+def limited(x: Array, room: Any = 1.0) -> Array:
     """Limit entries to `largest_squarable`.
 
     Args:
@@ -126,24 +126,23 @@ def nan_unless_finite(x: Array) -> Array:
     return (x - x).real
 
 
-def saturate(x: Array) -> Array:
+def saturate(x: Array, room: Any = 1.0) -> Array:
     """`limited`, except that an infinity becomes NaN: hiding it would stall its entry unseen.
 
     Args:
         x: A real or complex array.
+        room: As in `limited`.
     """
-    return limited(x) + nan_unless_finite(x)
+    return limited(x, room) + nan_unless_finite(x)
 
 
-def summable(x: Array, count: int) -> Array:
-    """`saturate`, at a limit so much lower that `count` squares have a finite sum.
+def headroom(count: int) -> float:
+    """The `room` with which `limited` leaves `count` squares a finite sum.
 
     Args:
-        x: A real or complex array.
-        count: How many of its entries go into one sum.
+        count: How many entries go into one sum.
     """
-    room = 2.0 ** math.ceil(math.log2(max(count, 1)) / 2)
-    return limited(x, room) + nan_unless_finite(x)
+    return 2.0 ** math.ceil(math.log2(max(count, 1)) / 2)
 
 
 def below_overflow(total: Array) -> Array:

@@ -106,7 +106,8 @@ def after(x: Array, earlier: Array) -> Array:
 def once_summed(factor: Array, total: Array) -> Array:
     """The scalar `factor`, known only once the finite `total` is.
 
-    XLA copies a slot that one kernel sums and another overwrites, unless the second has to wait for the first.
+    A GPU copies a slot that one kernel sums and another overwrites, unless the second has to wait for the first. And
+    a CPU's sums write a scalar out in full if it is a constant, or if leaves of one shape share it.
     """
     return factor + (total - total).astype(factor.dtype)
 

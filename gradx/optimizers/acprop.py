@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from gradx.core import Stage, chain
 from gradx.core.module import decay, hyper
-from gradx.core.numerics import abs_square, divide, ema, gathered_mass, sqrt
+from gradx.core.numerics import abs_square, divide, ema, gathered_mass, largest_squarable, limited, sqrt
 from gradx.core.precision import real_like
 from gradx.core.rule import At, Elementwise
 from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
@@ -35,7 +35,6 @@ class scale_by_acprop(Elementwise):
     eps: Hyper = hyper(default=1e-16)
     eps_root: Hyper = hyper(default=1e-16)
 
-    squares_gradient = True
     emits_from_old_slots = True
 
     def init_slots(self, param: Array) -> ScaleByAcpropState:
@@ -45,12 +44,16 @@ class scale_by_acprop(Elementwise):
         return 1 / gathered_mass(self.b2.value, self.b2.rest, jnp.maximum(step - 1, 1))
 
     def advance(self, grad: Array, slots: ScaleByAcpropState, at: At) -> ScaleByAcpropState:
-        mu = ema(slots.mu, grad, self.b1)
-        nu = ema(slots.nu, abs_square(grad - mu), self.b2) + self.eps_root
-        return ScaleByAcpropState(mu, jnp.where((slots.nu == 0) & (grad == 0), 0, nu))
+        residual = self.b1.value * (grad - slots.mu)  # The gradient less the next `mu`.
+        # Cheaper than limiting the gradient in each pass. An infinite one stays in `mu`, and shows a step later.
+        square = jnp.minimum(abs_square(residual), largest_squarable(grad.dtype) ** 2)
+        nu = ema(slots.nu, square, self.b2) + self.eps_root
+        return ScaleByAcpropState(
+            ema(slots.mu, grad, self.b1), jnp.where((slots.nu == 0) & (grad == 0), 0, nu)
+        )
 
     def emit(self, grad: Array, slots: ScaleByAcpropState, at: At) -> Array:
-        return divide(grad, sqrt(jnp.where(slots.nu == 0, 1, slots.nu * at.common)) + self.eps)
+        return divide(limited(grad), sqrt(jnp.where(slots.nu == 0, 1, slots.nu * at.common)) + self.eps)
 
 
 def acprop(

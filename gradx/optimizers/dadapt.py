@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from gradx.core import Stage
 from gradx.core.context import Context, columns, each
 from gradx.core.factors import scaled
+from gradx.core.grouping import LARGE
 from gradx.core.module import child, decay, hyper
-from gradx.core.numerics import Decay, abs_square, divide, ema, inner, limited, sqrt
+from gradx.core.numerics import Decay, abs_square, divide, ema, inner, limited, saturate, sqrt
 from gradx.core.precision import real_like
 from gradx.core.ranges import POSITIVE
 from gradx.core.roles import Role
@@ -56,8 +57,15 @@ class _dadapt_adamw(Stage):
         b3 = Decay(root, rule.b2.rest / (1 + root))
         rate = slots.estim_lr * rule.learning_rate * sqrt(rule.b2.mass) / rule.b1.mass
         ctx.require_slots(ctx.layout.read(slots.grad_sum), updates, self.title)
-        scalars = rule.b1, rule.b2, b3, rule.eps, rate
-        rows = each(lambda *leaf: _advance(*leaf, scalars), updates, *map(ctx.layout.read, trees))
+        scalars, earlier = (rule.b1, rule.b2, b3, rule.eps, rate), rate
+
+        def advance(grad: Array, *own: Array) -> Any:
+            nonlocal earlier
+            row = _advance(grad, *own, scalars, earlier if grad.size >= LARGE else rate)
+            earlier = row[4] if grad.size >= LARGE and not ctx.axes else earlier
+            return row
+
+        rows = each(advance, updates, *map(ctx.layout.read, trees))
         mu, nu, total, steps, agreement, length = columns(rows, 6)
 
         numerator = ema(slots.numerator_weighted, rate * ctx.total(agreement), b3)
@@ -69,14 +77,15 @@ class _dadapt_adamw(Stage):
 
 
 @jax.jit
-def _advance(given: Array, mu: Array, nu: Array, total: Array, scalars: Any) -> Any:
+def _advance(grad: Array, mu: Array, nu: Array, total: Array, scalars: Any, earlier: Array) -> Any:
     """One leaf's next slots, its step, and its terms of the bound's numerator and denominator."""
     b1, b2, b3, eps, rate = jax.tree.map(lambda scalar: scalar.astype(nu.dtype), scalars)
-    agreement = inner(
-        given, divide(total, sqrt(nu) + eps)
-    )  # An infinite gradient makes it NaN, and so shows.
+    # The floor stands in for `divide`, whose selection a CPU would write out.
+    floor = once_summed(jnp.maximum(eps, jnp.finfo(nu.dtype).tiny ** 0.5), earlier)
+    agreement = inner(saturate(grad, once_summed(jnp.ones_like(eps), earlier)), total / (sqrt(nu) + floor))
+    # An infinite gradient makes that NaN, and through it the slots.
     b2, b3 = (b._replace(rest=once_summed(b.rest, agreement)) for b in (b2, b3))
-    grad = limited(given)
+    grad = limited(grad)
     mu, nu, total = ema(mu, rate * grad, b1), ema(nu, abs_square(grad), b2), ema(total, rate * grad, b3)
     return mu, nu, total, divide(mu, sqrt(nu) + eps), agreement, jnp.sum(jnp.abs(total))
 

@@ -13,14 +13,13 @@ from gradx.core.ranges import POSITIVE, check_choice
 from gradx.core.traits import ANY_LAYOUT
 from gradx.core.types import Hyper, Leaves, MaskOrFn, Scalar, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed, rate
-from gradx.rules.distance import travelled
+from gradx.rules.distance import travelled, with_norm
 
 
 class DoGState(NamedTuple):
     init_params: Any
     max_dist: Any
-    grad_norm: Any
-    """The norm of all gradients so far, whose square could overflow."""
+    sum_sq_norm_grads: Any
 
 
 class scale_by_dog(Stage):
@@ -43,11 +42,12 @@ class scale_by_dog(Stage):
     def step(self, updates: Leaves, slots: DoGState, ctx: Context) -> tuple[Leaves, DoGState]:
         rule = self.resolved(ctx.count, ctx.dtype)
         reach = jnp.maximum(slots.max_dist, travelled(updates, slots.init_params, ctx, self.title))
-        size = below_overflow(jnp.hypot(slots.grad_norm, ctx.norm(updates)))
-        factor = divide(reach, jnp.hypot(size, sqrt(rule.eps)))
+        updates, norm = with_norm(updates, ctx)
+        squares = below_overflow(slots.sum_sq_norm_grads + norm**2)
+        factor = divide(reach, sqrt(squares + rule.eps))
         if self.init_kind == "learning_rate":  # Until a step has moved the params, there is no distance.
             factor = jnp.where(reach == 0, rule.init_step, factor)
-        return scaled(updates, factor), DoGState(slots.init_params, reach, size)
+        return scaled(updates, factor), DoGState(slots.init_params, reach, squares)
 
 
 def dog(

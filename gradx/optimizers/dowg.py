@@ -13,7 +13,7 @@ from gradx.core.ranges import POSITIVE, check_range
 from gradx.core.traits import ANY_LAYOUT
 from gradx.core.types import Hyper, Leaves, MaskOrFn, Scalar, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed, rate
-from gradx.rules.distance import travelled
+from gradx.rules.distance import travelled, with_norm
 
 
 class DoWGState(NamedTuple):
@@ -41,7 +41,8 @@ class scale_by_dowg(Stage):
 
     def step(self, updates: Leaves, slots: DoWGState, ctx: Context) -> tuple[Leaves, DoWGState]:
         reach = jnp.maximum(slots.max_dist, travelled(updates, slots.init_params, ctx, self.title))
-        size = below_overflow(jnp.hypot(slots.weighted_grad_norm, reach * ctx.norm(updates)))
+        updates, norm = with_norm(updates, ctx)
+        size = below_overflow(jnp.hypot(slots.weighted_grad_norm, reach * norm))
         factor = divide(reach * reach, size + self.resolved(ctx.count, ctx.dtype).eps)
         return scaled(updates, factor), DoWGState(slots.init_params, reach, size)
 

@@ -1,6 +1,8 @@
 """GaLore: another optimizer, run on a few leading directions of each matrix's gradient."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 
 from gradx.core import GradientTransformation, Stage, chain, lapack, precision, xla
 from gradx.core.context import Context, each, overlay
+from gradx.core.grouping import LARGE
 from gradx.core.module import child, hyper
 from gradx.core.numerics import underivable
 from gradx.core.ranges import ANY, COUNT, check_size
@@ -66,7 +69,7 @@ class scale_by_galore(Wrapper):
 
     def _low_rank(self, ctx: Context, views: list[Any], bases: Leaves) -> Context:
         """The context in which each matrix is as small as its projection."""
-        like = overlay(each(lambda *leaf: jnp.zeros_like(_down(*leaf)), views, bases, ctx.like), ctx.like)
+        like = overlay(each(lambda *leaf: jnp.zeros_like(_down(*leaf)), ctx.like, views, bases), ctx.like)
         return ctx.but(like=like, has_params=False)
 
     def start(self, ctx: Context) -> GaLoreState:
@@ -81,14 +84,30 @@ class scale_by_galore(Wrapper):
         rule = self.at(ctx.count)
         projector = xla.cond(
             ctx.count % jnp.asarray(rule.update_proj_gap, jnp.int32) == 0,
-            lambda: ctx.advanced(slots.projector, each(_next_basis, views, old, updates)),
+            lambda: ctx.advanced(slots.projector, _in_turn(_next_basis, updates, views, old)),
             lambda: slots.projector,
         )
         bases = ctx.layout.read(projector)
-        small = overlay(each(_down, views, bases, updates), updates)
+        small = overlay(each(_down, updates, views, bases), updates)
         small, state = self.wrapped.step(small, slots.base_optimizer_state, self._low_rank(ctx, views, bases))
-        whole = each(lambda *leaf: _up(*leaf, rule.scale), views, bases, small, ctx.like)
+        whole = each(
+            placed_like, _in_turn(lambda *leaf: _up(*leaf, rule.scale), small, views, bases), ctx.like
+        )
         return overlay(whole, small), GaLoreState(state, projector)
+
+
+def _in_turn(function: Callable[..., Array], *inputs: Leaves) -> Leaves:
+    """`each`, one large matrix after another. A CPU would otherwise hold every matrix's result at once."""
+    earlier = None
+
+    def run(x: Array, view: View, *others: Any) -> Array:
+        nonlocal earlier
+        is_large = math.prod(view.shape) > LARGE
+        result = function(xla.after(x, earlier) if is_large and earlier is not None else x, view, *others)
+        earlier = xla.opaque(jnp.abs(result[(0,) * result.ndim])) if is_large else earlier
+        return result
+
+    return each(run, *inputs)
 
 
 def _longer_side(view: View) -> int:
@@ -102,25 +121,25 @@ def _first_basis(rank: int, view: View, param: Array) -> Array:
     return zeros + jnp.eye(max(sides), min(rank, *sides), dtype=param.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _next_basis(view: View, basis: Array, grad: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _next_basis(grad: Array, view: View, basis: Array) -> Array:
     grad = underivable(gathered(grad), "GaLore's directions have no derivative where singular values repeat.")
     # LAPACK may never return from an infinity. It still shows, in the projection.
     return lapack.leading_vectors(view.matrices(jnp.where(jnp.isfinite(grad), grad, 0)), basis.shape[2])
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _down(view: View, basis: Array, grad: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _down(grad: Array, view: View, basis: Array) -> Array:
     grad = view.matrices(gathered(grad))
     small = jnp.matmul(basis.conj().mT, grad) if _longer_side(view) == 1 else jnp.matmul(grad, basis)
     return small[0] if len(small) == 1 else small
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _up(view: View, basis: Array, small: Array, like: Array, scale: Any) -> Array:
-    small = precision.cast(scale, like.real.dtype) * small
+@functools.partial(jax.jit, static_argnums=1)
+def _up(small: Array, view: View, basis: Array, scale: Any) -> Array:
+    small = precision.cast(scale, small.real.dtype) * small
     whole = jnp.matmul(basis, small) if _longer_side(view) == 1 else jnp.matmul(small, basis.conj().mT)
-    return placed_like(view.restore(whole), like)
+    return view.restore(whole)
 
 
 def galore(

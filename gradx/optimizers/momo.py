@@ -15,6 +15,7 @@ from gradx.core.ranges import ANY
 from gradx.core.roles import Role
 from gradx.core.traits import ANY_LAYOUT
 from gradx.core.types import Array, Hyper, Leaves, Scalar, ScalarOrSchedule
+from gradx.core.xla import opaque
 from gradx.rules.adam import ScaleByAdamState, adam_moments
 
 
@@ -105,13 +106,14 @@ class _momo_adam(_momo):
 
 @jax.jit
 def _average(mu: Array, grad: Array, b1: Decay) -> Array:
-    return ema(mu, grad, b1._replace(rest=b1.rest.astype(mu.real.dtype)))
+    # A GPU would copy `mu` if it could take sums in the kernel that writes it.
+    return opaque(ema(mu, grad, b1._replace(rest=b1.rest.astype(mu.real.dtype))))
 
 
 @jax.jit
 def _adam(grad: Array, mu: Array, nu: Array, scalars: Any) -> tuple[Array, ...]:
     b1, b2, eps = jax.tree.map(lambda scalar: scalar.astype(nu.dtype), scalars)
-    mu, nu = adam_moments(saturate(grad), ScaleByAdamState(mu, nu), b1, b2)
+    mu, nu = map(opaque, adam_moments(saturate(grad), ScaleByAdamState(mu, nu), b1, b2))
     direction = divide(mu, sqrt(debiased(nu, b2)) + eps)
     return mu, nu, direction, inner(mu, direction)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gradx.core import norms, precision
 from gradx.core.context import Context, each
 from gradx.core.module import hyper
-from gradx.core.numerics import abs_square, below_overflow, divide, sqrt, summable
+from gradx.core.numerics import abs_square, below_overflow, divide, headroom, inner, saturate, sqrt
 from gradx.core.ranges import ANY, POSITIVE
 from gradx.core.roles import Role
 from gradx.core.rule import At, PerLeaf
@@ -19,6 +19,19 @@ from gradx.rules.scaling import role_of_factor
 @jax.jit
 def _squared_gap(param: Array, start: Array) -> Array:
     return jnp.sum(abs_square(param - start))
+
+
+def with_norm(leaves: Leaves, ctx: Context) -> tuple[Leaves, Array]:
+    """`leaves` and their norm, both cut short of overflow so that the norm is never the less.
+
+    Unlike `ctx.norm`, it takes one plain sum, with no loop and no temporary.
+    """
+    room = headroom(sum(leaf.size for leaf in leaves if leaf is not None))
+    norm = sqrt(below_overflow(ctx.total(each(inner, leaves, leaves))))
+    return each(lambda leaf: _saturate(leaf, room), leaves), norm
+
+
+_saturate = jax.jit(saturate, static_argnums=1)
 
 
 def travelled(updates: Leaves, origin: Any, ctx: Context, asker: str) -> Array:
@@ -73,9 +86,9 @@ class scale_by_distance_over_gradients(PerLeaf):
 
     def advance(self, grad: Array, slots: Any, at: At) -> ScaleByDistanceOverGradientsState:
         distance = sqrt(below_overflow(_squared_gap(at.param, slots.init_params)))
-        squares = below_overflow(slots.grad_sum_of_squares + jnp.sum(abs_square(summable(grad, grad.size))))
+        squares = below_overflow(slots.grad_sum_of_squares + inner(grad, grad))
         return slots._replace(max_dist=jnp.maximum(slots.max_dist, distance), grad_sum_of_squares=squares)
 
     def emit(self, grad: Array, slots: Any, at: At) -> Array:
         rate = divide(self.global_scale * slots.max_dist, sqrt(slots.grad_sum_of_squares + self.eps))
-        return rate * summable(grad, grad.size)
+        return rate * saturate(grad, headroom(grad.size))

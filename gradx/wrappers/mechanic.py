@@ -15,6 +15,7 @@ from gradx.core.stage import Stage
 from gradx.core.traits import ANY_LAYOUT
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.core.xla import once_summed
+from gradx.rules.distance import with_norm
 from gradx.wrappers.averaging import Averaging
 
 
@@ -70,11 +71,14 @@ class mechanize(Averaging):
     def _gain(self, grads: Leaves, delta: Leaves, scale: Array, ctx: Context) -> Array:
         """How fast the loss would fall if the scale grew."""
         params = each(lambda param, _: param, ctx.params(self.title), grads)
-        size = ctx.norm(grads)
-        # In units of the gradient's norm, the products cannot overflow.
-        pull = divide(self.weight_decay * scale, ctx.norm(params) + self.eps)
-        terms = each(lambda *leaf: _slope(*leaf, divide(1.0, size), pull), grads, params, delta)
-        return limited(-size * ctx.total(ctx.if_active(terms, [0.0] * len(terms))))
+        size, length = (with_norm(leaves, ctx)[1] for leaves in (grads, params))
+        pull = self.weight_decay * scale * divide(size, length + self.eps)
+        slope, outward = (
+            ctx.total(ctx.if_active(each(inner, leaves, delta), [0.0] * len(delta)))
+            for leaves in (grads, params)
+        )
+        # Products may overflow. A gradient that is not finite shows through the base's step.
+        return limited(jnp.nan_to_num(-slope - pull * outward))
 
     def step(self, updates: Leaves, slots: MechanicState, ctx: Context) -> tuple[Leaves, MechanicState]:
         rule, delta = self.resolved(ctx.count, ctx.dtype), self.copy_in(slots.delta, ctx)
@@ -94,12 +98,6 @@ class mechanize(Averaging):
         scalars = once_summed(kept, gain), scale + rule.eps, jnp.sum(s)
         moves, delta = columns(each(lambda *leaf: _rescaled(*leaf, scalars), steps, delta), 2)
         return overlay(moves, steps), MechanicState(state, ctx.advanced(slots.delta, delta), r, m, v, s)
-
-
-@jax.jit
-def _slope(grad: Array, param: Array, delta: Array, unit: Array, pull: Array) -> Array:
-    unit, pull = (scalar.astype(delta.real.dtype) for scalar in (unit, pull))
-    return inner(unit * grad + pull * param, delta)
 
 
 @jax.jit

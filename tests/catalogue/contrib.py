@@ -8,6 +8,8 @@ from tests.catalogue.entry import Entry
 from tests.catalogue.optimizers import BETAS, DECAY, NO_ORDER, RATE, optimizer
 
 NEAR_ONE = {"learning_rate": 0.9}
+# The checks' gradients drift for ever, and at a rate near 1 these methods would follow them out of float16's range.
+SLOW = {"learning_rate": 0.05}
 MOMO = DECAY | {"lower_bound": -0.1}
 
 
@@ -35,10 +37,10 @@ ENTRIES = [
     Entry(
         "dog",
         lambda init_step, **others: gradx.dog(init_step=("heuristic", init_step), **others),
-        DECAY | NEAR_ONE | {"init_step": 0.01, "eps": 1e-7},
+        DECAY | SLOW | {"init_step": 0.01, "eps": 1e-7},
     ),
-    optimizer("dowg", DECAY | NEAR_ONE | {"init_estim_sq_dist": 0.01, "eps": 1e-4}),
-    optimizer("scale_by_distance_over_gradients", {"reps_rel": 0.01, "eps": 1e-7, "global_scale": -0.5}),
+    optimizer("dowg", DECAY | SLOW | {"init_estim_sq_dist": 0.01, "eps": 1e-4}),
+    optimizer("scale_by_distance_over_gradients", {"reps_rel": 0.01, "eps": 1e-7, "global_scale": -0.05}),
     optimizer(
         "galore",
         RATE | DECAY | {"update_proj_gap": 7, "scale": 0.5},
