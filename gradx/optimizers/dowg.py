@@ -61,12 +61,13 @@ def dowg(
         θ ← θ − learning_rate · r² / (√v + eps) · g
 
     θ₀ is the params that `init` saw, and the norms are over the whole tree. From the same r, its rate is never
-    below `dog`'s, since early gradients count for less.
+    below `dog`'s, since early gradients count for less. That suits exact gradients. On minibatches it can grow until
+    the loss blows up.
 
     Start from a rate of 1. It keeps 4 bytes a parameter.
 
     Args:
-        learning_rate: Multiplies DoWG's own rate. Leave it at 1, or let a schedule fall from 1.
+        learning_rate: Multiplies DoWG's own rate. On minibatches, try 0.3.
         init_estim_sq_dist: Where r² starts, by default at `eps`. The first step is about r long.
         eps: Steps are shorter while √v is well below this.
         weight_decay: The strength of an L2 penalty, which joins the gradient. By default there is none.

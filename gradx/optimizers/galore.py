@@ -87,13 +87,13 @@ class scale_by_galore(Wrapper):
             lambda: ctx.advanced(slots.projector, _in_turn(_next_basis, updates, views, old)),
             lambda: slots.projector,
         )
-        bases = ctx.layout.read(projector)
+        bases = each(gathered, ctx.layout.read(projector))
         small = overlay(each(_down, updates, views, bases), updates)
         small, state = self.wrapped.step(small, slots.base_optimizer_state, self._low_rank(ctx, views, bases))
         whole = each(
             placed_like, _in_turn(lambda *leaf: _up(*leaf, rule.scale), small, views, bases), ctx.like
         )
-        return overlay(whole, small), GaLoreState(state, projector)
+        return overlay(whole, small), GaLoreState(state, ctx.layout.write(projector, bases))
 
 
 def _in_turn(function: Callable[..., Array], *inputs: Leaves) -> Leaves:
@@ -125,19 +125,20 @@ def _first_basis(rank: int, view: View, param: Array) -> Array:
 def _next_basis(grad: Array, view: View, basis: Array) -> Array:
     grad = underivable(gathered(grad), "GaLore's directions have no derivative where singular values repeat.")
     # LAPACK may never return from an infinity. It still shows, in the projection.
-    return lapack.leading_vectors(view.matrices(jnp.where(jnp.isfinite(grad), grad, 0)), basis.shape[2])
+    finite = view.matrices(jnp.where(jnp.isfinite(grad), grad, 0))
+    return lapack.leading_vectors(finite, basis.shape[2])
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _down(grad: Array, view: View, basis: Array) -> Array:
-    grad = view.matrices(gathered(grad))
+    grad = view.matrices(placed_like(grad, None))
     small = jnp.matmul(basis.conj().mT, grad) if _longer_side(view) == 1 else jnp.matmul(grad, basis)
-    return small[0] if len(small) == 1 else small
+    return gathered(small[0] if len(small) == 1 else small)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _up(small: Array, view: View, basis: Array, scale: Any) -> Array:
-    small = precision.cast(scale, small.real.dtype) * small
+    small = precision.cast(scale, small.real.dtype) * gathered(small)
     whole = jnp.matmul(basis, small) if _longer_side(view) == 1 else jnp.matmul(small, basis.conj().mT)
     return view.restore(whole)
 

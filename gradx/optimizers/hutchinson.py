@@ -1,6 +1,5 @@
 """Hutchinson's estimate of the Hessian's diagonal, from one product with random signs."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +14,6 @@ from gradx.rules.noise import hashable_key, key_data
 
 class HutchinsonState(NamedTuple):
     rng_key: Any
-
-
-def objective(ctx: Context, asker: str) -> Callable[[Any], Array]:
-    """The loss as a function of the params, under Optax's keyword or under the one that the drivers pass."""
-    return ctx.keyword(
-        "value_fn" if "value_fn" in ctx.extra and "obj_fn" not in ctx.extra else "obj_fn", asker
-    )
 
 
 class hutchinson_estimator_diag_hessian(Stage):
@@ -47,7 +39,8 @@ class hutchinson_estimator_diag_hessian(Stage):
         return HutchinsonState(key_data(self.random_seed))
 
     def step(self, updates: Leaves, slots: HutchinsonState, ctx: Context) -> tuple[Leaves, HutchinsonState]:
-        loss, point = objective(ctx, self.title), each(lambda x, _: x, ctx.params(self.title), updates)
+        name = "value_fn" if "value_fn" in ctx.extra and "obj_fn" not in ctx.extra else "obj_fn"
+        loss, point = ctx.keyword(name, self.title), each(lambda x, _: x, ctx.params(self.title), updates)
         key, subkey = jax.random.split(slots.rng_key)
         keys = iter(jax.random.split(subkey, sum(leaf is not None for leaf in point)))
         signs = each(lambda leaf: _signs(leaf, next(keys)), point)

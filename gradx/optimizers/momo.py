@@ -47,6 +47,7 @@ class _momo(Stage):
         return MomoState(mu, None, jnp.zeros((), ctx.dtype), jnp.asarray(self.lower_bound, ctx.dtype))
 
     def _weights(self, count: Array) -> Decay:
+        """The decay of the averages at this step. The first starts them."""
         return Decay(None, jnp.where(count == 0, 1, self.b1.rest), 1.0)
 
     def _direction(self, grads: Leaves, slots: MomoState, ctx: Context) -> tuple[Leaves, Array, MomoState]:
@@ -92,7 +93,7 @@ class _momo_adam(_momo):
     def start(self, ctx: Context) -> MomoState:
         return super().start(ctx)._replace(exp_avg_sq=ctx.layout.slot(each(real_like, ctx.like)))
 
-    def _weights(self, count: Array) -> Decay:
+    def _weights(self, count: Array) -> Any:
         return self.b1
 
     def _direction(self, grads: Leaves, slots: MomoState, ctx: Context) -> tuple[Leaves, Array, MomoState]:

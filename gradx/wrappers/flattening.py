@@ -46,15 +46,18 @@ class flatten(Rearranging):
         return Context(Layout(like[0]), like, ctx.has_params, ctx.count, replay=ctx.replay, split=ctx.split)
 
     def _inward(self, leaves: Leaves, ctx: Context) -> Leaves:
-        present = [gathered(jnp.asarray(leaves[index])) for index in _in_play(ctx)]
-        return [jnp.concatenate(present, axis=None) if present else None]
+        present = [placed_like(jnp.asarray(leaves[index]), None) for index in _in_play(ctx)]
+        return [gathered(jnp.concatenate(present or [jnp.zeros(0, ctx.dtype)], axis=None))]
 
     def _outward(self, leaves: Leaves, ctx: Context) -> Leaves:
         def restored(piece: Array, like: Array) -> Array:
             piece = (piece if jnp.iscomplexobj(like) else piece.real).astype(like.dtype)
             return placed_like(piece.reshape(like.shape), like)
 
-        return each(restored, grouping.unpack(leaves, [_in_play(ctx)], each(jnp.shape, ctx.like)), ctx.like)
+        if not (members := _in_play(ctx)):
+            return ctx.like
+        pieces = grouping.unpack(each(gathered, leaves), [members], each(jnp.shape, ctx.like))
+        return each(restored, pieces, ctx.like)
 
     def _outer_roles(self, roles: list[Roles], ctx: Context) -> list[Roles]:
         return roles * len(ctx.like)

@@ -1,5 +1,6 @@
 """The less common methods beside live Optax, and the right values where Optax is wrong."""
 
+import dataclasses
 import functools
 import inspect
 import zlib
@@ -274,6 +275,24 @@ def test_functions_and_reports_pass_through_flatten_and_split():
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_flattens_slots_are_not_like_the_params():
+    tx = gradx.flatten(gradx.trace(0.5))
+    state = gradx.tree.map_params(tx, None, tx.init(PARAMS), transform_non_params=jnp.shape)
+    assert state.inner_state.trace == (25,)
+
+
+def test_a_stage_is_a_frozen_dataclass_though_its_init_is_made_late():
+    class late(gradx.scale_by_acprop):
+        gain: gradx.Hyper = gradx.hyper(default=2.0)
+
+    assert list(inspect.signature(late).parameters) == ["b1", "b2", "eps", "eps_root", "gain"]
+    assert dataclasses.replace(late(0.5), gain=3) == late(0.5, gain=3)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        late().gain = 1
+    with pytest.raises(TypeError, match=r"late.__init__\(\) got an unexpected keyword argument 'loss'"):
+        late(loss=1)
 
 
 def test_tree_helpers_are_optaxs():
