@@ -8,7 +8,6 @@ from gradx.core import grouping
 from gradx.core.context import Context, each
 from gradx.core.layout import Layout
 from gradx.core.module import child
-from gradx.core.roles import Roles
 from gradx.core.sharding import gathered, placed_like
 from gradx.core.stage import Stage
 from gradx.core.traits import Traits
@@ -34,12 +33,22 @@ class flatten(Rearranging):
     they save on large leaves: for speed alone use `packed`, which changes no result.
 
     Args:
-        inner: The transformation. Its masks see the vector, so put `frozen` and `partition` outside.
+        inner: The transformation. It cannot have masks or groups, so put `frozen` and `partition` outside.
     """
 
     inner: Stage = child()
 
     traits = Traits(replayable=True)
+
+    def validate(self) -> None:
+        super().validate()
+        held = [inner for stage in self.wrapped.descendants() for inner in stage.nested(None)]
+        pipelines = self.wrapped, *(inner.stage.pipeline for inner in held)
+        if any(inner.confine for inner in held) or any(part.masks for one in pipelines for part in one.parts):
+            raise ValueError(
+                "flatten leaves one vector, among whose entries a mask, a label or a matrix method cannot choose. "
+                "Put flatten inside masked, frozen or partition, or use gradx.packed, which keeps masks."
+            )
 
     def _context(self, ctx: Context) -> Context:
         like = self._inward(ctx.like, ctx)
@@ -58,9 +67,6 @@ class flatten(Rearranging):
             return ctx.like
         pieces = grouping.unpack(each(gathered, leaves), [members], each(jnp.shape, ctx.like))
         return each(restored, pieces, ctx.like)
-
-    def _outer_roles(self, roles: list[Roles], ctx: Context) -> list[Roles]:
-        return roles * len(ctx.like)
 
     def start(self, ctx: Context) -> FlattenState:
         return FlattenState(self.wrapped.start(self._context(ctx)))

@@ -6,7 +6,6 @@ from typing import Any
 
 from gradx.core.context import Context, Withheld
 from gradx.core.layout import Layout
-from gradx.core.roles import Roles
 from gradx.core.types import Leaves
 from gradx.wrappers.base import Wrapper
 
@@ -24,9 +23,6 @@ class Rearranging(Wrapper):
     def _outward(self, leaves: Leaves, ctx: Context) -> Leaves:
         raise NotImplementedError
 
-    def _outer_roles(self, roles: list[Roles], ctx: Context) -> list[Roles]:
-        raise NotImplementedError
-
     def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, Any]:
         inside = self._context(ctx)
         inside = inside.but(extra=self._translated(ctx, inside.layout))
@@ -38,9 +34,6 @@ class Rearranging(Wrapper):
         reported = self.wrapped.report(given, slots.inner_state, self._context(ctx))
         unchanged = all(new is old for new, old in zip(reported, given, strict=True))
         return params if unchanged else self._outward(reported, ctx)
-
-    def roles(self, ctx: Context) -> list[Roles]:
-        return self._outer_roles(self.wrapped.roles(self._context(ctx)), ctx)
 
     def _translated(self, ctx: Context, layout: Layout) -> dict[str, Any]:
         """The extra keywords, with gradients and functions of the params in the inner tree's terms."""

@@ -11,7 +11,6 @@ from gradx.core.context import Context, each, overlay
 from gradx.core.gaps import pending_sums
 from gradx.core.layout import Layout
 from gradx.core.module import child
-from gradx.core.roles import Roles
 from gradx.core.stage import Stage
 from gradx.core.traits import Traits
 from gradx.core.types import Array, Leaves
@@ -79,9 +78,6 @@ class split_real_and_imaginary(Rearranging):
 
     def _outward(self, leaves: Leaves, ctx: Context) -> Leaves:
         return _joined(leaves)
-
-    def _outer_roles(self, roles: list[Roles], ctx: Context) -> list[Roles]:
-        return roles[: len(ctx.like)]
 
     def start(self, ctx: Context) -> SplitRealAndImaginaryState:
         return SplitRealAndImaginaryState(self.wrapped.start(self._context(ctx)))
