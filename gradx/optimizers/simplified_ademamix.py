@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from gradx.core import Stage, chain
+from gradx.core.context import Context
 from gradx.core.module import decay, hyper
 from gradx.core.numerics import abs_square, debiased, divide, ema, sqrt
 from gradx.core.precision import real_like
 from gradx.core.ranges import UNIT
 from gradx.core.rule import At, Elementwise
-from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
+from gradx.core.types import Array, Hyper, Leaves, MaskOrFn, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed, rate
 
 
@@ -41,15 +42,18 @@ class scale_by_simplified_ademamix(Elementwise):
     def init_slots(self, param: Array) -> ScaleBySimplifiedAdEMAMixState:
         return ScaleBySimplifiedAdEMAMixState(jnp.zeros_like(param), real_like(param))
 
+    def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, Any]:
+        unused = isinstance(self.alpha, float) and self.alpha == 0  # Then `emit` need not read the gradients.
+        return Elementwise.step(self.unchecked(alpha=None) if unused else self, updates, slots, ctx)
+
     def advance(self, grad: Array, slots: Any, at: At) -> ScaleBySimplifiedAdEMAMixState:
         return ScaleBySimplifiedAdEMAMixState(
             self.b1 * slots.m + grad, ema(slots.n, abs_square(grad), self.b2)
         )
 
     def emit(self, grad: Array, slots: Any, at: At) -> Array:
-        return divide(
-            slots.m + self.alpha * grad, sqrt(debiased(slots.n, self.b2) + self.eps_root) + self.eps
-        )
+        ahead = slots.m if self.alpha is None else slots.m + self.alpha * grad
+        return divide(ahead, sqrt(debiased(slots.n, self.b2) + self.eps_root) + self.eps)
 
 
 def simplified_ademamix(
