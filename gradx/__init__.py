@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gradx import contrib, conventions, losses, projections, schedules, tree, tree_utils, vocabulary
+from gradx import contrib, losses, projections, schedules, tree, tree_utils, vocabulary
 from gradx.core import *
 from gradx.core import numerics
 from gradx.losses import *
@@ -77,10 +77,10 @@ __all__ = [  # noqa: RUF022
 ]  # fmt: skip
 
 if TYPE_CHECKING:  # A module-level `__getattr__` would make every misspelt name pass.
-    from gradx import plot, testing
+    from gradx import conventions, plot, testing
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("plot", "testing"):  # Imported on first use, to keep `import gradx` quick.
+        if name in ("conventions", "plot", "testing"):  # Imported on first use, to keep `import gradx` quick.
             return importlib.import_module(f"gradx.{name}")
         return vocabulary.explain_missing(__name__)(name)

@@ -75,7 +75,8 @@ class _momo(Stage):
         if self.adapt_lower_bound:
             bound = jnp.where(height < bound, jnp.maximum(height / 2, rule.lower_bound), bound)
         drop = (1 + pull) * b1.mass * jnp.maximum(height - bound, 0)
-        stride = jnp.minimum(rule.learning_rate / b1.mass, divide(divide(drop, length), length))
+        # Without the barrier, XLA would divide once by the square, which may be out of range.
+        stride = jnp.minimum(rule.learning_rate / b1.mass, divide(opaque(divide(drop, length)), length))
         if self.adapt_lower_bound:
             bound = jnp.maximum((intercept + rise - stride * length * length / 2) / b1.mass, rule.lower_bound)
         steps = scaled(directions, -stride / (1 + pull))

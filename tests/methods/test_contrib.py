@@ -261,6 +261,7 @@ def test_functions_and_reports_pass_through_flatten_and_split():
         (lambda: gradx.dog(init_step=1e-4), TypeError, "must be a pair"),
         (lambda: gradx.dog(init_step=("length", 1e-4)), ValueError, "must be one of"),
         (lambda: gradx.flatten(gradx.adamw(1.0, mask="*kernel")), ValueError, "leaves one vector"),
+        (lambda: gradx.quantized(gradx.madgrad(1.0)), ValueError, "cannot keep the steps"),
         (lambda: gradx.dowg(eps=0), ValueError, "without init_estim_sq_dist"),
         (lambda: updates_for(gradx.momo(), [1.0]), TypeError, "needs 'value'"),
         (lambda: updates_for(gradx.momo(), [1.0], value=np.ones(2)), ValueError, "one number"),
