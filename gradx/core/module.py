@@ -85,7 +85,7 @@ def named(name: str, value: Any, within: str | None = None) -> Any:
 
 
 class _InitOnFirstUse:
-    """Stands in for a dataclass's `__init__`. Generating them all would be a quarter of `import gradx`."""
+    """Stands in for a dataclass's `__init__`. Generating them all would be a fifth of `import gradx`."""
 
     def __init__(self, kind: Any) -> None:
         self.kind = kind
@@ -112,10 +112,8 @@ class Module:
     _static: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
-        doc, cls.__doc__ = (
-            cls.__doc__,
-            "-",
-        )  # Given none, `dataclass` would work out the signature to make one.
+        # Given no docstring, `dataclass` would work out the signature to make one.
+        doc, cls.__doc__ = cls.__doc__, "-"
         dataclasses.dataclass(cls, init=False, eq=False, repr=False)  # type: ignore[call-overload]
         cls.__doc__ = doc
         if "__init__" not in vars(cls):
