@@ -20,18 +20,7 @@ NOT_OFFERED = {
     "Use gradx.with_norms or gradx.snapshot.": "measure_with_ema monitor",
     "Every transformation is at the top level of gradx.": "transforms",
     _CALL_OPTAX: (
-        "acprop assignment batch_shape cocob "
-        "dadapt_adamw dog dowg "
-        "dtype experimental flatten galore GaLoreDimensionNumbers "
-        "hutchinson_estimator_diag_hessian madgrad "
-        "matrix_inverse_pth_root mechanize momo momo_adam multi_normal "
-        "nnls perturbations "
-        "power_iteration "
-        "scale_by_acprop "
-        "scale_by_cocob scale_by_distance_over_gradients scale_by_galore "
-        "scale_by_madgrad scale_by_muon scale_by_simplified_ademamix second_order ShouldSkipUpdateFunction "
-        "simplified_ademamix sophia split_real_and_imaginary "
-        "unwrap_random_key_data update_infinity_moment"
+        "assignment experimental matrix_inverse_pth_root multi_normal nnls perturbations power_iteration second_order"
     ),
 }
 

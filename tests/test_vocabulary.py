@@ -12,7 +12,15 @@ import gradx.contrib
 
 MODULES = ["", "contrib", "losses", "microbatching", "projections", "schedules", "tree", "tree_utils"]
 # Defaults that are objects of the library's own, and arguments that gradx leaves out.
-OWN_DEFAULTS = {"decay_rate_fn", "linesearch", "clip_value_fn", "accumulator", "transform_fn", "metrics_fn"}
+OWN_DEFAULTS = {
+    "decay_rate_fn",
+    "linesearch",
+    "clip_value_fn",
+    "accumulator",
+    "transform_fn",
+    "metrics_fn",
+    "hessian_diagonal_fn",
+}
 DROPPED = {"associative_reduction"}
 
 

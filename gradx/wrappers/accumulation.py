@@ -21,7 +21,7 @@ from gradx.core.types import Array, Hyper, Leaves, OptState, Params, Scalar, Upd
 from gradx.core.xla import add_up
 from gradx.wrappers.base import Wrapper
 
-_OF_THE_BATCH = ("value", "grad", "value_fn", "grad_fn")
+_OF_THE_BATCH = ("value", "grad", "value_fn", "grad_fn", "obj_fn")
 _LAST_MICROBATCH_ONLY = (
     "MultiSteps: the optimizer inside reads {name}=, which would describe only the last microbatch of each step. "
     "If the {name}= that you pass describes the whole batch, or is a validation loss, say so with "

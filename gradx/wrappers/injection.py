@@ -31,6 +31,10 @@ _NOT_HYPERPARAMETERS = {
     "max_dim",
     "block_size",
     "bits",
+    "rank",
+    "num_betas",
+    "random_seed",
+    "print_win_rate_every_n_steps",
 }
 
 

@@ -8,7 +8,6 @@ from gradx.core.roles import Role, has_role
 from gradx.core.stage import Stage
 from gradx.core.state import State
 from gradx.core.types import Array, Hyper, Leaves
-from gradx.core.xla import add_up
 from gradx.wrappers.accumulation import MultiSteps
 from gradx.wrappers.projecting import AfterTheStep
 
@@ -47,16 +46,9 @@ class proximal_l1(AfterTheStep):
 
     def start(self, ctx: Context) -> State:
         chosen = self.chosen(ctx)
-        for index, roles in enumerate(chosen.select(self.roles(ctx))):
-            if roles and jnp.iscomplexobj(ctx.like[index]):
-                raise TypeError(
-                    f"proximal_l1 compares entries, so it cannot take the complex leaf at {ctx.layout.name(index)}. "
-                    "Leave it out with mask."
-                )
-            if roles and has_role(roles, Role.MAXIMIZES):
-                raise TypeError(
-                    "proximal_l1 minimises, but its optimizer maximises. Negate the loss instead."
-                )
+        chosen.require_real(chosen.like, self.title)
+        if any(roles and has_role(roles, Role.MAXIMIZES) for roles in chosen.select(self.roles(ctx))):
+            raise TypeError("proximal_l1 minimises, but its optimizer maximises. Negate the loss instead.")
         return super().start(ctx)
 
     def step(self, updates: Leaves, slots: State, ctx: Context) -> tuple[Leaves, State]:
@@ -66,8 +58,7 @@ class proximal_l1(AfterTheStep):
         )
         extra = ctx.extra | dict.fromkeys(ctx.extra.keys() & {"value_fn", "grad_fn"}, _NO_SEARCH)
         if "value" in extra and not isinstance(extra["value"], Withheld):
-            sizes = (jnp.abs(param).sum() for param in params if param is not None)
-            extra["value"] = extra["value"] + strength * add_up(list(sizes))
+            extra["value"] = extra["value"] + strength * ctx.total(each(lambda x: jnp.abs(x).sum(), params))
         steps, slots = self.wrapped.step(overlay(slopes, updates), slots, ctx.but(extra=extra))
         stopped = each(
             lambda *leaf: jnp.where(strength > 0, _up_to_zero(*leaf), leaf[0]), steps, params, slopes

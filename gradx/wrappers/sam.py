@@ -105,16 +105,10 @@ class _SamInOneCall(_Sam):
     keywords = ("grad_fn", "value_fn")
 
     def _gradient(self, point: Leaves, index: int, ctx: Context) -> Leaves:
-        def as_params(moved: Leaves) -> Any:
-            given = ctx.layout.leaves
-            return ctx.layout.tree(
-                overlay(each(lambda x, p: x.astype(precision.dtype_of(p)), moved, given), given)
-            )
-
         if "value_fn" in ctx.extra and "grad_fn" not in ctx.extra:
-            grads = each(jnp.conj, jax.grad(lambda moved: ctx.extra["value_fn"](as_params(moved)))(point))
+            grads = each(jnp.conj, jax.grad(lambda moved: ctx.extra["value_fn"](ctx.as_params(moved)))(point))
         else:
-            tree = ctx.keyword("grad_fn", self.title)(as_params(point), index)
+            tree = ctx.keyword("grad_fn", self.title)(ctx.as_params(point), index)
             grads = ctx.layout.align(tree, "What grad_fn returns")
         grads = each(lambda grad, like: precision.cast(grad, like.dtype), grads, point)
         ctx.layout.check_like(grads, self.title, "gradient")

@@ -182,7 +182,14 @@ def test_every_rule_that_is_accepted_is_held_to_those_bounds():
         "_ByParts",
         "_DecayingRss",
     }
-    assert others <= bases | {"scale_by_stddev", "stddev_from_zero", "_centered_rmsprop"}
+    refused = {
+        "scale_by_stddev",
+        "stddev_from_zero",
+        "_centered_rmsprop",
+        "scale_by_acprop",
+        "scale_by_cocob",
+    }
+    assert others <= bases | refused | {"scale_by_madgrad", "scale_by_simplified_ademamix"}
 
 
 def test_the_smallest_entries_move_as_far_as_in_float32():

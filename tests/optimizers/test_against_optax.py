@@ -63,7 +63,7 @@ def arguments(name, drawn):
 @pytest.mark.parametrize("name", sorted({*OPTIMIZERS, *RULES} - CORRECTED))
 def test_same_numbers(name, drawn):
     values = arguments(name, drawn)
-    if name in ("sm3", "scale_by_sm3"):  # Optax's raises on a 0-d leaf.
+    if name in ("sm3", "scale_by_sm3", "scale_by_distance_over_gradients"):  # Optax's mishandle a 0-d leaf.
         params, grads = (
             random_tree(s, {k: v for k, v in SHAPES.items() if v}, n) for s, n in [(0, None), (1, 50)]
         )
