@@ -1,5 +1,8 @@
+import atexit
 import gc
 import os
+import shutil
+import tempfile
 from importlib.metadata import version
 
 # Test programs are tiny, so nearly all of their time goes to generating code. These flags change only that.
@@ -14,6 +17,12 @@ if not os.environ.get("GRADX_DEFAULT_XLA_FLAGS"):
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["MPLBACKEND"] = "agg"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin, which starves tests that run side by side.
+
+# The processes of one run, subprocesses included, share what they compile. Nothing outlasts the run.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="gradx-tests-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import jax
 import pytest

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import gradx
+from gradx.core.ranges import is_traced
 from tests.interpreter import uncompiled
 
 # Those that Optax has outside `contrib`. The others have tests of their own, in tests/methods.
@@ -20,6 +21,14 @@ def random_tree(seed, shapes=SHAPES, steps=None):
     return {name: rng.normal(size=lead + shape).astype(np.float32) for name, shape in shapes.items()}
 
 
+def for_optimizer(tx, function, *arguments):
+    """Optax's optimizers are only references, and are not worth compiling."""
+    is_reference = isinstance(tx, optax.GradientTransformation) and not is_traced(
+        arguments, jax.device_put(0)
+    )
+    return (uncompiled(function) if is_reference else function)(*arguments)
+
+
 def scan(tx, params, grads, state=None, apply=gradx.apply_updates, **extra):
     """The final params and state, and every update, for gradients stacked along a first axis."""
 
@@ -28,9 +37,10 @@ def scan(tx, params, grads, state=None, apply=gradx.apply_updates, **extra):
         updates, state = tx.update(grad, state, params, **extra)
         return (apply(params, updates), state), updates
 
-    (params, state), updates = jax.lax.scan(
-        step, (params, tx.init(params) if state is None else state), grads
-    )
+    def steps(params, state, grads):
+        return jax.lax.scan(step, (params, tx.init(params) if state is None else state), grads)
+
+    (params, state), updates = for_optimizer(tx, steps, params, state, grads)
     return params, state, updates
 
 
@@ -60,8 +70,7 @@ def assert_matches_optax(make, steps=50, **extra):
     """
     with jax.enable_x64():
         params, grads = jax.tree.map(np.float64, (random_tree(0), random_tree(1, steps=steps)))
-        ours = scan(make(gradx), params, grads, **extra)[2]
-        theirs = uncompiled(lambda *both: scan(make(optax), *both, apply=optax.apply_updates, **extra)[2])(
-            params, grads
+        ours, theirs = (
+            scan(make(lib), params, grads, apply=lib.apply_updates, **extra)[2] for lib in (gradx, optax)
         )
     assert_close(ours, theirs, rtol=2e-6, atol=1e-9)

@@ -5,6 +5,8 @@ each other one once for all tests. Use this for a reference, and for what tracin
 derivatives. Use `jit` for what XLA could change, such as rounding at the ends of the range.
 """
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,14 +23,19 @@ CALLS = {
     "remat2",
     "checkpoint",
 }
-PLAIN = set(map(np.dtype, ["bool", "int32", "int64", "uint32", "float32", "float64"]))
-UNARY_OR_BINARY = {
-    "abs": np.abs, "add": np.add, "add_any": np.add, "and": np.bitwise_and, "eq": np.equal, "ge": np.greater_equal,
-    "gt": np.greater, "is_finite": np.isfinite, "le": np.less_equal, "lt": np.less, "max": np.maximum,
-    "min": np.minimum, "mul": np.multiply, "ne": np.not_equal, "neg": np.negative, "not": np.invert,
-    "or": np.bitwise_or, "sign": np.sign, "sqrt": np.sqrt, "square": np.square, "stop_gradient": np.asarray,
-    "sub": np.subtract,
+PLAIN = set(
+    map(np.dtype, ["bool", "int32", "int64", "uint32", "float32", "float64", "complex64", "complex128"])
+)
+IN_NUMPY = {
+    "abs": np.abs, "add": np.add, "add_any": np.add, "and": np.bitwise_and, "conj": np.conj, "copy": np.asarray,
+    "cos": np.cos, "cosh": np.cosh, "eq": np.equal, "exp": np.exp, "expm1": np.expm1, "floor": np.floor,
+    "ge": np.greater_equal, "gt": np.greater, "imag": np.imag, "is_finite": np.isfinite, "le": np.less_equal,
+    "log": np.log, "log1p": np.log1p, "lt": np.less, "max": np.maximum, "min": np.minimum, "mul": np.multiply,
+    "ne": np.not_equal, "neg": np.negative, "not": np.invert, "or": np.bitwise_or, "pow": np.power, "real": np.real,
+    "rem": np.fmod, "sign": np.sign, "sin": np.sin, "sinh": np.sinh, "sqrt": np.sqrt, "square": np.square,
+    "stop_gradient": np.asarray, "tanh": np.tanh,
 }  # fmt: skip
+REDUCTIONS = {"reduce_sum": np.sum, "reduce_and": np.all, "reduce_or": np.any}
 
 
 def uncompiled(function):
@@ -69,6 +76,8 @@ def _apply(step, inputs):
     name, params = step.primitive.name, step.params
     if name in CALLS:
         return _run(next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params), inputs)
+    if name == "optimization_barrier":
+        return inputs
     if name == "cond":
         return _run(params["branches"][int(inputs[0])], inputs[1:])
     if name == "scan" and params["length"]:
@@ -90,12 +99,14 @@ def _apply(step, inputs):
 
 
 def _in_numpy(name, params, inputs, result):
-    if name in UNARY_OR_BINARY:
-        return UNARY_OR_BINARY[name](*inputs)
+    if name in IN_NUMPY:
+        return IN_NUMPY[name](*inputs)
+    if name in REDUCTIONS:
+        return REDUCTIONS[name](inputs[0], params["axes"])
     match name:
-        case "div" if result.dtype.kind == "f":
+        case "div" if result.dtype.kind in "fc":
             return np.divide(*inputs)
-        case "convert_element_type" if result.dtype.kind == "f":
+        case "convert_element_type" if np.can_cast(inputs[0].dtype, result.dtype, "same_kind"):
             return inputs[0]
         case "select_n":
             return np.choose(inputs[0].astype(int), inputs[1:])
@@ -103,8 +114,20 @@ def _in_numpy(name, params, inputs, result):
             return inputs[0].reshape(result.shape)
         case "transpose":
             return inputs[0].transpose(params["permutation"])
-        case "reduce_sum":
-            return inputs[0].sum(params["axes"])
+        case "integer_pow":
+            return inputs[0] ** params["y"]
+        case "concatenate":
+            return np.concatenate(inputs, params["dimension"])
+        case "slice":
+            strides = params["strides"] or [1] * result.ndim
+            return inputs[0][tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+        case "dot_general":
+            (summed, batched), letters = params["dimension_numbers"], itertools.count()
+            left, right = ([next(letters) for _ in range(x.ndim)] for x in inputs)
+            for a, b in (*zip(*summed, strict=True), *zip(*batched, strict=True)):
+                right[b] = left[a]
+            free = [letter for letter in left + right if (left + right).count(letter) == 1]
+            return np.einsum(inputs[0], left, inputs[1], right, [left[a] for a in batched[0]] + free)
         case "broadcast_in_dim" if list(kept := params["broadcast_dimensions"]) == sorted(kept):
             new = [axis for axis in range(result.ndim) if axis not in kept]
             return np.broadcast_to(np.expand_dims(inputs[0], new), result.shape)

@@ -50,6 +50,8 @@ def test_right_calls_pass_the_type_checker_and_wrong_ones_fail(tmp_path, monkeyp
     options += (
         "[mypy-flax.*,equinox.*,optax.*,scipy.*,matplotlib.*,pandas.*,filelock.*]\nfollow_imports = skip\n"
     )
+    options += "[mypy-jax._src.*,jax.experimental.*,jax.scipy.*,chex.*,tqdm.*]\nfollow_imports = skip\n"
+    options += "[mypy-jax._src.basearray]\nfollow_imports = silent\n"
     (settings := tmp_path / "mypy.ini").write_text(options)
     report = api.run([str(script), "--config-file", str(settings), "--cache-dir", str(tmp_path / "cache")])[0]
     wrong = {number for number, line in enumerate(SCRIPT.split("\n"), 1) if line.endswith("# wrong")}
@@ -60,7 +62,7 @@ def test_the_top_level_lists_every_public_name():
     packages = "core losses optimizers rules schedules solvers sweeps tracking training unpickling wrappers"
     names = {name for package in packages.split() for name in getattr(gradx, package).__all__}
     listed = {name for name in gradx.__all__ if not isinstance(getattr(gradx, name), type(gradx))}
-    assert listed == names | {"microbatch"}
+    assert listed == names | {"load", "microbatch"}
 
 
 def test_a_stage_has_at_most_28_members_to_override():

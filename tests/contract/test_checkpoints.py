@@ -16,6 +16,7 @@ from flax import serialization
 import gradx
 from tests.catalogue import CATALOGUE
 from tests.helpers import assert_close
+from tests.interpreter import uncompiled
 
 FILE = Path(__file__).with_name("checkpoints") / "format_1.msgpack"
 STORED = serialization.msgpack_restore(FILE.read_bytes()) if FILE.exists() else {}
@@ -27,12 +28,15 @@ def dense(step):
 
 
 def train(entry, params, state, steps):
-    for step in steps:
-        grads = dense(step)
+    @uncompiled
+    def step(params, state, grads):
         updates, state = entry.build().update(
             grads, state, params, **entry.extra(grads, params) if entry.extra else {}
         )
-        params = gradx.apply_updates(params, updates)
+        return gradx.apply_updates(params, updates), state
+
+    for number in steps:
+        params, state = step(params, state, dense(number))
     return params, state
 
 

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 
 import gradx
+from tests.helpers import for_optimizer
 
 
 def noise(*shape, seed=0):
@@ -24,9 +25,8 @@ def run(tx, params, grads, gradient=lambda params, grads: grads, extra=lambda pa
         carry = gradx.apply_updates(params, updates), state
         return carry, carry
 
-    return jax.jit(lambda params, grads: jax.lax.scan(step, (params, tx.init(params)), grads)[1])(
-        params, grads
-    )
+    steps = jax.jit(lambda params, grads: jax.lax.scan(step, (params, tx.init(params)), grads)[1])
+    return for_optimizer(tx, steps, params, grads)
 
 
 def at(index, stacked):

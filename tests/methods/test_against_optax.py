@@ -100,13 +100,15 @@ def test_arguments_and_defaults_are_optax_s(name):
     assert list(ours)[: len(theirs)] == list(theirs)
     for argument in theirs.values():
         assert ours[argument.name].kind == argument.kind
-        if argument.default is not argument.empty and not callable(argument.default):
+        if argument.default is not argument.empty and not (
+            callable(argument.default) or hasattr(argument.default, "init")
+        ):
             assert ours[argument.name].default == argument.default
 
 
 def test_a_name_that_is_not_offered_says_where_to_find_it():
     with pytest.raises(AttributeError, match="Import it from Optax"):
-        gradx.contrib.sophia  # noqa: B018
+        gradx.perturbations  # noqa: B018
 
 
 def scales(tx, losses):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import gradx
+from gradx.training.run import ENDINGS
 from tests.sweeps.problems import conditional, evolved, exhaustive, halved, sweep
 from tests.training.problems import evaluate, fit
 
@@ -86,7 +87,7 @@ def test_text_stays_text_and_a_failed_sweep_still_draws(plot, awkward):
 
 def test_runs_and_range_tests():
     run = fit(evaluate=evaluate, evaluate_every=5)
-    ax = dataclasses.replace(run, status="diverged").plot()
+    ax = dataclasses.replace(run, ending=ENDINGS.index("diverged")).plot()
     np.testing.assert_array_equal(line(ax, "training loss").get_ydata(), run.losses)
     assert line(ax, "evaluation").get_xdata().tolist() == [5, 10, 15, 20]
     assert line(ax, "diverged at step 20")

@@ -1,5 +1,6 @@
 """A study run as a script, for tests that need a process to kill: `child.py FOLDER KINDS [PORT INDEX]`."""
 
+import contextlib
 import functools
 import sys
 import time
@@ -38,18 +39,20 @@ def main(folder, kinds, port=None, index=None):
         address = f"127.0.0.1:{port}"
         options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
         jax.distributed.initialize(address, 2, int(index), **options)
-    save, record, steps = Folder.save, Ledger.record, []
+    saving, record, steps = Folder.saving, Ledger.record, []
 
-    def announced(self, arrays):
+    @contextlib.contextmanager
+    def announced(self):
         began = time.monotonic()
-        save(self, arrays)
+        with saving(self) as snapshots:
+            yield snapshots
         print("saved", time.monotonic() - began, flush=True)
 
     def counted(self, job, outcome):
         steps.append((outcome.step - job.start) * len(job.points) * len(job.seeds))
         record(self, job, outcome)
 
-    Folder.save, Ledger.record = announced, counted
+    Folder.saving, Ledger.record = announced, counted
     for kind in kinds.split(","):
         often = {"checkpoint_every": 10} if kind == "fit" else {"checkpoint_seconds": 0}
         result = STUDIES[kind](checkpoint_dir=f"{folder}/{kind}", **often)
