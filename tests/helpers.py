@@ -63,14 +63,17 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
     )
 
 
-def assert_matches_optax(make, steps=50, **extra):
+def assert_matches_optax(make, steps=50, compiled=True, **extra):
     """`make(library)` gives the same updates from both libraries, on leaves of 0 to 4 axes.
 
     In float64, so that a tight tolerance separates a different formula from different rounding.
     """
     with jax.enable_x64():
         params, grads = jax.tree.map(np.float64, (random_tree(0), random_tree(1, steps=steps)))
-        ours, theirs = (
-            scan(make(lib), params, grads, apply=lib.apply_updates, **extra)[2] for lib in (gradx, optax)
-        )
-    assert_close(ours, theirs, rtol=2e-6, atol=1e-9)
+
+        def ours(params, grads):
+            return scan(make(gradx), params, grads, **extra)[2]
+
+        found = (ours if compiled else uncompiled(ours))(params, grads)
+        theirs = scan(make(optax), params, grads, apply=optax.apply_updates, **extra)[2]
+    assert_close(found, theirs, rtol=2e-6, atol=1e-9)

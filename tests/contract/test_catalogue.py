@@ -55,6 +55,10 @@ def test_contract(entry, monkeypatch):
     # The next test covers these two more strictly, over the constructor's own arguments.
     covered = {"vmap", "differentiation"}
     skip = covered | entry.refuses.keys() | entry.exempt.keys()
+    # An elementwise rule gets float32 from the core whatever the params are, so bfloat16 speaks for both narrow types.
+    is_elementwise = all(isinstance(part.stage, gradx.Elementwise) for part in entry.build().pipeline.parts)
+    if is_elementwise and entry.name not in ("sgd", "adam", "lion"):
+        skip |= {"float16"}
     # A second leaf doubles the kernels, and shows nothing of a rule that sees only entries.
     params = {"dense": {"kernel": PARAMS["dense"]["kernel"]}} if entry in FLATTENABLE else None
     check_transformation(entry.build(), params=params, extra=entry.extra, skip=skip | OF_TYPES)

@@ -63,6 +63,8 @@ def arguments(name, drawn):
 @pytest.mark.parametrize("name", sorted({*OPTIMIZERS, *RULES} - CORRECTED))
 def test_same_numbers(name, drawn):
     values = arguments(name, drawn)
+    if name == "scale_by_distance_over_gradients":
+        values.pop("param_dtype", None)  # This comparison is in float32.
     if name in ("sm3", "scale_by_sm3", "scale_by_distance_over_gradients"):  # Optax's mishandle a 0-d leaf.
         params, grads = (
             random_tree(s, {k: v for k, v in SHAPES.items() if v}, n) for s, n in [(0, None), (1, 50)]
@@ -70,6 +72,8 @@ def test_same_numbers(name, drawn):
         assert_close(*(scan(getattr(lib, name)(**values), params, grads)[2] for lib in (gradx, optax)))
     elif values or not drawn:
         extra = {"value": 0.9} if "polyak" in name else {}
+        # What XLA makes of each is checked once, at the drawn values.
+        extra["compiled"] = drawn or not arguments(name, drawn=True)
         assert_matches_optax(lambda lib: lib.chain(getattr(lib, name)(**values), lib.scale(0.3)), **extra)
 
 
