@@ -18,22 +18,22 @@ RATES = np.geomspace(1e-4, 1e-2, 8, dtype=np.float32)
 TRANSFORMS = {
     "jit": (lambda train: train, RATES[4]),
     "vmap of 8": (jax.vmap, RATES),
-    "grad": (jax.grad, RATES[4]),
+    "grad": (functools.partial(jax.value_and_grad, has_aux=True), RATES[4]),
 }
 
 
 def trainers(task, steps):
-    """From a rate to the final validation loss. The last keeps √steps carries for its gradient, as `fit` does."""
-    params, order = (
-        task.init(jax.random.key(0)),
-        Shuffle((0, 0), len(task.train[0]), task.batch_size).table(0, steps),
-    )
-    data = jax.device_put(task.train)
+    """From a rate to the final validation loss and every step's loss.
+
+    One `scan` leaves the losses out, which `fit` needs to notice a divergence. Another keeps only √steps carries for
+    its gradient, as `fit` does.
+    """
+    params, data = task.init(jax.random.key(0)), jax.device_put(task.train)
+    order = Shuffle((0, 0), len(task.train[0]), task.batch_size).table(0, steps)
 
     def fit(rate):
-        return task.evaluate(
-            gradx.fit(task.loss, params, gradx.adamw(rate), data, steps, task.batch_size).params
-        )
+        run = gradx.fit(task.loss, params, gradx.adamw(rate), data, steps, task.batch_size)
+        return task.evaluate(run.params), run.losses
 
     def scan(rate, rows=order):
         tx = optax.adamw(rate, eps_root=1e-30)  # Without it, Optax's gradient is NaN.
@@ -43,10 +43,17 @@ def trainers(task, steps):
             if rows.ndim == 2
             else jax.checkpoint(functools.partial(jax.lax.scan, step), prevent_cse=False)
         )
-        return task.evaluate(jax.lax.scan(body, (params, tx.init(params)), rows)[0][0])
+        (last, _), losses = jax.lax.scan(body, (params, tx.init(params)), rows)
+        return task.evaluate(last), losses
 
-    blocks = order.reshape(math.isqrt(steps), -1, task.batch_size)
-    return {"fit": fit, "scan": scan, "scan with checkpoints": functools.partial(scan, rows=blocks)}
+    return {
+        "fit": fit,
+        "scan": scan,
+        "scan without losses": lambda rate: (scan(rate)[0], None),
+        "scan with checkpoints": functools.partial(
+            scan, rows=order.reshape(math.isqrt(steps), -1, task.batch_size)
+        ),
+    }
 
 
 def transforms():
@@ -56,14 +63,18 @@ def transforms():
         functions = trainers(TASKS[name](), steps)
         for under, (transform, rate) in TRANSFORMS.items():
             calls, first, memory = {}, {}, {}
-            for contender in list(functions)[: 3 if under == "grad" else 2]:
+            for contender in (
+                "fit",
+                "scan",
+                "scan with checkpoints" if under == "grad" else "scan without losses",
+            ):
                 jitted = jax.jit(transform(lambda rate, train=functions[contender]: train(rate)))
                 calls[contender] = functools.partial(jitted, rate)
                 first[contender] = seconds(calls[contender])
                 memory[contender] = jitted.lower(rate).compile().memory_analysis().temp_size_in_bytes / 1e6
-            if under != "grad":  # Through hundreds of steps, a derivative amplifies rounding.
-                np.testing.assert_allclose(np.min(calls["fit"]()), np.min(calls["scan"]()), rtol=0.1)
-            times = interleaved(calls, rounds=7)
+            ours, theirs = (jax.tree.leaves(calls[contender]())[1] for contender in ("fit", "scan"))
+            np.testing.assert_allclose(ours[..., :10], theirs[..., :10], rtol=1e-3)
+            times = interleaved(calls, rounds=11)
             for peer in list(calls)[1:]:
                 pairs = [
                     (milliseconds(times["fit"]), milliseconds(times[peer]), ratio(times[peer], times["fit"])),
@@ -106,7 +117,7 @@ def logging():
                 "the rate": functools.partial(fit, tx),
                 "the rate and both norms": functools.partial(fit, gradx.with_norms(tx)),
             }
-            times = interleaved(calls, rounds=11)
+            times = interleaved(calls, rounds=15)
             for logged in list(calls)[1:]:
                 row(name, title, logged, milliseconds(times[logged]), ratio(times[logged], times["nothing"]))
 

@@ -1,7 +1,8 @@
 """`fit` under `jit`, `vmap` or `grad`: the same step and batches, with nothing decided on the host.
 
 A run is cut into about √steps stretches, each of which a gradient computes again rather than keeps. As in a plain
-call, no step checks anything: a stretch that went wrong is run again, to find its last finite step.
+call, no step checks anything. A run that went wrong goes again from its start or its last evaluation, to find its
+last finite step.
 """
 
 import dataclasses
@@ -46,7 +47,7 @@ class _Inputs(NamedTuple):
 
 
 class _Progress(NamedTuple):
-    """`held` is the carry after `held_steps`, where the first stretch that failed, or else the latest, began."""
+    """`held` is the carry after `held_steps`, where the first period that failed, or else the latest, began."""
 
     carry: Carry
     failed: Array
@@ -99,7 +100,7 @@ class TransformedRun:
             start, jnp.zeros((), bool), jax.lax.stop_gradient(start), jnp.zeros((), jnp.int32)
         )
         progress, log, evaluations = self._with_evaluations(progress, due)
-        (held, held_steps), failed = self._last_finite(progress), progress.failed
+        (held, held_steps), failed = self._last_finite(progress, log.losses), progress.failed
         carry = jax.tree.map(functools.partial(_unless, failed), held, progress.carry)
         taken = jnp.where(failed, held_steps, self.steps)
         weights = self._weights(carry, self.first + self.steps)
@@ -145,36 +146,30 @@ class TransformedRun:
         return progress, _joined(logs), _joined(evaluations) if evaluations else jnp.zeros(0)
 
     def _advance(self, progress: _Progress, done: Any, steps: int) -> tuple[_Progress, Log]:
-        return _in_groups(
-            lambda progress, more, length: self._stretch(progress, done + more, length), progress, steps
-        )
+        def stretch(carry: Carry, more: Any, length: int) -> tuple[Carry, Log]:
+            rows, first = self._rows(done + more, length), self.first + done + more
+            return take_steps(
+                lambda carry, i: self._inputs.take(carry, rows(i), first + i), carry, None, (0, length)
+            )
 
-    def _stretch(self, progress: _Progress, done: Any, steps: int) -> tuple[_Progress, Log]:
-        rows = self._rows(done, steps)
-
-        def one_step(carry: Carry, number: Array) -> tuple[Carry, Log]:
-            return self._inputs.take(carry, rows(number), self.first + done + number)
-
-        carry, log = take_steps(one_step, progress.carry, None, (0, steps))
-        held = _choose(
-            progress.failed, progress[2:], (jax.lax.stop_gradient(progress.carry), jnp.int32(done))
-        )
+        carry, log = _in_groups(stretch, progress.carry, steps)
+        start = jax.lax.stop_gradient(progress.carry), jnp.int32(done)
+        held = _choose(progress.failed, progress[2:], start)
         return _Progress(carry, progress.failed | ~self._is_well(carry, log), *held), log
 
-    def _last_finite(self, progress: _Progress) -> tuple[Carry, Array]:
+    def _last_finite(self, progress: _Progress, losses: Array) -> tuple[Carry, Array]:
         """Unlike a `cond`, a `while_loop` does no work under `vmap` unless some lane needs it."""
-        inputs, longest = jax.lax.stop_gradient(self._inputs), 3 * math.isqrt(self.steps) + _SHORTEST_GROUPED
-        first, rows = progress.held_steps, self._rows(progress.held_steps, longest)
+        inputs, is_bad = jax.lax.stop_gradient(self._inputs), ~jnp.isfinite(losses) & self._strict
+        limit = jnp.argmax(jnp.append(is_bad, True))
 
         def careful_step(loop: Any) -> Any:
             _, carry, done = loop
-            moved, log = inputs.take(carry, rows(done - first), self.first + done)
+            moved, log = inputs.take(carry, self._rows(done, 1)(0), self.first + done)
             is_well = self._is_well(moved, log)
-            goes_on = is_well & (done + 1 < jnp.minimum(first + longest, self.steps))
-            return goes_on, *_choose(is_well, (moved, done + 1), (carry, done))
+            return is_well, *_choose(is_well, (moved, done + 1), (carry, done))
 
         return jax.lax.while_loop(
-            lambda loop: loop[0], careful_step, (progress.failed, progress.held, first)
+            lambda loop: loop[0] & (loop[2] < limit), careful_step, (progress.failed, *progress[2:])
         )[1:]
 
     def _is_well(self, carry: Carry, log: Log) -> Array:
