@@ -112,16 +112,7 @@ def sweep(
         progress: Whether to show a bar. None shows one for long work on a terminal or in a notebook.
     """
     require_function("loss_fn", loss_fn, "loss_fn(params, batch)")
-    if isinstance(data, Space) and not isinstance(
-        space, Space
-    ):  # It was left out, so the rest came one place early.
-        if space is not None and steps is not None:
-            raise TypeError("The fourth argument of sweep is data, and the fifth is the space. Swap them.")
-        data, space, steps = None, data, steps if space is None else space
-    if space is None:
-        raise TypeError(
-            "sweep needs space, the points to try, such as space=gradx.grid(learning_rate=[0.01, 0.1])."
-        )
+    data, space, steps = _in_their_places(data, space, steps)
     steps_or_epochs("sweep", steps, epochs)
     if not callable(init_fn):
         split_model("init_fn", start := init_fn)
@@ -135,11 +126,8 @@ def sweep(
         raise TypeError(f"strategy must be None, gradx.halving() or gradx.population(), but is {strategy!r}.")
     if checkpoint_seconds is not None and (checkpoint_dir is None or not checkpoint_seconds >= 0):
         raise ValueError("checkpoint_seconds must be at least 0, and needs checkpoint_dir.")
-    dataset, key, goal = (
-        _as_dataset(data, "data"),
-        as_key(key),
-        Goal.of(monitor, maximize, evaluate is not None),
-    )
+    dataset, key = _as_dataset(data, "data"), as_key(key)
+    goal = Goal.of(monitor, maximize, evaluate is not None)
     if validation is not None:
         if folds is not None:
             raise ValueError(
@@ -157,13 +145,10 @@ def sweep(
         raise ValueError("batch_size is both an argument and a name in the space. Leave one of them out.")
     machine = Machine.of(devices, workers, chunk_size, memory_limit)
     held_out = Folds(folds, dataset.rows) if folds else None
-    batch_size, model_state = (
-        optional_whole("batch_size", batch_size),
-        None if model_state is False else model_state,
-    )
-    epoch = (
-        _steps_an_epoch(space, batch_size, dataset.rows - (held_out.size if held_out else 0)) if epochs else 1
-    )
+    batch_size = optional_whole("batch_size", batch_size)
+    model_state = None if model_state is False else model_state
+    training_rows = dataset.rows - (held_out.size if held_out else 0)
+    epoch = _steps_an_epoch(space, batch_size, training_rows) if epochs else 1
     steps = whole("steps", steps) if epochs is None else whole("epochs", epochs) * (epoch or 1)
     loss_args = known_names("loss_args", loss_args, space)
     study = Study(
@@ -190,15 +175,7 @@ def sweep(
         takes_batch=data is not None
         or takes_batch(loss_fn, bool(has_key) + (model_state is not None), loss_args),
     )
-    if (
-        (folds or validation)
-        and (goal.monitor == "loss" or (goal.monitor is None and (validation or evaluate is None)))
-        and (swept := [name for name in study.loss_args if space.dimensions[name].varies])
-    ):
-        raise ValueError(
-            f"loss_fn changes with {swept[0]}, so its values on held-out data cannot be compared. "
-            f"Rank by {'evaluate(params, held_out)' if folds else 'evaluate alone'}, or by a metric that monitor names."
-        )
+    _require_comparable(study, space)
     static = {"batch_size", *known_names("static", static, space)}
     roster = Roster(study, space, static, machine, saved=checkpoint_dir is not None)
     with machine.entered(), contextlib.ExitStack() as stack:
@@ -212,6 +189,29 @@ def sweep(
         with keeping_work("sweep", runner.save, runner.result):
             runner.run(progress)
         return runner.result()
+
+
+def _in_their_places(data: Any, space: Any, steps: Any) -> tuple[Any, Any, Any]:
+    """A space is never data, so there it means that data was left out and the rest came one place early."""
+    if isinstance(data, Space) and not isinstance(space, Space):
+        if space is not None and steps is not None:
+            raise TypeError("The fourth argument of sweep is data, and the fifth is the space. Swap them.")
+        return None, data, steps if space is None else space
+    if space is None:
+        raise TypeError(
+            "sweep needs space, the points to try, such as space=gradx.grid(learning_rate=[0.01, 0.1])."
+        )
+    return data, space, steps
+
+
+def _require_comparable(study: Study, space: Space) -> None:
+    has_loss = study.validation or (study.folds and study.evaluate is None)
+    swept = [name for name in study.loss_args if space.dimensions[name].varies]
+    if has_loss and swept and study.goal.monitor in (None, "loss"):
+        raise ValueError(
+            f"loss_fn changes with {swept[0]}, so its values on held-out data cannot be compared. Rank by "
+            f"{'evaluate(params, held_out)' if study.folds else 'evaluate alone'}, or by a metric that monitor names."
+        )
 
 
 def _as_dataset(data: Any, name: str) -> Dataset:

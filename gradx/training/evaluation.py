@@ -31,17 +31,25 @@ class Judge:
     """Scores weights by `validation`, a Dataset or an iterable of batches; by `evaluate`; or by both."""
 
     def __init__(
-        self, objective: Objective, placement: Placement, key: jax.Array, evaluate: Any, validation: Any
+        self,
+        objective: Objective,
+        placement: Placement,
+        key: jax.Array,
+        evaluate: Any,
+        validation: Any,
+        batch_size: int | None,
     ) -> None:
         self._objective, self._placement, self._key = objective, placement, key
-        self._evaluate, self.validation = evaluate, validation
-        self.batch_size: int | None = None
+        self._evaluate, self.validation, self._batch_size = evaluate, validation, batch_size
         self._on_rows: Callable[..., Scores] | None = None
         self._on_batch = ByShape(functools.partial(scoring.on_held_out_batch, objective), placement)
 
-    def prepare(self, weights: Weights, goal: Goal, batch_size: int | None) -> None:
-        """Traces the loss on the validation data, so that what does not fit fails before any step."""
-        self.batch_size = batch_size
+    def prepare(self, weights: Weights, goal: Goal, batch: Any) -> None:
+        """Traces the loss on the validation data, so that what does not fit fails before any step.
+
+        A `batch` from the training's iterable gives the size of its batches.
+        """
+        self._batch_size = next((len(leaf) for leaf in jax.tree.leaves(batch) if leaf.ndim), self._batch_size)
         if isinstance(self.validation, Dataset):
             arrays = self._placement.put(self.validation.arrays)
             try:
@@ -57,7 +65,7 @@ class Judge:
             self._on_rows = lambda weights: run(weights, self._key, arrays)
 
     def _mean(self, weights: Weights, key: jax.Array, arrays: Any) -> Scores:
-        return scoring.on_all_rows(self._objective, weights, key, arrays, self.batch_size)
+        return scoring.on_all_rows(self._objective, weights, key, arrays, self._batch_size)
 
     def scores(self, weights: Weights, goal: Goal) -> Scores:
         validated = evaluated = None
@@ -85,17 +93,17 @@ class Judge:
             batch = own_copy(batch)
             arguments = weights, self._key, np.int32(number), self._placement.put_batch(batch)
             scores.append(self._on_batch.at(*arguments)[1](*arguments))
-            sizes.append(rows_in(batch, "A batch of validation"))
+            sizes.append(_rows_in(batch))
         if not scores:
             raise ValueError("validation yielded no batch. Pass arrays, or a loader that can be read again.")
         return jax.tree.map(lambda *values: np.average(np.array(values, float), weights=sizes), *scores)
 
 
-def rows_in(batch: Any, what: str) -> int:
+def _rows_in(batch: Any) -> int:
     lengths = {len(leaf) for leaf in jax.tree.leaves(batch) if leaf.ndim}
     if len(lengths) != 1:
         raise ValueError(
-            f"{what} must have one number of rows, to weigh it by, but its arrays have {sorted(lengths)}. "
+            f"A batch of validation must have one number of rows, but its arrays have {sorted(lengths)}. "
             "Score such data in evaluate."
         )
     return lengths.pop()

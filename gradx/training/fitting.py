@@ -1,43 +1,32 @@
 """`fit`: its arguments, checked and put together."""
 
-import contextlib
 import dataclasses
+import functools
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from gradx.core.ranges import is_traced
-from gradx.drivers.arguments import as_key, require_function, steps_or_epochs, takes_batch, whole
-from gradx.drivers.batches import TracedShuffle
-from gradx.drivers.data import Dataset, as_tree, is_stream
-from gradx.drivers.folder import Folder
+from gradx.drivers.arguments import as_key, require_function, takes_batch, whole
+from gradx.drivers.data import as_tree
 from gradx.drivers.leaves import as_arrays
 from gradx.drivers.models import Weights, split_model
-from gradx.drivers.objective import Carry, Objective, as_optimizer
-from gradx.drivers.packing import Packing
+from gradx.drivers.objective import Objective, as_optimizer
 from gradx.drivers.scoring import Goal
 from gradx.drivers.tracing import trace
-from gradx.training.array_loop import ArrayLoop, step_on_rows
-from gradx.training.evaluation import EarlyStopping, Judge, TracedScores
-from gradx.training.loops import Loop
-from gradx.training.options import refuse_host_options, require_companions
+from gradx.training.evaluation import EarlyStopping, Judge
+from gradx.training.feeding import Feed, as_validation
+from gradx.training.launching import Launch
+from gradx.training.options import require_companions
 from gradx.training.placement import Placement
-from gradx.training.plan import ENDLESS, Periods, Plan
-from gradx.training.resuming import resume
+from gradx.training.plan import Periods, Plan
 from gradx.training.run import FitState, Report, Run
-from gradx.training.starting import starting_point
-from gradx.training.stream_loop import StreamLoop
-from gradx.training.streams import Prefetcher, batches_per_epoch, passes, repeating
-from gradx.training.trainer import Trainer
-from gradx.training.transformed import TransformedRun
 
-# With fewer small leaves, or fewer steps between stops, packing and unpacking cost more than they save.
-_FEWEST_PACKED_LEAVES, _FEWEST_PACKED_STEPS = 12, 8
 _DEFAULT_PERIOD = 100
 
 
@@ -128,90 +117,26 @@ def fit(
     placement, key = Placement.of(mesh, batch_axis), as_key(key)
     weights, objective = _problem(loss_fn, params, data, state, model_state, bool(has_key), bool(has_aux))
 
-    def takes(batch: Any) -> bool:
-        return _takes(objective, weights, batch, key)
-
-    streamed = is_stream(data, batch_size, takes)
-    steps_or_epochs("fit", steps, epochs, is_needed=not streamed)
-    if streamed:
-        if batch_size is not None:
-            raise ValueError(
-                "batch_size cuts arrays into batches, but data already yields batches. Leave it out."
-            )
-        epoch = batches_per_epoch(data)
-        check_every = epoch or _DEFAULT_PERIOD
-    else:
-        data = Dataset.of(data)
-        batch_size = data.check_batch_size(batch_size)
-        placement.check_rows("batch_size" if batch_size else "The length of data", batch_size or data.rows)
-        epoch, check_every = data.steps_to_cover(batch_size), data.steps_per_epoch(batch_size)
-    validation = _as_validation(validation, batch_size, takes)
-    is_judged = evaluate is not None or validation is not None
-    epochs = epochs if epochs is None else whole("epochs", epochs, at_least=0)
-    if epochs is not None and epoch:
-        steps, evaluate_every = epochs * epoch, evaluate_every or (epoch if is_judged else None)
-    steps = steps if steps is None else whole("steps", steps, at_least=0)
+    takes = functools.partial(_takes, objective, weights, key)
+    feed = Feed.of(data, batch_size, steps, epochs, takes)
+    if not feed.is_stream:
+        placement.check_rows(
+            "batch_size" if batch_size else "The length of data", feed.batch_size or feed.data.rows
+        )
+    judge = None
+    if evaluate is not None or validation is not None:
+        validation = as_validation(validation, feed.batch_size, takes)
+        judge = Judge(objective, placement, key, evaluate, validation, feed.batch_size)
+        evaluate_every = evaluate_every or (None if epochs is None else feed.epoch or None)
     reporting = callback and (callback_every or evaluate_every or _DEFAULT_PERIOD)
     periods = Periods(*(period and int(period) for period in (evaluate_every, reporting, checkpoint_every)))
-    objective = dataclasses.replace(objective, check_every=0 if periods.evaluate else check_every)
-    judge = Judge(objective, placement, key, evaluate, validation) if is_judged else None
+    check_every = 0 if periods.evaluate else feed.whole_batches or _DEFAULT_PERIOD
+    objective = dataclasses.replace(objective, check_every=check_every)
     plan = Plan(
         objective, tx, periods, judge, goal, _early_stopping(patience, min_delta, periods, goal), callback
     )
-
-    on_host = {"patience": patience, "callback": callback, "checkpoint_dir": checkpoint_dir, "mesh": mesh}
-    on_host = {name: value is not None for name, value in on_host.items()} | {
-        "progress": progress,
-        "data": streamed,
-    }
-    on_host["validation"] = not isinstance(validation, Dataset | None)
-    datasets = [one.arrays for one in (data, validation) if isinstance(one, Dataset)]
-    # Under `jit` even a constant is traced. What the functions close over shows once the step has been traced.
-    if is_transformed := is_traced(weights, tx, key, state, datasets, jax.device_put(0)):
-        refuse_host_options(**on_host)
-
-    with placement.entered(), contextlib.ExitStack() as stack:
-        at = starting_point(plan, placement.put(weights), state, placement)
-        first, carry, argument = at.step, at.carry, tx.as_argument()
-        loop: Loop
-        if streamed:
-            refuse_host_options(data=is_traced(carry))
-            end = ENDLESS if steps is None else whole("state.step + steps", first + steps, 0)
-            source = (
-                passes(data, 1 if epochs is None else epochs) if steps is None else repeating(data, first)
-            )
-            batches = Prefetcher(
-                source, placement.put_batch, whole("prefetch", prefetch, at_least=0), end - first
-            )
-            loop = StreamLoop(objective, placement, argument, key, batches, _packing(plan, carry))
-        else:
-            assert steps is not None
-            arrays = placement.put(data.arrays)
-            step = step_on_rows(objective, placement, carry, argument, arrays, key, batch_size)
-
-            def transformed() -> Run:
-                refuse_host_options(**on_host)
-                if judge:
-                    judge.batch_size = batch_size
-                shuffle = TracedShuffle(key, data.rows, batch_size, first, steps) if batch_size else None
-                return TransformedRun(plan, step, arrays, key, shuffle, first, steps).train(carry)
-
-            if is_transformed or is_traced(step, carry):
-                return transformed()
-            end = whole("state.step + steps", first + steps, 0)
-            loop = ArrayLoop(objective, placement, step, argument, key, data, arrays, batch_size, steps)
-        stack.callback(loop.close)
-        trainer = Trainer(plan, loop, at, loop.record(carry) if first < end else None, key)
-        if judge and first < end:
-            judge.prepare(carry.weights, goal, _rows_of(loop.first_batch()) if streamed else batch_size)
-        if checkpoint_dir is not None and first < end:
-            resume(trainer, stack.enter_context(Folder(checkpoint_dir, "fit")), data, batch_size, key, end)
-        try:
-            run = trainer.train(end, progress)
-        except TracedScores:
-            refuse_host_options(**on_host)
-            return transformed()
-    if warning := _warning(run, steps, is_way_unsaid=maximize is None and evaluate is not None):
+    run = Launch(plan, feed, placement, key, checkpoint_dir, prefetch, progress).run(weights, state)
+    if warning := _warning(run, feed.steps, is_way_unsaid=maximize is None and evaluate is not None):
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return run
 
@@ -232,25 +157,11 @@ def _problem(
     return Weights(params, as_arrays(model_state, "model_state"), buffers), objective
 
 
-def _as_validation(validation: Any, batch_size: int | None, takes: Callable[[Any], bool]) -> Any:
-    if isinstance(validation, Iterator):
-        raise TypeError(
-            "validation is an iterator, which can be read only once. Pass arrays, a list or a loader."
-        )
-    if validation is None or is_stream(validation, batch_size, takes):
-        return validation
-    return Dataset.of(validation, "validation")
-
-
-def _rows_of(batch: Any) -> int | None:
-    return next((len(leaf) for leaf in jax.tree.leaves(batch) if leaf.ndim), None)
-
-
 def _warning(run: Run, steps: int | None, is_way_unsaid: bool) -> str | None:
-    taken, diagnosis = (
-        run.step - run.first_step,
-        run.diagnosis or "Check the data and the first params for NaN.",
-    )
+    if is_traced(run.ending):
+        return None
+    taken = run.step - run.first_step
+    diagnosis = run.diagnosis or "Check the data and the first params for NaN."
     if run.status == "diverged":
         return (
             f"fit diverged at step {run.step}: it has stopped, and holds the last finite params. {diagnosis}"
@@ -269,7 +180,7 @@ def _warning(run: Run, steps: int | None, is_way_unsaid: bool) -> str | None:
     return None
 
 
-def _takes(objective: Objective, weights: Weights, batch: Any, key: jax.Array) -> bool:
+def _takes(objective: Objective, weights: Weights, key: jax.Array, batch: Any) -> bool:
     arrays = as_tree("data", batch)
     try:
         trace(objective, weights, arrays, key, np.int32(0))
@@ -290,14 +201,3 @@ def _early_stopping(patience: Any, min_delta: float, periods: Periods, goal: Goa
     return EarlyStopping(
         patience if patience == math.inf else whole("patience", patience), min_delta, goal.sign
     )
-
-
-def _packing(plan: Plan, carry: Carry) -> Packing:
-    """For a loop that makes one call a step, and so pays for each leaf at each step.
-
-    Inside one compiled loop, the same packing saves less than it costs to compile.
-    """
-    spread = any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(carry))
-    if spread or any(period and period < _FEWEST_PACKED_STEPS for period in plan.periods):
-        return Packing()
-    return Packing.of(carry.params, plan.tx, _FEWEST_PACKED_LEAVES)
