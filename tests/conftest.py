@@ -1,8 +1,5 @@
-import atexit
 import gc
 import os
-import shutil
-import tempfile
 from importlib.metadata import version
 
 # Test programs are tiny, so nearly all of their time goes to generating code. These flags change only that.
@@ -18,12 +15,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["MPLBACKEND"] = "agg"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin, which starves tests that run side by side.
 
-# The processes of one run, subprocesses included, share what they compile. Nothing outlasts the run.
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="gradx-tests-")
-    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-
 import jax
 import pytest
 
@@ -32,6 +23,12 @@ from gradx.core.xla import forced_platform
 # Tracing makes many short-lived objects, and lowering would record pytest's deep stack for each operation.
 gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("GRADX_THOROUGH"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 @pytest.fixture

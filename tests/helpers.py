@@ -15,6 +15,12 @@ OPTAX_OPTIMIZERS = [name for name in gradx.optimizers.__all__ if name in vars(op
 SHAPES = {"gain": (), "bias": (4,), "kernel": (3, 5), "heads": (2, 5, 3), "conv": (2, 1, 3, 4)}
 
 
+def a_third_unless_thorough(cases):
+    return [
+        pytest.param(case, marks=[pytest.mark.thorough] * bool(index % 3)) for index, case in enumerate(cases)
+    ]
+
+
 def random_tree(seed, shapes=SHAPES, steps=None):
     rng = np.random.default_rng(seed)
     lead = () if steps is None else (steps,)

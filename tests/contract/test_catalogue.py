@@ -14,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 import gradx
 from gradx.testing import check_transformation
 from tests.catalogue import CATALOGUE
+from tests.helpers import a_third_unless_thorough
 from tests.interpreter import uncompiled
 
 every_entry = pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entry.name)
@@ -50,20 +51,27 @@ def train(entry, arguments, params, grads=jax.grad(loss)):  # noqa: B008
     return gradx.eval_params(tx, state, params)
 
 
-@every_entry
-def test_contract(entry, monkeypatch):
-    # The next test covers these two more strictly, over the constructor's own arguments.
-    covered = {"vmap", "differentiation"}
-    skip = covered | entry.refuses.keys() | entry.exempt.keys()
+def left_out(entry):
+    # The test of every argument covers these two more strictly.
+    return {"vmap", "differentiation", *entry.refuses, *entry.exempt}
+
+
+@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE), ids=lambda entry: entry.name)
+def test_contract_as_compiled(entry):
+    skip = left_out(entry) | OF_TYPES
     # An elementwise rule gets float32 from the core whatever the params are, so bfloat16 speaks for both narrow types.
     is_elementwise = all(isinstance(part.stage, gradx.Elementwise) for part in entry.build().pipeline.parts)
     if is_elementwise and entry.name not in ("sgd", "adam", "lion"):
         skip |= {"float16"}
     # A second leaf doubles the kernels, and shows nothing of a rule that sees only entries.
     params = {"dense": {"kernel": PARAMS["dense"]["kernel"]}} if entry in FLATTENABLE else None
-    check_transformation(entry.build(), params=params, extra=entry.extra, skip=skip | OF_TYPES)
+    check_transformation(entry.build(), params=params, extra=entry.extra, skip=skip)
+
+
+@every_entry
+def test_contract_of_types(entry, monkeypatch):
     monkeypatch.setattr(gradx.testing, "jax", SimpleNamespace(**vars(jax) | {"jit": uncompiled}))
-    check_transformation(entry.build(), extra=entry.extra, only=OF_TYPES, skip=skip)
+    check_transformation(entry.build(), extra=entry.extra, only=OF_TYPES, skip=left_out(entry))
     for check, reason in entry.refuses.items():
         with pytest.raises(AssertionError) as caught:
             check_transformation(entry.build(), extra=entry.extra, only=check)

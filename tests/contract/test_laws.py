@@ -189,6 +189,7 @@ def test_wrappers_nest_in_both_orders(outer, inner):
     assert np.isfinite(gradx.eval_params(tx, state, params)["b"]).all()
 
 
+@pytest.mark.thorough
 def test_a_deep_nest_keeps_the_whole_contract():
     tx = gradx.adam(0.01)
     for name in ("lookahead", "MultiSteps", "averaged", "apply_if_finite"):

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import gradx
 from tests.catalogue import CATALOGUE
-from tests.helpers import assert_close, random_tree, scan
+from tests.helpers import a_third_unless_thorough, assert_close, random_tree, scan
 from tests.interpreter import uncompiled
 
 SHAPES, SPECS = (
@@ -66,9 +66,17 @@ def collectives(step, *arguments):
     )
 
 
-@both_modes
 @pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entry.name)
-def test_catalogue(entry, mode):
+def test_catalogue_in_explicit_mode(entry):
+    check_on_a_mesh(entry, "explicit")
+
+
+@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE), ids=lambda entry: entry.name)
+def test_catalogue_in_auto_mode(entry):
+    check_on_a_mesh(entry, "auto")
+
+
+def check_on_a_mesh(entry, mode):
     tx, mesh = entry.build(), mesh_of(mode)
     step, (params, grads) = stepper(tx, entry.extra), (placed(tree, mesh) for tree in (PARAMS, GRADS))
     first = tx.init(params)

@@ -10,6 +10,7 @@ EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "char_tran
 TEXT = "Zoë’s café opens at nine. 東京 🙂\n" * 60
 
 
+@pytest.mark.thorough
 def test_it_learns_a_user_s_file(tmp_path, capsys):
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
     sizes = "--optimizers adamw --rates 2 --steps 20 --final-steps 150 --layers 1 --heads 1"

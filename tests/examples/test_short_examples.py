@@ -15,6 +15,7 @@ def test_the_model_learns_a_sine(name, bound):
     assert runpy.run_path(str(EXAMPLES / f"{name}.py"))["loss"] < bound
 
 
+@pytest.mark.thorough
 def test_a_learned_schedule_decays_and_beats_the_best_constant():
     result = runpy.run_path(str(EXAMPLES / "learned_schedule.py"))
     assert result["after"] < 0.8 * result["before"]
@@ -22,6 +23,7 @@ def test_a_learned_schedule_decays_and_beats_the_best_constant():
 
 
 @pytest.mark.parametrize("library", ["nnx", "equinox"])
+@pytest.mark.thorough
 def test_a_network_with_batch_norm_and_dropout_reads_digits(library):
     if library == "nnx":
         import_nnx()

@@ -27,6 +27,7 @@ NAMED = [
 
 
 @pytest.mark.parametrize("name", MATRIX)
+@pytest.mark.thorough
 def test_batch_mates_do_not_affect_each_other_and_degenerate_gradients_stay_finite(name):
     steps = 400
     full = noise(steps, 4, 4)

@@ -137,6 +137,7 @@ def solve_from_zeros(x0, index, factor):
 
 @pytest.mark.parametrize("fn", LOWEST)
 @pytest.mark.parametrize(("size", "dtype"), [(300, np.float32), (301, np.float32), (301, np.float64)])
+@pytest.mark.thorough
 def test_the_verdict_is_the_same_at_any_size_and_scale(fn, size, dtype):
     for factor in (1, 1e-15, 1e15):
         with jax.enable_x64(dtype == np.float64):

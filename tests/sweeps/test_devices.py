@@ -110,6 +110,7 @@ def check_jaxs_settings():
     assert run.call_args.args[0].chunk.devices == (jax.devices()[2],)
 
 
+@pytest.mark.thorough
 def test_four_devices_give_the_numbers_of_one():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-m", "tests.sweeps.test_devices"]

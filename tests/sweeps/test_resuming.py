@@ -53,6 +53,7 @@ def test_a_run_killed_at_a_random_moment_resumes_to_the_same_result(kind, unbrok
     assert_same(summary(STUDIES[kind](checkpoint_dir=tmp_path / kind)), unbroken[kind])
 
 
+@pytest.mark.thorough
 def test_two_unequal_processes_share_a_sweep_and_resume_it_after_one_is_killed(unbroken, tmp_path):
     @contextlib.contextmanager
     def pair(kinds):

@@ -104,6 +104,7 @@ def test_columns_as_people_hold_them():
         (gradx.inject_hyperparams(gradx.lamb)(0.01), False),
     ],
 )
+@pytest.mark.thorough
 def test_many_small_leaves_give_the_same_params_and_state_as_a_plain_loop(tx, packs):
     def make(dtype):
         return [jnp.full((index % 3,) * (index % 2 + 1), index + 1, dtype) for index in range(12)]
