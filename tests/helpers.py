@@ -15,9 +15,10 @@ OPTAX_OPTIMIZERS = [name for name in gradx.optimizers.__all__ if name in vars(op
 SHAPES = {"gain": (), "bias": (4,), "kernel": (3, 5), "heads": (2, 5, 3), "conv": (2, 1, 3, 4)}
 
 
-def a_third_unless_thorough(cases):
+def a_third_unless_thorough(cases, which=0):
     return [
-        pytest.param(case, marks=[pytest.mark.thorough] * bool(index % 3)) for index, case in enumerate(cases)
+        pytest.param(case, marks=[pytest.mark.thorough] * (index % 3 != which))
+        for index, case in enumerate(cases)
     ]
 
 

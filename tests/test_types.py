@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from mypy import api
 
 import gradx
@@ -12,6 +13,7 @@ SCRIPT = """
 import jax
 import jax.numpy as jnp
 
+import pytest
 import gradx
 
 
@@ -42,6 +44,7 @@ gradx.losses.hubert_loss  # wrong
 """
 
 
+@pytest.mark.thorough
 def test_right_calls_pass_the_type_checker_and_wrong_ones_fail(tmp_path, monkeypatch):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     monkeypatch.setenv("MYPYPATH", str(Path(gradx.__file__).parents[1]))

@@ -68,7 +68,7 @@ def test_contract_as_compiled(entry):
     check_transformation(entry.build(), params=params, extra=entry.extra, skip=skip)
 
 
-@every_entry
+@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE, 1), ids=lambda entry: entry.name)
 def test_contract_of_types(entry, monkeypatch):
     monkeypatch.setattr(gradx.testing, "jax", SimpleNamespace(**vars(jax) | {"jit": uncompiled}))
     check_transformation(entry.build(), extra=entry.extra, only=OF_TYPES, skip=left_out(entry))

@@ -63,6 +63,7 @@ def test_an_accelerator_needs_no_reflections_for_a_factor_of_full_rank():
 
 
 @pytest.mark.parametrize("name", ["muon", "soap", "shampoo"])
+@pytest.mark.thorough
 def test_stacking_every_matrix_of_a_shape_changes_nothing(name, monkeypatch):
     monkeypatch.setattr("gradx.core.matrix._CPU_ENTRIES", 50)
     grads = list(np.random.default_rng(0).normal(size=(14, 5, 6, 4)).astype(np.float32).swapaxes(0, 1))

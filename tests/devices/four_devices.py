@@ -71,7 +71,7 @@ def test_catalogue_in_explicit_mode(entry):
     check_on_a_mesh(entry, "explicit")
 
 
-@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE), ids=lambda entry: entry.name)
+@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE, 2), ids=lambda entry: entry.name)
 def test_catalogue_in_auto_mode(entry):
     check_on_a_mesh(entry, "auto")
 

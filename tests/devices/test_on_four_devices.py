@@ -11,7 +11,12 @@ FILES = sorted(Path(__file__).parent.glob("four_devices*.py"))
 
 
 @pytest.mark.parametrize(
-    "selection", ["test_catalogue and auto", "test_catalogue and not auto", "not test_catalogue"]
+    "selection",
+    [
+        "test_catalogue and auto",
+        "test_catalogue and not auto",
+        pytest.param("not test_catalogue", marks=pytest.mark.thorough),
+    ],
 )
 def test_on_four_devices(selection):
     command = [

@@ -30,6 +30,7 @@ def test_a_network_with_batch_norm_and_dropout_reads_digits(library):
     assert min(runpy.run_path(str(EXAMPLES / f"digits_{library}.py"))["accuracies"]) >= 0.96
 
 
+@pytest.mark.thorough
 def test_learned_first_weights_fit_a_new_wave_from_ten_points():
     result = runpy.run_path(str(EXAMPLES / "few_shot.py"))
     assert result["after"] < 0.3 * result["before"]

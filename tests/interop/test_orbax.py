@@ -37,6 +37,7 @@ def train(tx, params=PARAMS, state=None):
     return scan(tx, params, GRADS, state)[:2]
 
 
+@pytest.mark.thorough
 def test_a_new_process_continues_bit_for_bit(tmp_path):
     halfway = train(TX)
     save(tmp_path / "half", halfway)

@@ -8,6 +8,7 @@ import pytest
 
 import gradx
 from gradx.training.readings import readings
+from tests.interpreter import uncompiled
 from tests.training.problems import DATA, PARAMS, X, Y, assert_close, descend, fit, loss
 
 
@@ -131,15 +132,16 @@ RISING = gradx.linear_schedule(0.1, 0.5, 4)
         gradx.apply_if_finite(gradx.frozen(gradx.chain(gradx.sgd(RISING), gradx.scale(0.5)), "b"), 1),
         gradx.chain(gradx.sgd(RISING), gradx.reduce_on_plateau(0.5, patience=1)),
         gradx.conventions.pytorch.sgd(lr=RISING),
+        gradx.named_chain(("step", gradx.sgd(RISING)), ("cut", gradx.scale(0.5))),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_the_rate_in_force_is_the_length_of_a_step_of_descent(tx):
     ones = {"w": jnp.ones(()), "b": jnp.ones(())}
     state = tx.init(ones)
     for _ in range(3):
         updates, new = tx.update(ones, state, ones, value=1.0)
-        assert_close(readings(tx, state, new), {"learning_rate": -updates["w"]})
+        assert_close(uncompiled(readings)(tx, state, new), {"learning_rate": -updates["w"]})
         state = new
 
 
@@ -147,4 +149,8 @@ def test_each_group_has_its_own_rate_and_an_optax_optimizer_has_none():
     tx = gradx.partition({"slow": gradx.sgd(0.25), "fast": gradx.sgd(0.5)}, {"w": "slow", "b": "fast"})
     state = tx.init(PARAMS)
     assert readings(tx, state, state) == {"slow/learning_rate": 0.25, "fast/learning_rate": 0.5}
-    assert fit(optax.sgd(0.1), steps=1).metrics is None
+    assert fit(gradx.chain(optax.sgd(0.1), gradx.scale(0.5)), steps=1).metrics is None
+
+
+def test_a_factor_that_adam_divides_out_is_no_part_of_the_rate():
+    assert fit(gradx.chain(gradx.scale(0.5), gradx.adam(0.25)), steps=1).readings == {"learning_rate": 0.25}

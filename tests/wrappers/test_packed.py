@@ -28,6 +28,7 @@ LABELS = gradx.by_path({"*bias": "a"}, default="b")
         gradx.inject_hyperparams(gradx.lars)(0.1, trust_ratio_mask="kernel"),
     ],
 )
+@pytest.mark.thorough
 def test_results_stay_the_same(tx):
     def run(tx):
         params, state, _ = scan(tx, PARAMS, GRADS)
