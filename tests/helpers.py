@@ -1,5 +1,7 @@
 """Running a transformation over a given sequence of gradients."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from tests.interpreter import uncompiled
 
 # Those that Optax has outside `contrib`. The others have tests of their own, in tests/methods.
 OPTAX_OPTIMIZERS = [name for name in gradx.optimizers.__all__ if name in vars(optax)]
+THOROUGH = bool(os.environ.get("GRADX_THOROUGH"))
 SHAPES = {"gain": (), "bias": (4,), "kernel": (3, 5), "heads": (2, 5, 3), "conv": (2, 1, 3, 4)}
 
 

@@ -3,10 +3,13 @@
 import chex
 import jax
 import numpy as np
+import pytest
 
 import gradx
 from gradx.core.xla import forced_platform
-from tests.contract.test_catalogue import PARAMS, every_entry, loss, train
+from tests.catalogue import CATALOGUE
+from tests.contract.test_catalogue import PARAMS, loss, train
+from tests.helpers import a_third_unless_thorough
 from tests.interpreter import uncompiled
 
 SINGLE = jax.tree.map(np.float32, PARAMS)
@@ -25,7 +28,7 @@ def one_step(entry):
     return jax.jit(step).trace(SINGLE, jax.eval_shape(tx.init, SINGLE))
 
 
-@every_entry
+@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE, 2), ids=lambda entry: entry.name)
 def test_a_step_has_no_loop_on_an_accelerator_and_gives_what_a_cpu_does(entry):
     traced = one_step(entry)
     for platform in ("cuda", "tpu"):

@@ -10,7 +10,15 @@ import optax
 import pytest
 
 import gradx
-from tests.helpers import OPTAX_OPTIMIZERS, SHAPES, assert_close, assert_matches_optax, random_tree, scan
+from tests.helpers import (
+    OPTAX_OPTIMIZERS,
+    SHAPES,
+    THOROUGH,
+    assert_close,
+    assert_matches_optax,
+    random_tree,
+    scan,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Specifying a key")
 
@@ -72,8 +80,8 @@ def test_same_numbers(name, drawn):
         assert_close(*(scan(getattr(lib, name)(**values), params, grads)[2] for lib in (gradx, optax)))
     elif values or not drawn:
         extra = {"value": 0.9} if "polyak" in name else {}
-        # What XLA makes of each is checked once, at the drawn values.
-        extra["compiled"] = drawn or not arguments(name, drawn=True)
+        # What XLA makes of each is checked once, at the drawn values, and only in a thorough run.
+        extra["compiled"] = THOROUGH and (drawn or not arguments(name, drawn=True))
         assert_matches_optax(lambda lib: lib.chain(getattr(lib, name)(**values), lib.scale(0.3)), **extra)
 
 
