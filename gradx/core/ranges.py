@@ -23,6 +23,11 @@ def is_traced(*values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
+def is_staged() -> bool:
+    """Whether an outer `jit` or `scan` is tracing, under which even a constant is a tracer."""
+    return is_traced(jax.device_put(0))
+
+
 def as_number(value: Any, where: str) -> Any:
     """A concrete scalar as a Python number; a tracer or a batch of values as it is."""
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core.ranges import is_traced
+from gradx.core.ranges import is_staged, is_traced
 from gradx.drivers.leaves import is_key
 
 
@@ -62,7 +62,7 @@ def takes_batch(loss_fn: Any, others: int, keywords: Iterable[str] = ()) -> bool
 
 
 def require_concrete(driver: str, tree: Any) -> None:
-    if is_traced(tree):
+    if is_traced(tree) or is_staged():
         raise TypeError(
             f"{driver} schedules its trials on the host, and cannot run inside jit, vmap, grad or map_trials. "
             "Use gradx.fit there, which can."

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from gradx.core.context import each, overlay
 from gradx.core.opacity import opaque_parts
-from gradx.core.ranges import is_traced
+from gradx.core.ranges import is_staged, is_traced
 from gradx.drivers.tracing import Program, Traced, fit_for_vmap, trace
 
 # A program takes a few megabytes and up to some hundreds of memory maps, of which Linux allows 65,530.
@@ -71,7 +72,7 @@ def compiled(traced: Traced, donate: bool = False, **options: Any) -> Callable[.
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, as one compiled program, also under an eager `vmap` or `grad`."""
-    if is_traced(jax.device_put(0)):  # An outer `jit` compiles it.
+    if is_staged():  # An outer `jit` compiles it.
         return function(*arguments)
     traced = trace(function, *arguments)
     if not is_traced(traced, arguments):
@@ -91,13 +92,10 @@ def _transformable(operations: Program, inputs: list[Any]) -> list[Any]:
 @functools.partial(_transformable.defjvp, symbolic_zeros=True)
 def _derivative(operations: Program, primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> Any:
     (inputs,), (slopes,) = primals, tangents
-    moving = [place for place, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
+    moving = [None if isinstance(slope, SymbolicZero) else slope for slope in slopes]
     run = jax.jit(lambda inputs: operations([], inputs))
-
-    def of_moving(values: list[Any]) -> list[Any]:
-        return run(list((dict(enumerate(inputs)) | dict(zip(moving, values, strict=True))).values()))
-
-    return jax.jvp(of_moving, ([inputs[place] for place in moving],), ([slopes[place] for place in moving],))
+    start = each(lambda value, _: value, inputs, moving)
+    return jax.jvp(lambda values: run(overlay(values, inputs)), (start,), (moving,))
 
 
 def with_optimizer(

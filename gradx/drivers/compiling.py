@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core import xla
-from gradx.core.ranges import is_traced
+from gradx.core.ranges import is_staged, is_traced
 from gradx.drivers.jaxprs import equations
 from gradx.drivers.tracing import Traced
 
@@ -35,7 +35,7 @@ def untuned(device: Any, traced: Traced) -> dict[str, Any] | None:
 
 def for_solver(function: Traced, variables: int, is_default: bool, *inputs: Any) -> dict[str, Any] | None:
     """Options for one small problem on a CPU, where optimising a hundred kernels takes most of the first call."""
-    if jax.default_backend() != "cpu" or is_traced(inputs, jax.device_put(0)):
+    if jax.default_backend() != "cpu" or is_traced(inputs) or is_staged():
         return None  # Only the outermost `jit` may have options.
     steps = list(equations(function.program.jaxpr))
     entries = max([0, *(getattr(v.aval, "size", 0) for step in steps for v in (*step.invars, *step.outvars))])

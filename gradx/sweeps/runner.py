@@ -73,9 +73,11 @@ class Runner:
 
     def save(self) -> None:
         if self._archive and self._unsaved:
-            weights = winning_weights(self._roster, self.ledger, self.is_finished)
-            self._archive.save(self.ledger, lambda: stored.as_arrays(self.result(), weights))
+            self._archive.save(self.ledger, self._stored_result)
             self._unsaved = False
+
+    def _stored_result(self) -> dict[str, np.ndarray]:
+        return stored.as_arrays(self.result(), winning_weights(self._roster, self.ledger, self.is_finished))
 
     def _seconds_left(self) -> float:
         return self._archive.seconds_left() if self._archive else math.inf

@@ -134,9 +134,7 @@ def sweep(
                 "folds holds out parts of data, so validation would go unused. Pass one of them."
             )
         validation = _as_dataset(validation, "validation")
-    require_concrete(
-        "sweep", (dataset.arrays, validation and validation.arrays, key, model_state, jax.device_put(0))
-    )
+    require_concrete("sweep", (dataset.arrays, validation and validation.arrays, key, model_state))
     space, strategy = as_space(space), strategy or Strategy()
     if strategy != Strategy() and any(part.search for part in space.parts):
         raise ValueError("A search trains every point to the end. Leave out strategy, or use gradx.sample.")

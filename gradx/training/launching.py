@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from gradx.core.ranges import is_traced
+from gradx.core.ranges import is_staged, is_traced
 from gradx.drivers.arguments import whole
 from gradx.drivers.batches import TracedShuffle
 from gradx.drivers.data import Dataset
@@ -45,8 +45,8 @@ class Launch:
 
     def run(self, weights: Weights, state: FitState | None) -> Run:
         datasets = [one.arrays for one in (self.feed.data, self._validation) if isinstance(one, Dataset)]
-        # Under `jit` even a constant is traced. What the functions close over shows once the step has been traced.
-        if is_transformed := is_traced(weights, self.plan.tx, self.key, state, datasets, jax.device_put(0)):
+        # What the functions close over shows once the step has been traced.
+        if is_transformed := is_staged() or is_traced(weights, self.plan.tx, self.key, state, datasets):
             self._refuse_the_host()
         with self.placement.entered():
             at = starting_point(self.plan, self.placement.put(weights), state, self.placement)
