@@ -1,6 +1,7 @@
 """Checks of the drivers' plain arguments, made before anything is traced."""
 
 import inspect
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from gradx.core import Stage, as_stage
 from gradx.core.ranges import is_staged, is_traced
 from gradx.drivers.leaves import is_key
 
@@ -88,3 +91,87 @@ def as_key(key: Any) -> jax.Array:
 
 def key_words(key: jax.Array) -> np.ndarray:
     return np.asarray(jax.random.key_data(key))
+
+
+def as_optimizer(name: str, tx: Any) -> Stage:
+    try:
+        return as_stage(tx)
+    except TypeError as error:
+        raise TypeError(f"{name} must be an optimizer, such as gradx.adam(1e-3). {error}") from None
+
+
+def real_scalar(name: str, value: Any, hint: str = "", kind: Any = jnp.floating) -> Any:
+    """`value`, if it is what a loss or a score must be."""
+    if not (hasattr(value, "__array__") or isinstance(value, int | float)):
+        raise TypeError(f"{name} must return a scalar, but it returned {describe(value)}.{hint}")
+    value = value if isinstance(value, Array) else np.asarray(value)
+    if value.shape:
+        raise ValueError(
+            f"{name} must return a scalar, but it returned an array of shape {value.shape}. "
+            "Reduce it to one number, with jnp.mean or jnp.sum for instance."
+        )
+    if not jnp.issubdtype(value.dtype, kind) or jnp.iscomplexobj(value):
+        raise TypeError(f"{name} must return a real floating-point scalar, but it returned {value.dtype}.")
+    return value
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    if hasattr(value, "dtype"):
+        return f"one array of {value.dtype}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def listed_steps(evaluate_at: Any) -> tuple[int, ...]:
+    """`evaluate_at` in rising order."""
+    if evaluate_at is None:
+        return ()
+    if np.ndim(evaluate_at) != 1:
+        raise TypeError(f"evaluate_at must be a list of steps, such as [0, 10, 100], but is {evaluate_at!r}.")
+    steps = np.asarray(evaluate_at).tolist()
+    return tuple(sorted({whole("Each step of evaluate_at", step, at_least=0) for step in steps}))
+
+
+def checked_patience(patience: Any, min_delta: float, evaluates_on_the_way: bool) -> float | None:
+    if not min_delta >= 0:
+        raise ValueError(f"min_delta must be at least 0, but is {min_delta}.")
+    if patience is None:
+        return None
+    if not evaluates_on_the_way:
+        raise ValueError(
+            "patience counts evaluations. Pass validation or evaluate, and evaluate_every, evaluate_at or epochs."
+        )
+    return patience if patience == math.inf else whole("patience", patience)
+
+
+def require_companion(companion: str, is_given: bool, **options: Any) -> None:
+    """Raises for an option that is given without the one that it serves."""
+    for name, value in options.items():
+        if value and not is_given:
+            raise ValueError(f"{name} has no effect without {companion}. Pass {companion} too.")
+
+
+def require_functions(**given: Any) -> None:
+    """Checks the optional functions that `fit` and `sweep` share."""
+    usages = {"evaluate": "evaluate(params)", "callback": "callback(report)", "batch_weight": "batch_weight(batch)"}
+    for name, value in given.items():
+        if value is not None:
+            require_function(name, value, usages[name])
+
+
+def refuse_host_options(**options: Any) -> None:
+    """Each option is given with whether it was used."""
+    remedies = {
+        "callback": "Read run.losses and run.metrics afterwards",
+        "checkpoint_dir": "Save the result, or use gradx.sweep",
+        "progress": "Leave it out",
+        "mesh": "Shard the arguments of your jit instead",
+        "data": "Pass arrays and batch_size",
+        "validation": "Pass arrays",
+    }
+    for name in filter(options.get, options):
+        what = f"an iterable as {name}" if name in ("data", "validation") else name
+        raise TypeError(
+            f"Under jit, vmap or grad, fit cannot take {what}, which needs the host. {remedies[name]}."
+        )

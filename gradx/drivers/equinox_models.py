@@ -13,11 +13,15 @@ def first_statistics(model: Any) -> list[tuple]:
 
 
 def for_inference(model: Any) -> Any:
-    """`model`, with each of its Equinox modules in inference mode."""
+    """`model`, with each `inference` flag set. A submodule or a method of that name is no flag."""
 
     def is_module(node: Any) -> bool:
         return isinstance(node, eqx.Module)
 
+    def switched(path: tuple, leaf: Any) -> Any:
+        is_flag = isinstance(leaf, bool) or (eqx.is_array(leaf) and leaf.dtype == bool and not leaf.ndim)
+        return True if is_flag and path[-1] == jax.tree_util.GetAttrKey("inference") else leaf
+
     return jax.tree.map(
-        lambda node: eqx.nn.inference_mode(node) if is_module(node) else node, model, is_leaf=is_module
+        lambda node: jax.tree.map_with_path(switched, node) if is_module(node) else node, model, is_leaf=is_module
     )

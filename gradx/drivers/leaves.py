@@ -97,6 +97,19 @@ def as_arrays(tree: Any, what: str = "A value") -> Any:
     return jax.tree.map_with_path(convert, tree)
 
 
+def at_least_float32(value: Any) -> Array:
+    value = jnp.asarray(value)
+    return value if value.dtype == jnp.float64 else value.astype(jnp.float32)
+
+
+def keep_dtype(new: Any, old: Any) -> Any:
+    """`new` in the type of `old`. A number that is kept on the host stays there."""
+    if isinstance(old, np.generic) and not isinstance(new, jax.core.Tracer):
+        return old.dtype.type(new)
+    new = as_arrays(new)
+    return new if new.dtype == old.dtype else new.astype(jax.dtypes.canonicalize_dtype(old.dtype))
+
+
 class Flat:
     """A pytree as a list of plain arrays, random keys included, or as one row of bytes."""
 
@@ -126,6 +139,26 @@ class Flat:
     def describe(self) -> list[str]:
         pairs = zip(self.names, self.shapes, strict=True)
         return [f"{name}: {leaf.dtype}{list(leaf.shape)}" for name, leaf in pairs]
+
+
+def matched_by_name(saved: Mapping[str, Any], like: Any, untrained: tuple[str, ...]) -> Any:
+    """A tree `like` this one, with the `saved` leaves of the same names. A KeyError names one that has no partner.
+
+    Buffers are found among the params, and slots for what is no longer trained are dropped. A 16-bit param's carry
+    may be missing: from zero, it catches up with the param at the next step.
+    """
+    layout, leaves = Flat(like), []
+    dropped = tuple(f"/{name}" for name in untrained)
+    if strays := [name for name in saved.keys() - set(layout.names) if not name.endswith(dropped)]:
+        raise KeyError(min(strays))
+    for name, shape in zip(layout.names, layout.shapes, strict=True):
+        found = saved.get(name, saved.get(name.replace("buffers/", "params/", 1)))
+        if found is None and "opt_state/carry" in name:
+            found = np.zeros(shape.shape, shape.dtype)
+        if found is None or (found.shape, found.dtype) != (shape.shape, shape.dtype):
+            raise KeyError(name)
+        leaves.append(found)
+    return layout.unflatten(leaves)
 
 
 def to_row(leaves: list[Any], index: tuple[int, ...] = ()) -> np.ndarray:

@@ -1,40 +1,107 @@
-"""The compiled loop of `fit` and `sweep`.
+"""The state of a training run, the compiled loop that advances it, and the test for divergence.
 
 With traced bounds, one program serves every stretch of a run. With fixed ones and no log, it has a gradient.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from gradx.core.ranges import is_traced
+from gradx.drivers.leaves import all_finite, is_trainable, keep_dtype
+from gradx.drivers.models import Weights
+
+Ending = Literal["finished", "stopped early", "diverged", "all skipped", "out of data", "interrupted"]
+ENDINGS: tuple[Ending, ...] = get_args(Ending)
+# Compiled code has no text, so there a status is its place in `ENDINGS`.
+FINISHED, STOPPED_EARLY, DIVERGED, ALL_SKIPPED, OUT_OF_DATA, INTERRUPTED = range(len(ENDINGS))
 
 _BLOCK = 16
 
 
+class Best(NamedTuple):
+    """The best evaluation so far, which early stopping keeps. `to_beat` is the last that counted as a gain."""
+
+    evaluation: Any
+    step: Any
+    waited: Any
+    params: Any
+    model_state: Any
+    buffers: Any = None
+    to_beat: Any = None
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.params, self.model_state, self.buffers)
+
+
+class TrainState(NamedTuple):
+    """Everything that training changes.
+
+    Attributes:
+        step: The number of steps taken.
+        best: With `patience`, the best evaluation so far. Its `step` is -1 until there is one.
+        saw_finite_loss: If the optimizer survives bad steps, whether any loss has been finite. Otherwise None,
+            and a loss that is not finite ends the run.
+    """
+
+    step: Any
+    weights: Weights
+    opt_state: Any
+    best: Best | None = None
+    saw_finite_loss: Any = None
+
+    def without_classes(self) -> "TrainState":
+        """The same leaves in the same order, in plain lists, so that no class of the user's keys a cache."""
+        weights = Weights._make(map(jax.tree.leaves, self.weights))
+        return self._replace(weights=weights, opt_state=jax.tree.leaves(self.opt_state))
+
+
+class History(NamedTuple):
+    """What one step records, or each of these stacked over steps.
+
+    Attributes:
+        readings: What the optimizer shows, such as its learning rate.
+        batch_weights: The weight of each batch in a mean, or None if all weigh the same.
+    """
+
+    losses: Any
+    metrics: Any
+    readings: dict[str, Any]
+    batch_weights: Any = None
+
+    def head(self, steps: int) -> "History":
+        return jax.tree.map(lambda column: column[:steps], self)
+
+
 def take_steps(
-    step: Callable[[Any, Any], tuple[Any, Any]],
-    carry: Any,
-    log: Any,
-    bounds: tuple[Any, Any],
+    step: Callable[[TrainState], tuple[TrainState, Any]],
+    state: TrainState,
+    steps: Any,
+    log: Any = None,
     origin: Any = 0,
     stride: int = 1,
     in_blocks: bool = False,
-) -> tuple[Any, Any]:
-    """Runs `carry, record = step(carry, index)` between two steps, and returns the carry and the log.
+) -> tuple[TrainState, Any]:
+    """Runs `state, record = step(state)` this many times, and returns the state and the log.
 
     Each row of `log` gathers the mean of `stride` records, and its first row begins at step `origin`. Without a
-    `log`, the bounds must be known, and the records come back stacked.
+    `log`, `steps` must be known, and the records come back stacked.
 
     An accelerator asks the host whether to go on after each turn of a loop, unless it knows the number of turns. So
     it should run `in_blocks` of a fixed length.
     """
-    if log is None:
-        return jax.lax.scan(step, carry, np.arange(*bounds, dtype=np.int32))
 
-    def body(index: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry, record = step(loop[0], index)
+    def turn(carry: TrainState, index: Array) -> tuple[TrainState, Any]:
+        moved, record = step(carry._replace(step=index))
+        return moved._replace(step=None), record
+
+    def logged_turn(index: Array, loop: tuple[TrainState, Any]) -> tuple[TrainState, Any]:
+        carry, record = turn(loop[0], index)
         row: Any = {
             "index": jax.lax.div(index - origin, np.int32(stride)),
             "axis": 0,
@@ -49,12 +116,57 @@ def take_steps(
 
         return carry, jax.tree.map(write, loop[1], record)
 
-    def block(number: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
-        first = bounds[0] + number * _BLOCK
-        return jax.lax.fori_loop(np.int32(0), np.int32(_BLOCK), lambda i, loop: body(first + i, loop), loop)
+    def block(number: Array, loop: tuple[TrainState, Any]) -> tuple[TrainState, Any]:
+        first = state.step + number * _BLOCK
+        return jax.lax.fori_loop(
+            np.int32(0), np.int32(_BLOCK), lambda offset, loop: logged_turn(first + offset, loop), loop
+        )
 
-    (start, stop), loop = bounds, (carry, log)
-    if in_blocks:
-        blocks = (stop - start) // _BLOCK
-        start, loop = start + blocks * _BLOCK, jax.lax.fori_loop(np.int32(0), blocks, block, loop)
-    return jax.lax.fori_loop(start, stop, body, loop)
+    # The loop counts the steps itself, and no step reads the best weights.
+    carry, start, stop = state._replace(step=None, best=None), state.step, state.step + steps
+    if log is None:
+        carry, log = jax.lax.scan(turn, carry, start + np.arange(steps, dtype=np.int32))
+    else:
+        if in_blocks:
+            blocks = steps // _BLOCK
+            carry, log = jax.lax.fori_loop(np.int32(0), blocks, block, (carry, log))
+            start = start + blocks * _BLOCK
+        carry, log = jax.lax.fori_loop(start, stop, logged_turn, (carry, log))
+    return carry._replace(step=stop, best=state.best), log
+
+
+def has_diverged(before: TrainState, after: TrainState, losses: Any) -> Array:
+    """Whether the steps between two states, which had these losses, went non-finite.
+
+    It is asked once a stretch, since a check inside each step would slow a small model down.
+    """
+    watched = [
+        after.weights.params,
+        losses if after.saw_finite_loss is None else None,
+        new_statistics(before.weights, after.weights),
+    ]
+    return ~all_finite(jax.lax.stop_gradient(watched))
+
+
+def new_statistics(before: Weights, after: Weights) -> dict[str, Any]:
+    """The later statistics, with zeros for those that were not finite before, as a running minimum may begin."""
+
+    def if_was_finite(old: Array, new: Array) -> Array | None:
+        return jnp.where(jnp.isfinite(old), new, 0) if is_trainable(new) else None
+
+    old, new = ({"model_state": one.model_state, "model": one.buffers} for one in (before, after))
+    return jax.tree.map(if_was_finite, old, new)
+
+
+def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """One of two trees. A condition that is known costs no array operation."""
+    if not is_traced(condition):
+        return if_true if condition else if_false
+
+    def select(first: Any, second: Any) -> Any:
+        if first is second:
+            return first
+        second = jnp.asarray(second)
+        return jax.lax.select(condition, keep_dtype(first, second), second)
+
+    return jax.tree.map(select, if_true, if_false)

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from gradx.core.settings import without_settings
-from gradx.drivers.leaves import as_arrays, is_trainable, leaf_name
+from gradx.drivers.leaves import as_arrays, is_trainable, keep_dtype, leaf_name
+from gradx.drivers.packing import Packing
 
 _NUMBERS = (jax.Array, np.ndarray, np.number, np.bool_, float, complex)
 
@@ -26,10 +28,6 @@ class Weights(NamedTuple):
     params: Any
     model_state: Any
     buffers: dict[str, Any]
-
-
-class _Param(NamedTuple):
-    """The place of a leaf that is among the params."""
 
 
 class _Setting(NamedTuple):
@@ -77,10 +75,22 @@ class Skeleton:
     """What goes in each place of a model, and the graph of its NNX modules."""
 
     structure: Any
-    places: tuple[_Param | _Setting | _Buffers | _Module, ...]
+    places: tuple[_Setting | _Buffers | _Module | None, ...]
+    """None is the place of a leaf that is among the params."""
     graph: Any
     untrained: tuple[str, ...]
     """The paths of the numbers that are not params."""
+    packing: Packing | None = None
+    """How the params are laid out while a driver trains them."""
+
+    def pack(self, params: Any) -> Any:
+        return params if self.packing is None else self.packing.pack(params)
+
+    def unpack(self, params: Any) -> Any:
+        return params if self.packing is None else self.packing.unpack(params)
+
+    def model(self, weights: Weights, inference: bool = False) -> Any:
+        return self.fill(self.unpack(weights.params), weights.buffers, inference)
 
     def fill(self, params: Any, buffers: dict[str, Any], inference: bool = False) -> Any:
         """A new model, which shares nothing mutable with any other."""
@@ -133,7 +143,7 @@ def split_model(name: str, model: Any) -> tuple[Any, dict[str, Any], Skeleton]:
 
 def _split(model: Any) -> tuple[Any, dict[str, Any], Skeleton]:
     nnx, equinox = _nnx(), _equinox()
-    is_module = nnx.is_module if nnx else lambda node: False
+    is_module = nnx.has_own_variables if nnx else lambda node: False
     structure: Any
     named, structure = jax.tree.flatten_with_path(model, is_leaf=is_module)
     modules = [node for _, node in named if is_module(node)]
@@ -155,7 +165,7 @@ def _split(model: Any) -> tuple[Any, dict[str, Any], Skeleton]:
             places.append(_Buffers.of(node, path, buffers))
             values[index] = None
         else:
-            places.append(_Param())
+            places.append(None)
     pairs = zip(named, places, strict=True)
     numbers = [
         path for (path, node), place in pairs if isinstance(place, _Setting) and isinstance(node, Number)
@@ -167,3 +177,24 @@ def _split(model: Any) -> tuple[Any, dict[str, Any], Skeleton]:
 def fresh(model_state: Any) -> Any:
     """A copy of the containers, since a call may use them up, as it does Equinox's `State`."""
     return jax.tree.map(lambda leaf: leaf, model_state)
+
+
+def matching(name: str, new: Any, old: Any) -> Any:
+    """`new` in the types of `old`, which it must otherwise match."""
+    if jax.tree.structure(new) != jax.tree.structure(old):  # type: ignore[operator]
+        raise ValueError(
+            f"loss_fn returned a {name} of structure {jax.tree.structure(new)}, but was given "
+            f"{jax.tree.structure(old)}. The two must match."
+        )
+
+    def convert(path: tuple, after: Any, before: Array) -> Array:
+        after = as_arrays(after)
+        if after.shape != before.shape or is_trainable(after) != is_trainable(before):
+            raise ValueError(
+                f"loss_fn turned the {name} at {leaf_name(path)!r} from "
+                f"{before.dtype}{list(before.shape)} into {after.dtype}{list(after.shape)}. "
+                "Start it with the shape and type that it will keep."
+            )
+        return keep_dtype(after, before)
+
+    return jax.tree.map_with_path(convert, new, old)

@@ -25,14 +25,14 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class Packing:
-    """Which leaves of the params share an array. With no `groups`, packing changes nothing."""
+    """Which leaves of the params share an array."""
 
-    structure: Any = None
-    shapes: tuple[tuple[int, ...], ...] = ()
-    groups: tuple[tuple[int, ...], ...] = ()
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    groups: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, params: Any, tx: Stage, fewest: int) -> "Packing":
+    def of(cls, params: Any, tx: Stage, fewest: int) -> "Packing | None":
         """Packs each dtype that has at least `fewest` small leaves, if `tx` cannot tell the difference."""
         leaves, structure = jax.tree.flatten(params)
         small = [
@@ -44,12 +44,10 @@ class Packing:
             else ()
         )
         groups = tuple(tuple(group) for group in found if len(group) >= fewest)
-        return cls(structure, tuple(leaf.shape for leaf in leaves), groups)
+        return cls(structure, tuple(leaf.shape for leaf in leaves), groups) if groups else None
 
     def pack(self, tree: Any) -> Any:
         """`tree` is the params, or a slot like them in which `None` stands for leaves without state."""
-        if not self.groups:
-            return tree
         leaves, joined = self.structure.flatten_up_to(tree), set().union(*self.groups)
         return Packed(
             {i: x for i, x in enumerate(leaves) if i not in joined}, grouping.pack(leaves, self.groups)
@@ -57,23 +55,19 @@ class Packing:
 
     def unpack(self, packed: Any, count: Any = None) -> Any:
         """Undoes `pack`. A traced step `count` makes the result quicker to compile."""
-        if not self.groups:
-            return packed
         leaves = grouping.unpack(packed.flat, self.groups, self.shapes, count)
         return self.structure.unflatten(packed.apart.get(index, leaf) for index, leaf in enumerate(leaves))
 
-    def pack_carry(self, carry: Any, tx: Stage) -> Any:
-        """Packs the params, and each slot that `tx` would have made like packed ones."""
-        if not self.groups:
-            return carry
-        params = self.pack(carry.params)
+    def pack_state(self, state: Any, tx: Stage) -> Any:
+        """Packs the params of a `TrainState`, and each slot that `tx` would have made like packed ones."""
+        params = self.pack(state.weights.params)
         outline = jax.eval_shape(lambda params: tx.init(params), params)
-        state = _map_packed(lambda _, slot: self.pack(slot), outline, carry.opt_state)
-        return carry._replace(params=params, opt_state=state)
+        opt_state = _map_packed(lambda _, slot: self.pack(slot), outline, state.opt_state)
+        return state._replace(weights=state.weights._replace(params=params), opt_state=opt_state)
 
-    def unpack_carry(self, carry: Any, count: Any = None) -> Any:
-        """Undoes `pack_carry`."""
-        return _map_packed(lambda packed, _: self.unpack(packed, count), carry, carry)
+    def unpack_state(self, state: Any, count: Any = None) -> Any:
+        """Undoes `pack_state`."""
+        return _map_packed(lambda packed, _: self.unpack(packed, count), state, state)
 
 
 def _map_packed(function: Any, outline: Any, tree: Any) -> Any:

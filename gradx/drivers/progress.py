@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _CALL_SECONDS = 0.25
+FIRST_LENGTH = 4
 
 
 class Interrupted(KeyboardInterrupt):
@@ -42,16 +43,14 @@ def keeping_work(driver: str, save: Callable[[], None], result: Callable[[], Any
         raise raised from None
 
 
-class Pace:
-    """How many steps a compiled call should take. Python sees Ctrl-C only between calls."""
+def next_length(length: int, steps: int, seconds: float) -> int:
+    """How many steps a compiled call should take, now that one has taken `steps` in `seconds`.
 
-    def __init__(self, steps: int = 4) -> None:
-        self.steps = steps
-
-    def observe(self, steps: int, seconds: float) -> None:
-        fitting = int(steps * _CALL_SECONDS / max(seconds, 1e-6))
-        # A short call is mostly overhead, so it is no reason to slow down unless it was itself slow.
-        self.steps = max(1, fitting if seconds > _CALL_SECONDS else max(fitting, self.steps))
+    Python sees Ctrl-C only between calls.
+    """
+    fitting = int(steps * _CALL_SECONDS / max(seconds, 1e-6))
+    # A short call is mostly overhead, so it is no reason to slow down unless it was itself slow.
+    return max(1, fitting if seconds > _CALL_SECONDS else max(fitting, length))
 
 
 class Bar:
@@ -81,4 +80,5 @@ class Bar:
 
 
 def _is_watched() -> bool:
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    return is_terminal or "ipykernel" in sys.modules

@@ -7,6 +7,7 @@ that it closes over become arguments, and the operations that remain are the key
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -32,8 +33,15 @@ class Program:
 
     def __init__(self, jaxpr: Any, rules: Hashable = ()) -> None:
         self.jaxpr = jaxpr
-        self._key = _operations(jaxpr, {}), rules
-        self._hash = hash(self._key)
+        self._rules = rules
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return _operations(self.jaxpr, {}), self._rules
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
 
     def __call__(self, constants: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr, [], *constants, *leaves)

@@ -13,7 +13,7 @@ from gradx.core import Stage, apply_updates, as_stage, eval_params, precision
 from gradx.core.ranges import check_size
 from gradx.core.types import Array, Params
 from gradx.drivers import cache
-from gradx.drivers.objective import real_scalar
+from gradx.drivers.arguments import real_scalar
 from gradx.drivers.tracing import Traced, trace, with_derivatives
 from gradx.solvers import Solution
 

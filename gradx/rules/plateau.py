@@ -32,11 +32,23 @@ def observe(slots: ReduceLROnPlateauState, value: Any) -> ReduceLROnPlateauState
     return slots._replace(values_seen=seen, avg_value=(count * slots.avg_value + value) / (count + 1))
 
 
+def with_value(opt_state: Any, value: Any) -> Any:
+    """An optimizer's state, once each `reduce_on_plateau` in it has observed `value`."""
+
+    def is_plateau(node: Any) -> bool:
+        return isinstance(node, ReduceLROnPlateauState)
+
+    def told(node: Any) -> Any:
+        return observe(node, jnp.asarray(value, node.avg_value.dtype)) if is_plateau(node) else node
+
+    return jax.tree.map(told, opt_state, is_leaf=is_plateau)
+
+
 class reduce_on_plateau(Stage):
     """Multiply updates by a scale that falls when the loss stalls. Pass it as `update(..., value=loss)`.
 
-    It goes after the optimizer, and `tree.get(state, "scale")` reads the scale. In `fit` with `evaluate_every`,
-    its values are the evaluations. In any other `fit` or `sweep` on minibatches they are the losses, and unless
+    It goes after the optimizer, and `tree.get(state, "scale")` reads the scale. In a `fit` or `sweep` that
+    evaluates on the way, its values are the evaluations. In any other they are the losses, and unless
     you raise `accumulation_size`, each check takes the mean over an epoch.
 
     Args:
@@ -66,7 +78,7 @@ class reduce_on_plateau(Stage):
     def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, ReduceLROnPlateauState]:
         dtype = slots.scale.dtype
         rule = self.resolved(ctx.count, dtype)
-        # A driver says how many losses make one check, or passes 0 and calls `observe` itself.
+        # A driver says how many losses make one check, or passes 0 and calls `with_value` itself.
         if period := ctx.extra.get("check_every", 1):
             value = jnp.asarray(ctx.keyword("value", self.title), dtype)
             if value.ndim:

@@ -70,8 +70,8 @@ class differentially_private_aggregate(Stage):
     """Clip each example's gradient, add Gaussian noise to their sum, and divide by their number (Abadi et al., 2016).
 
     `update` takes gradients with the examples along a first axis, in the place of `grads` or as
-    `per_example_grads=`. An example whose norm is NaN or infinite counts as zero. Nothing here counts the privacy
-    that is spent.
+    `per_example_grads=`. An example whose norm is NaN or infinite counts as zero. For a Poisson sample that is padded
+    with zeros, pass `expected_batch_size=`, which then divides the sum. Nothing here counts the privacy that is spent.
 
     Args:
         l2_norm_clip: The largest norm that one example may contribute.
@@ -87,7 +87,7 @@ class differentially_private_aggregate(Stage):
     _: dataclasses.KW_ONLY
     seed: int | None = dataclasses.field(default=None, repr=False)
 
-    keywords = (_KEYWORD,)
+    keywords = (_KEYWORD, "expected_batch_size")
 
     def validate(self) -> None:
         self.assign(key=given_key(self.title, self.key, self.seed), seed=None)
@@ -126,11 +126,13 @@ class differentially_private_aggregate(Stage):
         deviation = rule.l2_norm_clip * rule.noise_multiplier
         parts = zip(clipped_sums([leaves], [rule.l2_norm_clip])[0][0], keys, strict=True)
 
+        count = ctx.extra.get("expected_batch_size", len(leaves[0]))
+
         def private_mean(update: Array) -> Array:
             total, key = next(parts)
             # JAX's complex noise has half of the variance in each part, and each needs all of it.
             size = deviation * 2**0.5 if jnp.iscomplexobj(update) else deviation
-            return perturbed(total.astype(update.dtype), key, size) / len(leaves[0])
+            return perturbed(total.astype(update.dtype), key, size) / count
 
         return each(private_mean, updates), DifferentiallyPrivateAggregateState(key)
 

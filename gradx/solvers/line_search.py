@@ -21,7 +21,7 @@ from gradx.core.roles import Role
 from gradx.core.stage import Stage
 from gradx.core.types import Array, Leaves, OptState, Params
 from gradx.core.xla import add_up
-from gradx.drivers.objective import real_scalar
+from gradx.drivers.arguments import real_scalar
 from gradx.drivers.tracing import Traced, trace, with_derivatives
 
 

@@ -15,7 +15,7 @@ from gradx.core.layout import Layout
 from gradx.core.ranges import is_traced
 from gradx.core.types import Array, Leaves, Params, Scalar
 from gradx.drivers import cache, compiling
-from gradx.drivers.objective import real_scalar
+from gradx.drivers.arguments import real_scalar
 from gradx.drivers.tracing import Traced, trace, with_derivatives, with_numbers_as_constants
 from gradx.solvers import implicit
 from gradx.solvers.automatic import run_automatic

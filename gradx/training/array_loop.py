@@ -1,6 +1,5 @@
-"""The loop of `fit` for data that is arrays."""
+"""The steps of `fit` for data that is arrays."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,107 +8,83 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradx.core import Stage, xla
+from gradx.core import xla
 from gradx.drivers import cache, compiling
 from gradx.drivers.arguments import key_words
-from gradx.drivers.batches import Shuffle, rows_at, take_rows, window_length
-from gradx.drivers.data import Dataset
-from gradx.drivers.leaves import all_finite, size_in_bytes
-from gradx.drivers.loop import take_steps
+from gradx.drivers.data import Dataset, rows_at, shuffled, window_length
+from gradx.drivers.leaves import size_in_bytes
+from gradx.drivers.loop import History, TrainState, has_diverged, take_steps
 from gradx.drivers.models import Weights
-from gradx.drivers.objective import REFRESH_BATCHES, Carry, Objective
+from gradx.drivers.problem import REFRESH_BATCHES, Problem
 from gradx.drivers.tracing import Program, Traced, trace
-from gradx.training.logbook import Log
-from gradx.training.loops import Batch, Stretch, logged_step
-from gradx.training.placement import Placement
+from gradx.training.history import Batch
+from gradx.training.readings import with_readings
 
 _HISTORY_BYTES = 2**22
 
 
-def step_on_rows(
-    objective: Objective,
-    placement: Placement,
-    carry: Carry,
-    tx: Stage,
-    arrays: Any,
-    key: Array,
-    batch_size: int | None,
-) -> Traced:
-    """A step, as a function of `(carry, tx, arrays, key, rows, index)`."""
+def traced_step(problem: Problem, state: TrainState) -> Traced:
+    """A step, as a function of the state without its best weights, of `problem.inputs` and of the batch's rows."""
 
-    def step(carry: Carry, tx: Stage, arrays: Any, key: Array, rows: Any, index: Array) -> Any:
-        return logged_step(objective, carry, tx, placement.split(take_rows(arrays, rows)), key, index)
+    def step(state: TrainState, inputs: dict[str, Any], rows: Any) -> tuple[TrainState, History]:
+        own = problem.but(**inputs)
+        return with_readings(own.tx, state, *own.step_on_rows(state, rows))
 
-    return trace(step, carry, tx, arrays, key, batch_size and np.zeros(batch_size, np.int32), np.int32(0))
+    rows = np.zeros(problem.batch_size or 0, np.int32) if problem.shuffles else None
+    return trace(step, state._replace(step=np.int32(0), best=None), problem.inputs, rows)
 
 
 class ArrayLoop:
     """Many steps a call, on minibatches gathered from arrays that stay on the device."""
 
     def __init__(
-        self,
-        objective: Objective,
-        placement: Placement,
-        step: Traced,
-        tx: Stage,
-        key: Array,
-        dataset: Dataset,
-        arrays: Any,
-        batch_size: int | None,
-        steps: int,
+        self, problem: Problem, dataset: Dataset, step: Traced, steps: int, put: Callable[[Any], Any]
     ) -> None:
-        self._step, self._steps = step, steps
-        self._objective, self._placement, self._tx, self._key = objective, placement, tx, key
-        self._dataset, self._arrays, self._batch_size = dataset, arrays, batch_size
-        self._shuffle = (
-            Shuffle(tuple(key_words(key).tolist()), dataset.rows, batch_size) if batch_size else None
-        )
+        self._problem, self._dataset, self._step, self._steps, self._put = problem, dataset, step, steps, put
+        self._rows = None
+        if problem.shuffles and problem.batch_size:
+            self._rows = shuffled(tuple(key_words(problem.key).tolist()), problem.rows, problem.batch_size)
         self._table: tuple[int, Any] = (-1, None)
         self._refresh: Callable[..., Weights] | None = None
 
-    def first_batch(self) -> Any:
-        return self._dataset.take(self._shuffle.table(0, 1)[0] if self._shuffle else slice(None))
-
     def batch_at(self, step: int) -> Batch:
-        rows = self._shuffle.table(step, 1)[0] if self._shuffle else np.arange(self._dataset.rows)
-        return Batch(step, self._dataset.take(rows), rows)
+        """Under DP-SGD, whose batches are secret, it is as many of the first rows."""
+        if self._rows:
+            rows = self._rows(step, 1)[0]
+        else:
+            rows = np.arange(self._problem.batch_size or self._dataset.rows)
+        return Batch(step, self._dataset.take(rows), lambda place: self._dataset.describe_row(rows[place]))
 
-    def _batch(self, arrays: Any, rows: Array | None) -> Any:
-        return self._placement.split(take_rows(arrays, rows))
-
-    def record(self, carry: Carry) -> Log:
-        self._inputs = (
-            self._placement.put(self._step.constants),
-            jax.tree.leaves((self._tx, self._arrays, self._key)),
-        )
+    def prepare(self, state: TrainState) -> History:
+        self._inputs = self._put(self._step.constants), jax.tree.leaves(self._problem.inputs)
         record = self._step.shapes[1]
-        self._window = max(1, min(window_length(self._batch_size), _HISTORY_BYTES // size_in_bytes(record)))
-        params = len(jax.tree.leaves(carry.params))
-        device = next(iter(jax.tree.leaves(carry)[0].devices()))
-        is_brief = compiling.is_brief(device, self._steps, size_in_bytes(carry.params))
-        options = compiling.untuned(device, self._step) if is_brief else None
-        static = self._step.program, self._window, params, xla.platform_of(device) != "cpu"
-        self._train = cache.jitted(train, *static, compiler_options=options)
+        fitting = _HISTORY_BYTES // size_in_bytes(record)
+        self._window = max(1, min(window_length(self._problem.batch_size), fitting))
+        device = next(iter(jax.tree.leaves(state.weights)[0].devices()))
+        on_cpu, options = xla.platform_of(device) == "cpu", None
+        if not on_cpu and compiling.is_brief(device, self._steps, size_in_bytes(state.weights.params)):
+            options = compiling.untuned(device, self._step)
+        self._train = cache.jitted(train, self._step.program, self._window, not on_cpu, compiler_options=options)
         return record
 
-    def advance(self, carry: Carry, start: int, stop: int) -> Stretch:
-        first = start - start % self._window
+    def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History, bool]:
+        first = state.step - state.step % self._window
         stop = min(stop, first + self._window)
-        if self._shuffle and self._table[0] != first:
-            self._table = (first, jax.device_put(self._shuffle.table(first, self._window)))
-        leaves, history, finite = self._train(
-            jax.tree.leaves(carry), *self._inputs, self._table[1], np.int32(start), np.int32(stop)
-        )
-        columns = [np.asarray(column)[: stop - start].copy() for column in history]
-        carry, log = self._step.results.unflatten(leaves + columns)
-        return Stretch(carry, log, bool(finite))
+        if self._rows and self._table[0] != first:
+            self._table = (first, jax.device_put(self._rows(first, self._window)))
+        steps = stop - state.step
+        start = state._replace(step=np.int32(state.step), best=None).without_classes()
+        leaves, log, diverged = self._train(start, *self._inputs, self._table[1], np.int32(steps))
+        columns = [np.asarray(column)[:steps].copy() for column in log]
+        moved, history = self._step.results.unflatten([stop, *leaves, *columns])
+        return moved._replace(best=state.best), history, bool(diverged)
 
     def refresh(self, weights: Weights, step: int) -> Weights:
-        def refresh(weights: Weights, arrays: Any, *rest: Any) -> Weights:
-            return self._objective.refresh_on_rows(weights, functools.partial(self._batch, arrays), *rest)
+        def refresh(weights: Weights, inputs: dict[str, Any], table: Any, step: Array) -> Weights:
+            return self._problem.but(**inputs).refresh_on_rows(table, weights, step)
 
-        table = self._shuffle and self._shuffle.table(0, REFRESH_BATCHES)
-        arguments = weights, self._arrays, table, self._key, np.int32(step)
+        table = self._rows(0, REFRESH_BATCHES) if self._rows else None
+        arguments = weights, self._problem.inputs, table, np.int32(step)
         self._refresh = self._refresh or cache.compiled(trace(refresh, *arguments))
         return self._refresh(*arguments)
 
@@ -123,24 +98,24 @@ class ArrayLoop:
 def train(
     step: Program,
     window: int,
-    params: int,
     in_blocks: bool,
-    carry: list[Array],
-    constants: Any,
-    inputs: Any,
+    state: TrainState,
+    constants: list[Any],
+    inputs: list[Any],
     table: Any,
-    start: Array,
-    stop: Array,
+    steps: Array,
 ) -> tuple[list[Array], list[Array], Array]:
-    """The next carry, whose first `params` leaves are the params; each step's record; and whether those are finite."""
+    """The leaves of the next state but its step, the columns of the history, and whether the steps diverged."""
+    structure: Any = jax.tree.structure(state)
+    size = structure.num_leaves
 
-    def one_step(carry: list[Array], index: Array) -> tuple[list[Array], list[Array]]:
-        results = step(constants, [*carry, *inputs, *jax.tree.leaves(rows_at(table, index)), index])
-        return results[: len(carry)], list(map(_whole, results[len(carry) :]))
+    def one_step(state: TrainState) -> tuple[TrainState, list[Array]]:
+        results = step(constants, jax.tree.leaves((state, inputs, rows_at(table, state.step))))
+        return structure.unflatten(results[:size]), list(map(_whole, results[size:]))
 
-    log = [jnp.zeros((window, *var.aval.shape), var.aval.dtype) for var in step.jaxpr.outvars[len(carry) :]]
-    carry, history = take_steps(one_step, carry, log, (start, stop), origin=start, in_blocks=in_blocks)
-    return carry, history, all_finite(carry[:params])
+    log = [jnp.zeros((window, *var.aval.shape), var.aval.dtype) for var in step.jaxpr.outvars[size:]]
+    moved, log = take_steps(one_step, state, steps, log, origin=state.step, in_blocks=in_blocks)
+    return jax.tree.leaves(moved._replace(step=None)), log, has_diverged(state, moved, losses=log[0])
 
 
 def _whole(metric: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Where `fit` puts its arrays: as they come, or data-parallel on a mesh."""
+"""Where `fit` puts its arrays to be data-parallel on a mesh."""
 
 import contextlib
 import math
@@ -10,21 +10,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gradx.core.sharding import automatic, placed_as
 from gradx.drivers.contexts import ambient_mesh
+from gradx.drivers.data import take_rows
 
 
 @dataclass(frozen=True)
 class Placement:
-    """With a mesh, each batch is split over `axes` and the compiler adds the gradients up."""
+    """Each batch is split over `axes` and the compiler adds the gradients up."""
 
-    mesh: Mesh | None = None
-    axes: tuple[str, ...] = ()
+    mesh: Mesh
+    axes: tuple[str, ...]
 
     @classmethod
     def of(cls, mesh: Any, batch_axis: str | None) -> "Placement":
-        if mesh is None:
-            if batch_axis is not None:
-                raise ValueError("batch_axis names an axis of the mesh. Pass mesh too.")
-            return cls()
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, but is a {type(mesh).__name__}.")
         if mesh.is_multi_process:
@@ -38,22 +35,18 @@ class Placement:
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         """JAX computes only on the mesh of `jax.set_mesh`, so `mesh` takes the place of another."""
-        return jax.set_mesh(self.mesh) if self.mesh and ambient_mesh() else contextlib.nullcontext()
+        return jax.set_mesh(self.mesh) if ambient_mesh() else contextlib.nullcontext()
 
     def put(self, tree: Any) -> Any:
         """Replicates the leaves, except those that are already sharded over the mesh's devices."""
-        if self.mesh is None:
-            return jax.device_put(tree)
         return jax.device_put(tree, jax.tree.map(self._sharding_for, tree))
 
     def _sharding_for(self, leaf: Any) -> NamedSharding:
-        assert self.mesh is not None
         current = getattr(leaf, "sharding", None)
         kept = isinstance(current, NamedSharding) and current.mesh.shape == self.mesh.shape
         return NamedSharding(self.mesh, current.spec if kept else PartitionSpec())  # type: ignore[union-attr]
 
     def _batch_shardings(self, batch: Any) -> Any:
-        assert self.mesh is not None
         mesh, ways = self.mesh, math.prod(self.mesh.shape[axis] for axis in self.axes)
 
         def sharding(leaf: Any) -> NamedSharding:
@@ -64,7 +57,7 @@ class Placement:
         return jax.tree.map(sharding, batch)
 
     def check_rows(self, name: str, rows: int) -> None:
-        ways = math.prod(self.mesh.shape[axis] for axis in self.axes) if self.mesh else 1
+        ways = math.prod(self.mesh.shape[axis] for axis in self.axes)
         if rows % ways:
             near = " or ".join(str(size) for size in (rows - rows % ways, rows - rows % ways + ways) if size)
             raise ValueError(
@@ -73,8 +66,9 @@ class Placement:
             )
 
     def put_batch(self, batch: Any) -> Any:
-        return batch if self.mesh is None else jax.device_put(batch, self._batch_shardings(batch))
+        return jax.device_put(batch, self._batch_shardings(batch))
 
-    def split(self, batch: Any) -> Any:
-        """`put_batch`, inside a compiled program."""
-        return batch if self.mesh is None else placed_as(batch, self._batch_shardings(batch), self.mesh)
+    def read_batch(self, arrays: Any, rows: Any) -> Any:
+        """`take_rows` and `put_batch`, inside a compiled program."""
+        batch = take_rows(arrays, rows)
+        return placed_as(batch, self._batch_shardings(batch), self.mesh)

@@ -12,6 +12,7 @@ import numpy as np
 from gradx.drivers.arguments import require_function, whole
 from gradx.drivers.canvas import GREY, axes
 from gradx.training.fitting import fit
+from gradx.wrappers.injection import inject_hyperparams
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -88,9 +89,15 @@ def learning_rate_range_test(
     if not 0 < low < high < math.inf:
         raise ValueError(f"The range needs 0 < low < high, but low is {low} and high is {high}.")
     growth = math.log(high / low) / (steps - 1)
-    tx = optimizer(learning_rate=lambda count: low * jnp.exp(growth * jnp.asarray(count, jnp.float32)))
+
+    def at_rate(rate: Any) -> Any:
+        return optimizer(learning_rate=lambda count: rate)
+
+    # The optimizer's own clock may run slower than the steps, as under `MultiSteps`. This one counts them all.
+    tx = inject_hyperparams(at_rate)(lambda step: low * jnp.exp(growth * jnp.asarray(step, jnp.float32)))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fit diverged")  # It is meant to.
+        warnings.filterwarnings("ignore", "fit ended within a cycle")
         losses = fit(loss_fn, params, tx, data, steps, batch_size, **options).losses
     rates = low * np.exp(growth * np.arange(len(losses)))
     reach = max(1, steps // 40)

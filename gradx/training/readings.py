@@ -1,8 +1,7 @@
-"""What `fit` reads off the optimizer at each step: the rate in force, the norms and the loss scale."""
+"""What `fit` reads off the optimizer at each step: the current learning rate, the norms and the loss scale."""
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +9,8 @@ import jax.numpy as jnp
 from gradx.core import Stage, boundary
 from gradx.core.foreign import Foreign
 from gradx.core.pipeline import Step
-from gradx.drivers.objective import at_least_float32
+from gradx.drivers.leaves import at_least_float32
+from gradx.drivers.loop import History, TrainState
 from gradx.rules.plateau import reduce_on_plateau
 from gradx.rules.scaling import scale, scale_by_schedule
 from gradx.wrappers.loss_scaling import loss_scaled
@@ -30,25 +30,27 @@ class _Visit(NamedTuple):
     scope: frozenset
 
 
-@dataclass
-class _Reading:
-    at: _Visit
-    name: str
-    value: Any
+def with_readings(
+    tx: Stage, before: TrainState, after: TrainState, record: History
+) -> tuple[TrainState, History]:
+    """What a step returned, with the readings in its record."""
+    return after, record._replace(readings=readings(tx, before.opt_state, after.opt_state))
 
 
 def readings(tx: Stage, before: Any, after: Any) -> dict[str, Any]:
     """The values of the step between two states. A name that several share gains its group's label, or a number."""
     with boundary.lenient_promotion():
         visits = list(_visits(tx, before, after, None, (), frozenset()))
-        found = [*_rates(visits), *(one for visit in visits for one in _others(visit))]
+        found = [(visit, RATE, rate) for visit, rate in _rates(visits)]
+        found += [(visit, name, value) for visit in visits for name, value in _others(visit).items()]
+    names = [name for _, name, _ in found]
     values: dict[str, Any] = {}
-    for one in found:
-        is_alone = sum(other.name == one.name for other in found) == 1
-        name = one.name if is_alone else "/".join((*one.at.labels, one.name))
+    for visit, name, value in found:
+        if names.count(name) > 1:
+            name = "/".join((*visit.labels, name))
         numbered = (f"{name}_{number}" for number in itertools.count(2))
         name = next(free for free in itertools.chain([name], numbered) if free not in values)
-        values[name] = at_least_float32(one.value)
+        values[name] = at_least_float32(value)
     return values
 
 
@@ -78,37 +80,41 @@ def _has_rate(visit: _Visit) -> bool:
     return visit.stage.settings(None, None).get(RATE) is not None
 
 
-def _rates(visits: list[_Visit]) -> list[_Reading]:
+def _rates(visits: list[_Visit]) -> list[tuple[_Visit, Any]]:
     """Each learning rate, times the plain factors after it and just before it that act on all of its leaves."""
-    rates, waiting = list[_Reading](), list[_Reading]()
+    rates: list[tuple[_Visit, Any]] = []
+    waiting: list[tuple[_Visit, Any]] = []
 
-    def begin(visit: _Visit, value: Any) -> None:
-        for factor in waiting:
-            value = value * factor.value if factor.at.scope <= visit.scope else value
-        rates.append(_Reading(visit, RATE, value))
+    def begin(visit: _Visit, rate: Any) -> None:
+        for earlier, factor in waiting:
+            if earlier.scope <= visit.scope:
+                rate = rate * factor
+        rates.append((visit, rate))
 
     for visit in visits:
         stage = visit.stage
         if isinstance(stage, scale | scale_by_schedule | reduce_on_plateau):
             (factor,) = [visit.new.scale] if visit.new else stage.settings(visit.old, visit.count).values()
-            earlier = [rate for rate in rates if visit.scope <= rate.at.scope]
-            for rate in earlier:
-                rate.value = rate.value * jnp.abs(factor)
-            waiting += [] if earlier else [_Reading(visit, RATE, jnp.abs(factor))]
+            scaled = [place for place, (earlier, _) in enumerate(rates) if visit.scope <= earlier.scope]
+            for place in scaled:
+                rates[place] = rates[place][0], rates[place][1] * jnp.abs(factor)
+            if not scaled:
+                waiting.append((visit, jnp.abs(factor)))
         elif _has_rate(visit):
             begin(visit, jnp.abs(stage.settings(visit.old, visit.count)[RATE]))
-            waiting = []
+            waiting.clear()
         elif not stage.nested(None):
-            waiting = []
+            waiting.clear()
     # A chain may end in a plain factor for want of a rate, unless another library's stage holds that.
-    plain = [one.at for one in waiting if not isinstance(one.at.stage, reduce_on_plateau)]
+    plain = [visit for visit, _ in waiting if not isinstance(visit.stage, reduce_on_plateau)]
     if plain and not rates and not any(isinstance(visit.stage, Foreign) for visit in visits):
         begin(plain[-1], 1.0)
     return rates
 
 
-def _others(visit: _Visit) -> Iterator[_Reading]:
+def _others(visit: _Visit) -> dict[str, Any]:
     if isinstance(visit.stage, with_norms):
-        yield from (_Reading(visit, name, getattr(visit.new, name)) for name in ("grad_norm", "update_norm"))
+        return {"grad_norm": visit.new.grad_norm, "update_norm": visit.new.update_norm}
     if isinstance(visit.stage, loss_scaled):
-        yield _Reading(visit, "loss_scale", visit.old.loss_scale)
+        return {"loss_scale": visit.old.loss_scale}
+    return {}

@@ -1,7 +1,7 @@
 """What `fit` returns and reports."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +10,11 @@ import numpy as np
 from gradx.core.extras import require
 from gradx.core.ranges import is_traced
 from gradx.drivers.leaves import leaf_name
+from gradx.drivers.loop import DIVERGED, ENDINGS, Best, History, TrainState
+from gradx.drivers.models import Weights, fresh
+from gradx.drivers.problem import Problem
 from gradx.drivers.scoring import Goal
 from gradx.training import pictures
-from gradx.training.logbook import with_readings
-
-Ending = Literal["finished", "stopped early", "diverged", "all skipped", "out of data", "interrupted"]
-ENDINGS: tuple[Ending, ...] = get_args(Ending)
-
-
-class Best(NamedTuple):
-    """The best evaluation so far, which early stopping keeps. `to_beat` is the last that counted as a gain."""
-
-    evaluation: Any
-    step: Any
-    waited: Any
-    params: Any
-    model_state: Any
-    buffers: Any = None
-    to_beat: Any = None
 
 
 class FitState(NamedTuple):
@@ -45,13 +32,18 @@ class FitState(NamedTuple):
     model_state: Any = None
     best: Best | None = None
 
+    @staticmethod
+    def of(state: TrainState) -> "FitState":
+        step = np.int32(state.step) if isinstance(state.step, int) else state.step
+        return FitState(step, state.opt_state, fresh(state.weights.model_state), state.best)
+
 
 class Report(NamedTuple):
     """What a callback of `fit` receives.
 
     Attributes:
         step: The number of steps taken.
-        loss: The mean loss over the steps since the last report.
+        loss: The mean loss over the steps since the last report, with each batch weighed by its weight.
         metrics: The mean over those steps of each of `Run.metrics`.
         evaluation: The score, or the dict of scores, at this step, or `None` if no evaluation was due.
         params: The current params, or the whole model.
@@ -79,15 +71,16 @@ class Run:
         losses: The loss of each step's batch, taken before that step's update.
         metrics: The loss's metrics and `readings` in one dict, stacked over steps. If the loss's metrics are not
             a dict, they alone.
-        readings: By step, the optimizer's `learning_rate` in force, and any norms of `with_norms` and `loss_scale`.
+        readings: By step, the optimizer's current `learning_rate`, and any norms of `with_norms` and `loss_scale`.
         evaluations: The score at each evaluation, or a dict of such arrays if there are several scores.
         evaluation_steps: How many steps had been taken at each of them.
         first_step: The step that the run began at.
         ending: `status` as a number.
-        best_step: With `patience`, the step that `eval_params` comes from.
+        best_step: With `patience`, the step that `eval_params` comes from. Otherwise None, or -1 in an array.
         best_evaluation: The monitored score at that step.
         diagnosis: If the run went wrong, what the cause was. None under `jit`, `vmap` or `grad`.
         goal: Its `monitor` and `maximize`.
+        sampling_rate: Under DP-SGD on arrays, each row's chance to be in a batch. An accountant needs it and `step`.
     """
 
     params: Any
@@ -101,16 +94,26 @@ class Run:
     evaluation_steps: Any
     first_step: Any
     ending: Any
-    best_step: int | None = None
-    best_evaluation: float | None = None
+    best_step: Any = None
+    best_evaluation: Any = None
     diagnosis: str | None = dataclasses.field(default=None, metadata={"static": True})
     goal: Goal = dataclasses.field(default=Goal(), metadata={"static": True})
+    sampling_rate: float | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, history: dict[str, Any], goal: Goal, **fields: Any) -> "Run":
-        columns = {name: history[name] for name in ("losses", "readings", "evaluations", "evaluation_steps")}
+    def of(cls, problem: Problem, state: TrainState, to_use: Weights, history: History, **fields: Any) -> "Run":
+        is_sampled = problem.is_private and problem.rows
         return cls(
-            metrics=with_readings(history["metrics"], history["readings"]), goal=goal, **columns, **fields
+            params=problem.skeleton.model(state.weights),
+            state=FitState.of(state),
+            eval_params=problem.skeleton.model(to_use, inference=True),
+            model_state=fresh(to_use.model_state),
+            losses=history.losses,
+            metrics=metrics_and_readings(history),
+            readings=history.readings,
+            goal=problem.goal,
+            sampling_rate=(problem.batch_size or problem.rows) / problem.rows if is_sampled else None,
+            **fields,
         )
 
     @property
@@ -129,7 +132,7 @@ class Run:
 
     @property
     def diverged(self) -> Any:
-        return _plain(self.ending == ENDINGS.index("diverged"))
+        return _plain(self.ending == DIVERGED)
 
     @property
     def diverged_at(self) -> Any:
@@ -150,7 +153,7 @@ class Run:
         return jax.tree.map(lambda leaf: leaf[index] if hasattr(leaf, "shape") else leaf, self)._cut()
 
     def _cut(self) -> "Run":
-        """Without the padding that a transformed run has after it diverges, and on the host."""
+        """Without the padding that a transformed run has after it stops, and on the host."""
         if np.ndim(self.ending):
             return self
         taken, made = (
@@ -163,6 +166,10 @@ class Run:
             name: jax.tree.map(lambda column, length=length: np.asarray(column)[:length], getattr(self, name))
             for name, length in lengths.items()
         }
+        if self.best_step is not None:
+            is_found = self.best_step >= 0
+            cut["best_step"] = int(self.best_step) if is_found else None
+            cut["best_evaluation"] = float(self.best_evaluation) if is_found else None
         return dataclasses.replace(self, first_step=int(self.first_step), **cut)
 
     def _alone(self, asker: str) -> "Run":
@@ -188,6 +195,8 @@ class Run:
             )
         elif len(run.evaluation_steps):
             parts += [f"last {name} {column[-1]:.4g}" for name, column in run._evaluation_columns().items()]
+        if run.sampling_rate is not None:
+            parts.append(f"sampling rate {run.sampling_rate:.6g}")
         return f"Run({', '.join(parts)}{f'. {run.diagnosis}' if run.diagnosis else ''})"
 
     def _metric_columns(self) -> dict[str, np.ndarray]:
@@ -199,21 +208,28 @@ class Run:
             | columns
         )
 
+    def _scalar_scores(self) -> dict[str, np.ndarray]:
+        return {name: column for name, column in self.evaluations.items() if column.ndim == 1}
+
     def _evaluation_columns(self) -> dict[str, np.ndarray]:
         if isinstance(self.evaluations, dict):
-            return {f"evaluation/{name}": column for name, column in self.evaluations.items()}
+            return {f"evaluation/{name}": column for name, column in self._scalar_scores().items()}
         return {"evaluation": self.evaluations}
 
     def to_dataframe(self) -> Any:
         """One row a step, with its loss, its scalar metrics and readings, and any evaluation made after it."""
         run = self._alone("to_dataframe")
         steps = np.arange(run.first_step, run.step) + 1
-        columns, made = {"step": steps, "loss": run.losses}, run.evaluation_steps > run.first_step
+        columns = {"step": steps, "loss": run.losses}
+        made = run.evaluation_steps > run.first_step
         for name, values in run._evaluation_columns().items():
             columns[name] = np.full(len(steps), np.nan)
             columns[name][np.searchsorted(steps, run.evaluation_steps[made])] = values[made]
         for name, column in run._metric_columns().items():
             columns[f"metrics/{name}" if name else "metrics"] = column
+        if not made.all():  # An evaluation before the first step has a row of its own.
+            first = {"step": run.first_step} | {name: one[0] for name, one in run._evaluation_columns().items()}
+            columns = {name: np.append(first.get(name, np.nan), column) for name, column in columns.items()}
         return require("pandas", "dataframe").DataFrame(columns)
 
     def plot(self, ax: Any = None) -> Any:
@@ -229,11 +245,34 @@ class Run:
         for name, column in run._metric_columns().items():
             if not np.iscomplexobj(column):
                 training[f"metrics/{name}" if name in training else name or "metrics"] = column.astype(float)
-        evaluated = run.evaluations
-        if not isinstance(evaluated, dict):
+        if isinstance(run.evaluations, dict):
+            evaluated = run._scalar_scores()
+        else:
             name = "evaluation" if run.goal.maximize and ax is None else "loss"
-            evaluated = {name: evaluated} if len(evaluated) else {}
+            evaluated = {name: run.evaluations} if len(run.evaluations) else {}
         return pictures.draw(run, training, evaluated, ax)
+
+
+def describe_failure(run: Run, steps: int | None) -> str | None:
+    """What to warn of, if the run did not end as it should. It was to take `steps`."""
+    taken = run.step - run.first_step
+    diagnosis = run.diagnosis or "Check the data and the first params for NaN."
+    if run.status == "diverged":
+        return f"fit diverged at step {run.step}: it has stopped, and holds the last finite params. {diagnosis}"
+    if run.status == "out of data":
+        return f"fit ran out of data after {taken} of {steps} steps, and has stopped there."
+    if run.status == "all skipped":
+        return (
+            f"fit learned nothing: the optimizer skipped all {taken} steps as not finite or too large. {diagnosis}"
+        )
+    return None
+
+
+def metrics_and_readings(history: History) -> Any:
+    """Metrics of any other type than a dict keep their structure, and so have no room for the readings."""
+    if history.readings and (history.metrics is None or type(history.metrics) is dict):
+        return history.readings | (history.metrics or {})
+    return history.metrics
 
 
 def _plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The loop of `fit` for data that is an iterable of batches."""
+"""The steps of `fit` for data that is an iterable of batches."""
 
 import collections
 import dataclasses
@@ -11,20 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradx.core import Stage
 from gradx.core.ranges import is_traced
 from gradx.drivers import cache
-from gradx.drivers.leaves import all_finite, shapes_of, size_in_bytes
+from gradx.drivers.arguments import refuse_host_options
+from gradx.drivers.leaves import shapes_of, size_in_bytes
+from gradx.drivers.loop import History, TrainState, has_diverged
 from gradx.drivers.models import Weights
-from gradx.drivers.objective import REFRESH_BATCHES, Carry, Objective, refresh_passes
 from gradx.drivers.packing import Packing
+from gradx.drivers.problem import REFRESH_BATCHES, Problem, refresh_passes
 from gradx.drivers.tracing import Traced, trace
-from gradx.training.logbook import Log
-from gradx.training.loops import Batch, Stretch, logged_step
-from gradx.training.options import refuse_host_options
-from gradx.training.placement import Placement
+from gradx.training.history import Batch
+from gradx.training.readings import with_readings
 from gradx.training.streams import END, Prefetcher
 
+# With fewer small leaves, or fewer steps between stops, packing and unpacking cost more than they save.
+_FEWEST_PACKED_LEAVES, _FEWEST_PACKED_STEPS = 12, 8
 _HELD_BYTES = 2**28
 _HELD_BATCHES = 256
 
@@ -32,8 +33,8 @@ _HELD_BATCHES = 256
 class ByShape:
     """A function whose last argument is a batch, traced and compiled for each shape of batch that comes."""
 
-    def __init__(self, function: Callable[..., Any], placement: Placement, donate: bool = False) -> None:
-        self._function, self._put, self._donate = function, placement.put, donate
+    def __init__(self, function: Callable[..., Any], put: Callable[[Any], Any], donate: bool = False) -> None:
+        self._function, self._put, self._donate = function, put, donate
         self._programs: dict[Any, tuple[Traced, Callable[..., Any]]] = {}
 
     def at(self, *arguments: Any) -> tuple[Traced, Callable[..., Any]]:
@@ -50,40 +51,34 @@ class StreamLoop:
     """One step a call, on batches from an iterator, without waiting for results within a stretch."""
 
     def __init__(
-        self,
-        objective: Objective,
-        placement: Placement,
-        tx: Stage,
-        key: Array,
-        batches: Prefetcher,
-        packing: Packing,
+        self, problem: Problem, batches: Prefetcher, put: Callable[[Any], Any], shortest_period: float
     ) -> None:
-        self._objective, self._tx, self._key = dataclasses.replace(objective, packing=packing), tx, key
-        self._batches, self._put = batches, placement.put
-        self._settings_tree: Any
-        self._moving_tree: Any
-        self._log: Log
-        self._settings, self._settings_tree = jax.tree.flatten(placement.put((tx, key)))
-        self._step = ByShape(self._flat_step, placement, donate=True)
+        self._problem, self._batches, self._put = problem, batches, put
+        self._may_pack = shortest_period >= _FEWEST_PACKED_STEPS
+        self._packing: Packing | None = None
+        self._inputs_tree: Any
+        self._state_tree: Any
+        self._record: History
+        self._inputs, self._inputs_tree = jax.tree.flatten(put(problem.inputs))
+        self._step = ByShape(self._flat_step, put, donate=True)
         self._refresh = ByShape(
-            lambda weights, key, index, batch: objective.refresh(weights, batch, key, index), placement
+            lambda key, weights, step, number, batch: problem.but(key=key).refresh(weights, batch, step, number), put
         )
         self._start: int | None = None
         self._held: list[Any] = []
         self._recent: collections.deque[Any] = collections.deque(maxlen=0)
         self._error: Exception | None = None
 
-    def _flat_step(self, moving: list[Array], settings: list[Array], batch: Any) -> tuple:
-        """Its arguments come flattened and the index stays on the device, which makes each call quicker."""
-        (tx, key), (index, carry) = (
-            self._settings_tree.unflatten(settings),
-            self._moving_tree.unflatten(moving),
-        )
-        carry, log = logged_step(self._objective, carry, tx, batch, key, index)
+    def _flat_step(self, leaves: list[Array], inputs: list[Array], batch: Any) -> tuple:
+        """Its arguments come flattened and the step count stays on the device, which makes each call quicker."""
+        skeleton = dataclasses.replace(self._problem.skeleton, packing=self._packing)
+        problem = self._problem.but(skeleton=skeleton, **self._inputs_tree.unflatten(inputs))
+        state = self._state_tree.unflatten(leaves)
+        state, record = with_readings(problem.tx, state, *problem.step(state, batch))
+        self._record = shapes_of(record)
         # Each result of a call costs the host as much as a tiny step does, so the numbers go in one.
-        numbers = jnp.stack([log.losses, *(log.readings[name] for name in sorted(log.readings))])
-        self._log = shapes_of(log)
-        return jax.tree.leaves((index + 1, carry)), (numbers, log.metrics)
+        numbers = jnp.stack(jax.tree.leaves(record._replace(metrics=None)))
+        return jax.tree.leaves(state), (numbers, record.metrics)
 
     def _take(self) -> Any:
         batch = self._batches.take()
@@ -101,22 +96,34 @@ class StreamLoop:
         return self._held[0]
 
     def batch_at(self, step: int) -> Batch | None:
-        place = step - (self._start or 0)
-        return Batch(step, jax.device_get(self._held[place]), None) if 0 <= place < len(self._held) else None
+        place = 0 if self._start is None else step - self._start
+        if not 0 <= place < len(self._held):
+            return None
+        return Batch(step, jax.device_get(self._held[place]), lambda row: f"row {row} of the batch of step {step}")
 
-    def record(self, carry: Carry) -> Log:
-        if self._objective.has_stale_statistics(carry, self._tx):
+    def prepare(self, state: TrainState) -> History:
+        if self._problem.needs_refresh(state):
             self._recent = collections.deque(maxlen=REFRESH_BATCHES)
-        packing, index = self._objective.packing, self._put(np.int32(0))
-        self._pack = self._unpack = lambda carry, _: carry
-        if packing.groups:
-            pack = trace(packing.pack_carry, carry, self._tx)
-            carry = pack.shapes
-            self._pack, self._unpack = map(cache.compiled, (pack, trace(packing.unpack_carry, carry, index)))
-        moving, self._moving_tree = jax.tree.flatten((index, carry))
-        traced = self._step.at(moving, self._settings, self.first_batch())[0]
+        state, tx = self._on_device(state), self._problem.tx.as_argument()
+        # This loop makes one call a step, and so pays for each leaf at each step. Inside one compiled loop, the same
+        # packing saves less than it costs to compile.
+        if self._may_pack and all(len(leaf.devices()) == 1 for leaf in jax.tree.leaves(state)):
+            self._packing = Packing.of(state.weights.params, tx, _FEWEST_PACKED_LEAVES)
+        self._pack = self._unpack = lambda state: state
+        if self._packing:
+            pack = trace(self._packing.pack_state, state, tx)
+            state, compiled = pack.shapes, cache.compiled(pack)
+            self._pack = lambda state: compiled(state, tx)
+            packing = self._packing
+            self._unpack = cache.compiled(trace(lambda state: packing.unpack_state(state, state.step), state))
+        leaves, self._state_tree = jax.tree.flatten(state)
+        traced = self._step.at(leaves, self._inputs, self.first_batch())[0]
         refuse_host_options(data=is_traced(traced.constants))
-        return self._log
+        return self._record
+
+    def _on_device(self, state: TrainState) -> TrainState:
+        step, saw_finite_loss = self._put((np.int32(state.step), state.saw_finite_loss))
+        return state._replace(step=step, best=None, saw_finite_loss=saw_finite_loss)
 
     def _from(self, start: int) -> Iterator[Any]:
         """The batches from `start` on, which are held until a stretch starts elsewhere."""
@@ -132,39 +139,37 @@ class StreamLoop:
             self._held.append(batch)
             yield batch
 
-    def advance(self, carry: Carry, start: int, stop: int) -> Stretch | None:
+    def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History, bool] | None:
         records: list[Any] = []
-        index = self._put(np.int32(start))
-        moving = jax.device_put(jax.tree.leaves((index, self._pack(carry, self._tx))), may_alias=False)
-        batches = itertools.islice(self._from(start), stop - start)
+        leaves = jax.device_put(jax.tree.leaves(self._pack(self._on_device(state))), may_alias=False)
+        batches = itertools.islice(self._from(state.step), stop - state.step)
         while True:
             try:
                 if (batch := next(batches, END)) is END:
                     break
-                step = self._step.at(moving, self._settings, batch)[1]
+                step = self._step.at(leaves, self._inputs, batch)[1]
             except Exception as error:
                 if not records:
                     raise
-                self._error = error  # The next stretch raises it, once these steps are in the books.
+                self._error = error  # The next stretch raises it, once these steps are in the history.
                 break
-            moving, record = step(moving, self._settings, batch)
+            leaves, record = step(leaves, self._inputs, batch)
             records.append(record)
         if not records:
             return None
         numbers, metrics = jax.tree.map(_stack_steps, *records)
-        losses, *values = (
-            column.astype(leaf.dtype)
-            for column, leaf in zip(numbers.T, jax.tree.leaves(self._log._replace(metrics=None)), strict=True)
-        )
-        log = Log(losses, metrics, dict(zip(sorted(self._log.readings), values, strict=True)))
-        _, carry = self._moving_tree.unflatten(moving)
-        params = jax.tree.leaves(carry.params)
-        finite = cache.jitted(all_finite, like=params)(params)
-        return Stretch(self._unpack(carry, index), log, bool(finite))
+        shapes, structure = jax.tree.flatten(self._record._replace(metrics=None))
+        columns = [column.astype(shape.dtype) for column, shape in zip(numbers.T, shapes, strict=True)]
+        history = jax.tree.unflatten(structure, columns)._replace(metrics=metrics)
+        moved = self._state_tree.unflatten(leaves)
+        before = TrainState(None, state.weights._replace(params=None), None).without_classes()
+        checked = before, moved._replace(opt_state=None).without_classes(), np.abs(history.losses).max()
+        diverged = cache.jitted(has_diverged, like=checked)(*checked)
+        return self._unpack(moved)._replace(step=state.step + len(records), best=state.best), history, bool(diverged)
 
     def refresh(self, weights: Weights, step: int) -> Weights:
-        for index, batch in zip(range(refresh_passes(step)), itertools.cycle(self._recent)):
-            arguments = weights, self._key, np.int32(index), batch
+        for number, batch in zip(range(refresh_passes(step)), itertools.cycle(self._recent)):
+            arguments = self._problem.key, weights, np.int32(step), np.int32(number), batch
             weights = self._refresh.at(*arguments)[1](*arguments)
         return weights
 

@@ -1,12 +1,13 @@
-"""`fit` under `jit`, `vmap` or `grad`: the same step and batches, with nothing decided on the host.
+"""`fit` under `jit`, `vmap` or `grad`: the problem's methods in one `scan`, with nothing decided on the host.
 
-A run is cut into about √steps stretches, each of which a gradient computes again rather than keeps. As in a plain
-call, no step checks anything. A run that went wrong goes again from its start or its last evaluation, to find its
-last finite step.
+A run is cut into about √steps stretches, each of which a gradient computes again rather than keeps. It always takes
+all of its steps, and keeps a copy of the state at which it stopped. If it diverged, it goes again from its start or
+its last evaluation, to find its last finite step.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,201 +17,194 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradx.core import Stage
 from gradx.core.ranges import is_traced
-from gradx.drivers import cache
-from gradx.drivers.batches import TracedShuffle, take_rows
-from gradx.drivers.guards import skipped_all, survives_bad_steps
-from gradx.drivers.leaves import all_finite, is_trainable
-from gradx.drivers.loop import take_steps
-from gradx.drivers.models import Weights, fresh
-from gradx.drivers.objective import REFRESH_BATCHES, Carry, at_least_float32
+from gradx.drivers import cache, scoring
+from gradx.drivers.arguments import whole
+from gradx.drivers.derivatives import isolated
+from gradx.drivers.leaves import as_arrays, at_least_float32, is_trainable
+from gradx.drivers.loop import History, TrainState, choose, has_diverged, take_steps
+from gradx.drivers.models import Weights
+from gradx.drivers.problem import REFRESH_BATCHES, Problem, weights_to_use
+from gradx.drivers.scoring import Scores
 from gradx.drivers.tracing import Traced
-from gradx.training.evaluation import with_evaluation
-from gradx.training.logbook import Log
-from gradx.training.plan import Plan
-from gradx.training.run import ENDINGS, FitState, Run
+from gradx.training.run import Run
+from gradx.training.traced_batches import TracedShuffle
 
 _SHORTEST_GROUPED = 16
 
 
-class _Inputs(NamedTuple):
-    """All that a step reads but does not change."""
-
-    step: Traced
-    tx: Stage
-    arrays: Any
-    key: Array
-
-    def take(self, carry: Carry, rows: Any, index: Any) -> tuple[Carry, Log]:
-        return self.step(carry, self.tx, self.arrays, self.key, rows, jnp.int32(index))
-
-
 class _Progress(NamedTuple):
-    """`held` is the carry after `held_steps`, where the first period that failed, or else the latest, began."""
+    """`kept` follows `running` until the run stops, and then stays at the end of the last period that was well.
 
-    carry: Carry
-    failed: Array
-    held: Carry
-    held_steps: Array
+    If `running` itself stayed, its step counts would differ between the lanes of a `vmap`, which is slow.
+    """
+
+    running: TrainState
+    kept: TrainState
+    diverged: Array
+
+
+def train(problem: Problem, step: Traced, start: TrainState, steps: int) -> Run:
+    first = start.step
+    if is_traced(first):
+        if problem.evaluates_on_the_way:
+            raise TypeError(
+                "Under jit, vmap or grad, evaluate_every and evaluate_at need to know state.step, which is traced. "
+                "Pass state._replace(step=n) with the number itself."
+            )
+        shape = jax.ShapeDtypeStruct((), np.int32)
+        first = jax.pure_callback(_step_check(steps), shape, first, vmap_method="broadcast_all")
+    shuffle = None
+    if problem.shuffles and problem.batch_size:
+        shuffle = TracedShuffle(problem.key, problem.rows, problem.batch_size, first, steps)
+    loop = _Loop(problem, step, shuffle, first, steps)
+    _, (state, weights, history, fields) = cache.call(lambda: isolated(lambda: loop.outcome(start), math.nan))
+    return Run.of(problem, state, weights, history, first_step=first, **fields)
+
+
+@functools.lru_cache(maxsize=8)
+def _step_check(steps: int) -> Callable[[Any], np.ndarray]:
+    """It is one object, so that programs which call it are equal."""
+
+    def checked(first: Any) -> np.ndarray:
+        whole("state.step + steps", int(np.max(first)) + steps, at_least=0)
+        return np.asarray(first, np.int32)
+
+    return checked
 
 
 @dataclasses.dataclass(frozen=True)
-class TransformedRun:
-    plan: Plan
+class _Loop:
+    problem: Problem
     step: Traced
-    arrays: Any
-    key: Array
     shuffle: TracedShuffle | None
     first: Any
     steps: int
 
-    @functools.cached_property
-    def _inputs(self) -> _Inputs:
-        return _Inputs(self.step, self.plan.tx.as_argument(), self.arrays, self.key)
+    def outcome(self, start: TrainState) -> tuple[Array, tuple]:
+        """Whether the run diverged, and all that `Run.of` takes."""
+        problem, end = self.problem, self.first + self.steps
+        start = start._replace(step=jnp.int32(self.first), best=as_arrays(start.best))
+        due = []
+        if problem.evaluates_on_the_way:
+            due = scoring.evaluation_steps(self.first, end, problem.evaluate_every, problem.evaluate_at)
+        (_, kept, diverged), history, evaluations = self._periods(start, due)
+        state = choose(diverged, self._last_finite(kept, diverged, history.losses), kept)
+        weights, best = self._weights_to_score(state), state.best
+        evaluation_steps = jnp.array(due, jnp.int32)
+        can_evaluate = problem.validation is not None or problem.scores_training_loss or problem.evaluate_fn
+        if can_evaluate and self.steps and problem.evaluates_the_end() and not (due and due[-1] == end):
+            scores = self._scores(weights, state.step)
+            # A run with a schedule has an evaluation of its end only if it got there.
+            step = end if problem.evaluates_on_the_way else state.step
+            best = choose(state.step == step, problem.after_evaluation(state, weights, scores).best, best)
+            evaluations.append(jax.tree.map(lambda score: score[None], scores))
+            evaluation_steps = jnp.append(evaluation_steps, step)
+        made = (evaluation_steps <= state.step).sum()
+        fields = {
+            "evaluations": _blank_from(_joined(evaluations), made) if evaluations else jnp.zeros(0),
+            "evaluation_steps": evaluation_steps,
+            "ending": jnp.int32(problem.status(start, state, diverged, state.step == end)),
+        }
+        if best is not None:
+            fields |= {"best_step": best.step, "best_evaluation": best.evaluation}
+        history = _blank_from(history, state.step - self.first)
+        return diverged, (state, weights_to_use(best, lambda: weights), history, fields)
 
-    @property
-    def _strict(self) -> bool:
-        return not survives_bad_steps(self.step.shapes[0].opt_state)
+    def _periods(self, start: TrainState, due: list[int]) -> tuple[_Progress, History, list[Scores]]:
+        """All the steps, with an evaluation at each one that is `due`. Periods of one length share a `scan`."""
+        progress = _Progress(start._replace(best=None), start, jnp.zeros((), bool))
+        histories, evaluations = [], []
 
-    def train(self, start: Carry) -> Run:
-        every = self.plan.periods.evaluate
-        if every and is_traced(self.first):
-            raise TypeError(
-                "Under jit, vmap or grad, evaluate_every needs to know state.step, which is traced. "
-                "Pass state._replace(step=n) with the number itself."
-            )
-        due = np.arange(every - self.first % every, self.steps + 1, every) if every else np.zeros(0, int)
-        carry, weights, taken, ending, history = cache.call(lambda: self._outcome(start, due))
-        model = self.plan.objective.model
-        return Run.of(
-            history,
-            self.plan.goal,
-            params=model(carry.weights),
-            state=FitState(jnp.int32(self.first + taken), carry.opt_state, fresh(carry.model_state)),
-            eval_params=model(weights, inference=True),
-            model_state=fresh(weights.model_state),
-            first_step=self.first,
-            ending=ending,
-        )
+        def periods(steps: int, progress: _Progress, count: int) -> tuple[_Progress, Any]:
+            return jax.lax.scan(lambda progress, _: self._period(progress, steps, True), progress, length=count)
 
-    def _outcome(self, start: Carry, due: np.ndarray) -> tuple:
-        """The last finite carry, the weights to use, the steps taken, the ending and the history."""
-        progress = _Progress(
-            start, jnp.zeros((), bool), jax.lax.stop_gradient(start), jnp.zeros((), jnp.int32)
-        )
-        progress, log, evaluations = self._with_evaluations(progress, due)
-        (held, held_steps), failed = self._last_finite(progress, log.losses), progress.failed
-        carry = jax.tree.map(functools.partial(_unless, failed), held, progress.carry)
-        taken = jnp.where(failed, held_steps, self.steps)
-        weights = self._weights(carry, self.first + self.steps)
-        evaluations, evaluated_at = _blank_from(evaluations, (due <= taken).sum()), jnp.asarray(due)
-        if self.plan.judge and not self.plan.periods.evaluate and self.steps:
-            evaluations, evaluated_at = jax.tree.map(lambda x: x[None], (self._scores(weights), taken))
-        ending = jnp.where(failed, ENDINGS.index("diverged"), ENDINGS.index("finished"))
-        if self.steps and not self._strict:
-            skipped = (
-                skipped_all(start.opt_state, carry.opt_state, self.steps) | ~jnp.isfinite(log.losses).any()
-            )
-            ending = jnp.where(skipped & ~failed, ENDINGS.index("all skipped"), ending)
-        history = {"evaluations": evaluations, "evaluation_steps": self.first + evaluated_at}
-        return carry, weights, taken, ending, _blank_from(log, taken)._asdict() | history
-
-    def _with_evaluations(self, progress: _Progress, due: np.ndarray) -> tuple[_Progress, Log, Any]:
-        """All the steps, with an evaluation after each number of them that is `due`."""
-        logs, evaluations, done = [], [], 0
-
-        def period(progress: _Progress, done: Any, steps: int) -> tuple[_Progress, Any]:
-            progress, log = self._advance(progress, done, steps)
-            scores = self._scores(self._weights(progress.carry, self.first + done + steps))
-            if "check_every" in self.plan.tx.needs:
-                state = with_evaluation(
-                    progress.carry.opt_state, self.plan.goal.sign * self.plan.goal.required(scores)
-                )
-                progress = progress._replace(carry=progress.carry._replace(opt_state=state))
-            return progress, (log, scores)
-
-        def periods(steps: int, progress: _Progress, number: Any, count: int) -> tuple[_Progress, Any]:
-            starts = done + (number + np.arange(count, dtype=np.int32)) * steps
-            return jax.lax.scan(lambda progress, start: period(progress, start, steps), progress, starts)
-
-        # A run that is continued may begin within a period.
-        for steps, count in zip(*np.unique(np.diff(due, prepend=0), return_counts=True), strict=True):
-            progress, (log, scores) = _in_groups(functools.partial(periods, int(steps)), progress, int(count))
-            logs.append(_merged(log))
+        lengths = np.diff([self.first, *due]).tolist() if due else []
+        for steps, alike in itertools.groupby(lengths):
+            run = functools.partial(periods, steps)
+            progress, (history, scores) = _in_groups(run, progress, len(list(alike)))
+            histories.append(_merged(history))
             evaluations.append(scores)
-            done += int(steps * count)
-        if done < self.steps or not logs:
-            progress, log = self._advance(progress, done, self.steps - done)
-            logs.append(log)
-        return progress, _joined(logs), _joined(evaluations) if evaluations else jnp.zeros(0)
+        if (left := self.steps - sum(lengths)) or not histories:
+            progress, (history, _) = self._period(progress, left, False)
+            histories.append(history)
+        return progress, _joined(histories), evaluations
 
-    def _advance(self, progress: _Progress, done: Any, steps: int) -> tuple[_Progress, Log]:
-        def stretch(carry: Carry, more: Any, length: int) -> tuple[Carry, Log]:
-            rows, first = self._rows(done + more, length), self.first + done + more
-            return take_steps(
-                lambda carry, i: self._inputs.take(carry, rows(i), first + i), carry, None, (0, length)
-            )
+    def _period(self, progress: _Progress, steps: int, evaluates: bool) -> tuple[_Progress, Any]:
+        running, kept, diverged = progress
+        goes_on = ~diverged & self.problem.has_patience_left(kept)
 
-        carry, log = _in_groups(stretch, progress.carry, steps)
-        start = jax.lax.stop_gradient(progress.carry), jnp.int32(done)
-        held = _choose(progress.failed, progress[2:], start)
-        return _Progress(carry, progress.failed | ~self._is_well(carry, log), *held), log
+        def period() -> tuple[Array, tuple]:
+            state, history = _in_groups(self._stretch, running, steps)
+            failed = has_diverged(running, state, history.losses)
+            state, scores = state._replace(best=kept.best), None
+            if evaluates:
+                weights = self._weights_to_score(state)
+                scores = self._scores(weights, state.step)
+                state = self.problem.after_evaluation(state, weights, scores)
+            return ~goes_on, (state, failed, history, scores)
 
-    def _last_finite(self, progress: _Progress, losses: Array) -> tuple[Carry, Array]:
+        # Steps that are taken after patience has run out may diverge, and must not spoil the derivative.
+        _, (state, failed, history, scores) = period() if kept.best is None else isolated(period, 0.0)
+        kept = choose(goes_on & ~failed, state, kept)
+        return _Progress(state._replace(best=None), kept, diverged | (goes_on & failed)), (history, scores)
+
+    def _stretch(self, state: TrainState, steps: int) -> tuple[TrainState, History]:
+        inputs = self.problem.inputs
+        rows = self._rows(state.step, steps)
+        return take_steps(lambda state: self.step(state, inputs, rows(state.step)), state, steps)
+
+    def _last_finite(self, kept: TrainState, diverged: Array, losses: Array) -> TrainState:
         """Unlike a `cond`, a `while_loop` does no work under `vmap` unless some lane needs it."""
-        inputs, is_bad = jax.lax.stop_gradient(self._inputs), ~jnp.isfinite(losses) & self._strict
-        limit = jnp.argmax(jnp.append(is_bad, True))
+        step, inputs, kept = jax.lax.stop_gradient((self.step, self.problem.inputs, kept))
+        is_bad = ~jnp.isfinite(losses) & (kept.saw_finite_loss is None)
+        limit = self.first + jnp.argmax(jnp.append(is_bad, True))
 
-        def careful_step(loop: Any) -> Any:
-            _, carry, done = loop
-            moved, log = inputs.take(carry, self._rows(done, 1)(0), self.first + done)
-            is_well = self._is_well(moved, log)
-            return is_well, *_choose(is_well, (moved, done + 1), (carry, done))
+        def careful_step(loop: tuple[Array, TrainState]) -> tuple[Array, TrainState]:
+            state = loop[1]
+            moved, record = step(state, inputs, self._rows(state.step, 1)(state.step))
+            is_well = ~has_diverged(state, moved, record.losses)
+            return is_well, choose(is_well, moved, state)
 
-        return jax.lax.while_loop(
-            lambda loop: loop[0] & (loop[2] < limit), careful_step, (progress.failed, *progress[2:])
-        )[1:]
+        start = diverged, kept._replace(best=None)
+        _, state = jax.lax.while_loop(lambda loop: loop[0] & (loop[1].step < limit), careful_step, start)
+        return state._replace(best=kept.best)
 
-    def _is_well(self, carry: Carry, log: Log) -> Array:
-        return all_finite(jax.lax.stop_gradient((carry.params, log.losses if self._strict else None)))
+    def _rows(self, start: Any, steps: int) -> Callable[[Any], Any]:
+        return self.shuffle.reader(start, max(steps, 1)) if self.shuffle else lambda step: None
 
-    def _rows(self, done: Any, steps: int) -> Callable[[Any], Any]:
-        return self.shuffle.reader(done, steps) if self.shuffle else lambda number: None
+    def _weights_to_score(self, state: TrainState) -> Weights:
+        def refresh(weights: Weights, step: Any) -> Weights:
+            table = self.shuffle.table(0, REFRESH_BATCHES) if self.shuffle else None
+            latest = 2**31 if is_traced(self.first) else self.first + self.steps
+            return self.problem.refresh_on_rows(table, weights, step, latest)
 
-    def _weights(self, carry: Carry, step: Any) -> Weights:
-        objective, weights = self.plan.objective, carry.to_evaluate(self.plan.tx)
-        if not objective.has_stale_statistics(carry, self.plan.tx):
-            return weights
-        table = self.shuffle and self.shuffle.table(0, REFRESH_BATCHES)
-        return objective.refresh_on_rows(
-            weights, functools.partial(take_rows, self.arrays), table, self.key, step
-        )
+        return self.problem.weights_to_score(state, refresh)
 
-    def _scores(self, weights: Weights) -> Any:
-        assert self.plan.judge is not None
+    def _scores(self, weights: Weights, step: Any) -> Scores:
         try:
-            return jax.tree.map(at_least_float32, self.plan.judge.scores(weights, self.plan.goal))
+            scores = self.problem.evaluate(weights, self.problem.validate(weights, step))
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(
                 "Under jit, vmap or grad, fit cannot take an evaluate that needs the host, as NumPy and float() do. "
                 "Write it with jax.numpy, or pass validation."
             ) from error
+        return jax.tree.map(at_least_float32, scores)
 
 
-def _in_groups(run: Callable[[Any, Any, int], tuple[Any, Any]], carry: Any, count: int) -> tuple[Any, Any]:
-    """`run(carry, first, how many)` over `count` items, in groups of which a gradient keeps only the first carry."""
+def _in_groups(run: Callable[[Any, int], tuple[Any, Any]], carry: Any, count: int) -> tuple[Any, Any]:
+    """`run(carry, how many)` over `count` items, in groups of which a gradient keeps only the first carry."""
     if count <= _SHORTEST_GROUPED:
-        return run(carry, 0, count)
+        return run(carry, count)
     # A last group of another length would have to be compiled too.
     root = math.isqrt(count)
     divisors = (length for length in range(root // 2, 3 * root) if count % length == 0)
     length = min(divisors, key=lambda length: length + count / length - length / count, default=root)
-    group = jax.checkpoint(lambda carry, first: run(carry, first, length), prevent_cse=False)
-    carry, records = jax.lax.scan(group, carry, length * np.arange(count // length, dtype=np.int32))
+    group = jax.checkpoint(lambda carry, _: run(carry, length), prevent_cse=False)
+    carry, records = jax.lax.scan(group, carry, length=count // length)
     if not (left := count % length):
         return carry, _merged(records)
-    carry, last = run(carry, count - left, left)
+    carry, last = run(carry, left)
     return carry, _joined([_merged(records), last])
 
 
@@ -222,10 +216,6 @@ def _joined(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *trees)
 
 
-def _choose(condition: Array, if_true: Any, if_false: Any) -> Any:
-    return jax.tree.map(functools.partial(jax.lax.select, condition), if_true, if_false)
-
-
 def _blank_from(tree: Any, first: Array) -> Any:
     """What a plain call would not have: NaN, or 0 where the type has none."""
 
@@ -234,20 +224,3 @@ def _blank_from(tree: Any, first: Array) -> Any:
         return jnp.where(kept, column, jnp.full((), jnp.nan if is_trainable(column) else 0, column.dtype))
 
     return jax.tree.map(blank, tree)
-
-
-def _unless(failed: Array, held: Array, last: Array) -> Array:
-    return (_without_derivative if is_trainable(last) else jax.lax.select)(failed, held, last)
-
-
-@jax.custom_jvp
-def _without_derivative(failed: Array, held: Array, last: Array) -> Array:
-    """A run that diverged has no derivative, and must not seem to have one of zero."""
-    return jax.lax.select(failed, held, last)
-
-
-@_without_derivative.defjvp
-def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return _without_derivative(*primals), tangents[2] * jnp.where(primals[0], jnp.nan, 1).astype(
-        primals[2].dtype
-    )

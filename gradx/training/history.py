@@ -1,11 +1,46 @@
-"""Finding where a loss began to blow up, or to give back what it had gained."""
+"""The history of a run on the host: its means, and where its loss began to blow up or to give back its gains."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+
+from gradx.drivers.loop import History
+from gradx.drivers.scoring import weighted_mean
 
 _TIMES_HIGHER = 20
 _SPAN, _FEWEST_SPANS = 20, 5
+
+
+class Batch(NamedTuple):
+    """The batch of one step, and a function that says where one of its rows came from."""
+
+    step: int
+    arrays: Any
+    describe_row: Callable[[int], str]
+
+
+def joined(stretches: list[History]) -> History:
+    def concatenate(*columns: np.ndarray) -> np.ndarray:
+        if len({column.shape[1:] for column in columns}) > 1:
+            raise ValueError("The metrics of loss_fn change shape with the batch. Return means or sums.")
+        return np.concatenate(columns)
+
+    return jax.tree.map(concatenate, *stretches)
+
+
+def recent_means(stretches: list[History], steps: int) -> History:
+    """The weighted means over the last `steps` steps, or over all if there are fewer. Over none, they are NaN."""
+    first, count = len(stretches) - 1, len(stretches[-1].losses)
+    while count < steps and first > 0:
+        first -= 1
+        count += len(stretches[first].losses)
+    recent = jax.tree.map(lambda column: column[max(0, count - steps) :], joined(stretches[first:]))
+    if not len(recent.losses):
+        return jax.tree.map(lambda column: np.full(column.shape[1:], np.nan)[()], recent)
+    weights = np.ones(len(recent.losses)) if recent.batch_weights is None else recent.batch_weights.astype(float)
+    return weighted_mean(recent, weights)
 
 
 class Rise(NamedTuple):
