@@ -11,7 +11,7 @@ import numpy as np
 import gradx
 from benchmarks.sweep_tasks import cross_entropy, forward, init_layers, split
 from gradx import integer, log_uniform, uniform
-from gradx.drivers.batches import Shuffle
+from gradx.drivers.data import shuffled
 
 STEPS, BATCH = 216, 32
 SCALE = log_uniform(0.03, 3)
@@ -40,7 +40,7 @@ class Task:
 
     def order(self, seed):
         """The minibatches that a sweep reads under that key."""
-        return jnp.asarray(Shuffle((0, seed), len(self.train[0]), BATCH).table(0, STEPS))
+        return jnp.asarray(shuffled((0, seed), len(self.train[0]), BATCH)(0, STEPS))
 
     def _tx(self, values):
         return self.optimizer(**{k: v for k, v in values.items() if k not in ("scale", *self.loss_args)})

@@ -18,7 +18,7 @@ import optax
 import gradx
 from benchmarks import timing
 from benchmarks.sweep_tasks import TASKS
-from gradx.drivers.batches import Shuffle
+from gradx.drivers.data import shuffled
 
 
 def optax_step(task, tx, data):
@@ -116,7 +116,7 @@ def measure(contender, task, trials, steps, again=False):
 def _run(contender, name, trials, steps, again=False):
     task = TASKS[name]()
     space = gradx.sample(int(trials), **task.ranges)
-    order = Shuffle((0, 0), len(task.train[0]), task.batch_size).table(0, int(steps))
+    order = shuffled((0, 0), len(task.train[0]), task.batch_size)(0, int(steps))
     if contender == "optuna":
         import optuna  # noqa: F401
     jax.jit(lambda key: key)(jax.random.key(0)).block_until_ready()  # Imports and start-up are not timed.

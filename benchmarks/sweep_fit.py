@@ -12,13 +12,13 @@ from benchmarks.sweep_contenders import optax_step
 from benchmarks.sweep_tasks import TASKS
 from benchmarks.sweeps import spread
 from benchmarks.timing import header, row
-from gradx.drivers.batches import Shuffle
+from gradx.drivers.data import shuffled
 
 
 def contenders(task, steps):
     """For each kind of data, gradx and Optax. Each returns its losses."""
     params, tx = task.init(jax.random.key(0)), optax.adamw(1e-3)
-    order = Shuffle((0, 0), len(task.train[0]), task.batch_size).table(0, steps)
+    order = shuffled((0, 0), len(task.train[0]), task.batch_size)(0, steps)
     batches = [tuple(column[rows] for column in task.train) for rows in order]
 
     @jax.jit

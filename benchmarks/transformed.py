@@ -12,7 +12,7 @@ import gradx
 from benchmarks.sweep_contenders import optax_step
 from benchmarks.sweep_tasks import TASKS
 from benchmarks.timing import header, interleaved, milliseconds, ratio, row, seconds
-from gradx.drivers.batches import Shuffle
+from gradx.drivers.data import shuffled
 
 RATES = np.geomspace(1e-4, 1e-2, 8, dtype=np.float32)
 TRANSFORMS = {
@@ -29,7 +29,7 @@ def trainers(task, steps):
     its gradient, as `fit` does.
     """
     params, data = task.init(jax.random.key(0)), jax.device_put(task.train)
-    order = Shuffle((0, 0), len(task.train[0]), task.batch_size).table(0, steps)
+    order = shuffled((0, 0), len(task.train[0]), task.batch_size)(0, steps)
 
     def fit(rate):
         run = gradx.fit(task.loss, params, gradx.adamw(rate), data, steps, task.batch_size)
@@ -105,7 +105,7 @@ def logging():
             return gradx.fit(task.loss, params, tx, task.train, 2000, task.batch_size, progress=False).losses
 
         def unlogged(tx):
-            with mock.patch("gradx.training.loops.readings", lambda *_: {}):
+            with mock.patch("gradx.training.readings.readings", lambda *_: {}):
                 return fit(tx)
 
         for title, tx in {

@@ -1,14 +1,9 @@
 """Reading what `fit` and `sweep` saved, without the functions that trained it."""
 
 import os
-import warnings
 from typing import Any, Literal
 
 from gradx.core.ranges import check_choice
-from gradx.drivers.examples import Example
-from gradx.drivers.folder import read_snapshot
-from gradx.sweeps import stored
-from gradx.training import snapshots
 
 __all__ = ["load"]
 
@@ -33,16 +28,4 @@ def load(
         model_state: Like `like`, for a model state of a class of its own, such as Equinox's `State`.
     """
     check_choice(which, ("last", "previous", "best"), "load: which")
-    example = Example(like, model_state)
-    kind, arrays = read_snapshot(folder, which)
-    if kind == "sweep":
-        return stored.as_result(arrays, example)
-    run = snapshots.as_run(arrays, example)
-    if run.eval_params is None:
-        warnings.warn(
-            "This folder is older than format 3, and does not say which weights to use, so eval_params is None. "
-            "Most optimizers' are run.params. The call of fit that wrote it, made once more, adds them.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return run
+    raise NotImplementedError

@@ -27,7 +27,9 @@ def _batches_until_a_step(tx: Step, state: Any) -> int:
         stage = part.stage
         if part.masks:
             continue
-        inner = [_batches_until_a_step(one.stage, one.state) for one in stage.nested(slots) if not one.confine]
+        inner = [
+            _batches_until_a_step(one.stage, one.state) for one in stage.nested(slots) if not one.confine
+        ]
         own = max(inner, default=1)
         if isinstance(stage, MultiSteps):
             gathered, taken = (0, 0) if slots is None else (slots.mini_step, slots.gradient_step)

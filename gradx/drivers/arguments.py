@@ -154,7 +154,11 @@ def require_companion(companion: str, is_given: bool, **options: Any) -> None:
 
 def require_functions(**given: Any) -> None:
     """Checks the optional functions that `fit` and `sweep` share."""
-    usages = {"evaluate": "evaluate(params)", "callback": "callback(report)", "batch_weight": "batch_weight(batch)"}
+    usages = {
+        "evaluate": "evaluate(params)",
+        "callback": "callback(report)",
+        "batch_weight": "batch_weight(batch)",
+    }
     for name, value in given.items():
         if value is not None:
             require_function(name, value, usages[name])

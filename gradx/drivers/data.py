@@ -150,7 +150,11 @@ class Dataset:
         if isinstance(like, Dataset) and (shared := columns.keys() & like.columns.keys()):
 
             def aligned(path: tuple, leaf: Any) -> Any:
-                return tables.with_columns(_place(name, path), leaf, like.columns[path]) if path in shared else leaf
+                return (
+                    tables.with_columns(_place(name, path), leaf, like.columns[path])
+                    if path in shared
+                    else leaf
+                )
 
             data = jax.tree.map_with_path(aligned, data, is_leaf=is_array)
         named, structure = jax.tree.flatten_with_path(as_tree(name, data))

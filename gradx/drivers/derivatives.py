@@ -41,7 +41,9 @@ def _isolated(program: Program, derivative: float, inputs: list[Any]) -> list[An
 @functools.partial(_isolated.defjvp, symbolic_zeros=True)
 def _(program: Program, derivative: float, primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> Any:
     (inputs,), (slopes,) = primals, tangents
-    slopes = [None if isinstance(slope, SymbolicZero) or not is_trainable(slope) else slope for slope in slopes]
+    slopes = [
+        None if isinstance(slope, SymbolicZero) or not is_trainable(slope) else slope for slope in slopes
+    ]
     moving = each(lambda value, _: value, inputs, slopes)
     results, linear = jax.linearize(lambda values: _results(program, overlay(values, inputs)), moving)
     flag = results[0]

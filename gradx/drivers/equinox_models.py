@@ -23,5 +23,7 @@ def for_inference(model: Any) -> Any:
         return True if is_flag and path[-1] == jax.tree_util.GetAttrKey("inference") else leaf
 
     return jax.tree.map(
-        lambda node: jax.tree.map_with_path(switched, node) if is_module(node) else node, model, is_leaf=is_module
+        lambda node: jax.tree.map_with_path(switched, node) if is_module(node) else node,
+        model,
+        is_leaf=is_module,
     )

@@ -18,7 +18,6 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.drivers import format_1
 from gradx.drivers.fingerprints import differences
 
 VERSION = 3

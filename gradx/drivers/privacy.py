@@ -39,7 +39,9 @@ def entropy_for(problem: Any) -> Any:
     """A run's entropy: secret, or else what its key gives. The default key gives zero, and so changes no noise."""
     if has_secret_key(problem.tx):
         return _from_the_system()
-    own, default = (jax.random.bits(key, ENTROPY.shape, ENTROPY.dtype) for key in (problem.key, jax.random.key(0)))
+    own, default = (
+        jax.random.bits(key, ENTROPY.shape, ENTROPY.dtype) for key in (problem.key, jax.random.key(0))
+    )
     return own ^ default
 
 
@@ -100,7 +102,9 @@ def step(problem: Any, state: TrainState, batch: Any, is_present: Any = None) ->
     record = History(mean(losses), jax.tree.map(mean, metrics), {})
     extra = {name: value for name, value in extra.items() if name in problem.tx.needs}
     after = Weights(None, state.weights.model_state, buffers)
-    moved, record = problem.update(_mixed(state, problem), record, after, jax.tree.map(unless_absent, grads), extra)
+    moved, record = problem.update(
+        _mixed(state, problem), record, after, jax.tree.map(unless_absent, grads), extra
+    )
     return _mixed(moved, problem), record
 
 

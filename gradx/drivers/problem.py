@@ -88,7 +88,12 @@ class Problem:
     @property
     def inputs(self) -> dict[str, Any]:
         """The fields to pass into a compiled step, and on to `but`, so that other values compile nothing."""
-        return {"tx": self.tx.as_argument(), "key": self.key, "data": self.data, "noise_entropy": self.noise_entropy}
+        return {
+            "tx": self.tx.as_argument(),
+            "key": self.key,
+            "data": self.data,
+            "noise_entropy": self.noise_entropy,
+        }
 
     @property
     def is_private(self) -> bool:
@@ -134,7 +139,9 @@ class Problem:
         if has_state:
             arguments.append(fresh(weights.model_state))
         keywords = {"step": jnp.asarray(step, jnp.int32)} if self.has_step else {}
-        loss, metrics, model_state = scoring.parts_of(self.loss_fn(*arguments, **keywords), self.has_aux, has_state)
+        loss, metrics, model_state = scoring.parts_of(
+            self.loss_fn(*arguments, **keywords), self.has_aux, has_state
+        )
         params, buffers = self.skeleton.after_call(model, params, weights.buffers)
         after = Weights(
             None if params is None else self.skeleton.pack(params),
@@ -173,7 +180,9 @@ class Problem:
             if not self._sums_gradients():
                 extra["weight"] = weight
         extra["value"], extra["grad"] = loss, grads
-        extra["value_fn"] = lambda params: self.loss(state.weights._replace(params=params), batch, state.step)[0]
+        extra["value_fn"] = lambda params: self.loss(
+            state.weights._replace(params=params), batch, state.step
+        )[0]
         extra["check_every"] = self.check_every
         extra = {name: value for name, value in extra.items() if name in self.tx.needs}
         return History(loss, metrics, {}, weight), after, grads, extra
@@ -213,7 +222,9 @@ class Problem:
         weights = after._replace(params=apply_updates(params, updates))
         weights, opt_state = jax.tree.map(keep_dtype, (weights, opt_state), (state.weights, state.opt_state))
         moved = TrainState(state.step + 1, weights, opt_state, state.best, saw_finite_loss)
-        return moved, record._replace(losses=at_least_float32(record.losses), metrics=as_arrays(record.metrics))
+        return moved, record._replace(
+            losses=at_least_float32(record.losses), metrics=as_arrays(record.metrics)
+        )
 
     def _unless_bad(self, is_bad: Any, new: Weights, old: Weights) -> Weights:
         """The new statistics, unless they or their batch were bad. Random streams go on, or it might come again."""
@@ -261,7 +272,9 @@ class Problem:
         passes = refresh_passes(step)
 
         def once(number: Array, weights: Weights) -> Weights:
-            refreshed = self.refresh(weights, self.read_batch(self.data, rows_at(table, number)), step, number)
+            refreshed = self.refresh(
+                weights, self.read_batch(self.data, rows_at(table, number)), step, number
+            )
             return refreshed if latest is None else choose(number < passes, refreshed, weights)
 
         most = passes if latest is None else np.int32(refresh_passes(latest))

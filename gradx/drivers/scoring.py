@@ -74,14 +74,17 @@ class Goal:
             )
         return scores
 
-    def required(self, scores: Scores) -> Any:
-        """The score that counts."""
-        if (score := self.watched(scores)) is None:
+    def required_name(self, scores: dict[str, Any]) -> str:
+        if (name := self.name_in(scores)) is None:
             raise ValueError(
                 f"There are several scores, {list(scores)}. Name the one to go by in monitor, "
                 "and pass maximize=True if higher is better."
             )
-        return score
+        return name
+
+    def required(self, scores: Scores) -> Any:
+        """The score that counts."""
+        return scores[self.required_name(scores)] if isinstance(scores, dict) else self.watched(scores)
 
 
 def next_evaluation(step: int, every: int | None, listed: Sequence[int]) -> float:
@@ -211,14 +214,17 @@ def weighted_mean(columns: Any, weights: Any) -> Any:
         return jax.tree.map(mean, columns)
 
 
-def mean_over_rows(score: Callable[[Any, Any], tuple[Scores, Any]], arrays: Any, batch_size: int | None) -> Scores:
+def mean_over_rows(
+    score: Callable[[Any, Any], tuple[Scores, Any]], arrays: Any, batch_size: int | None
+) -> Scores:
     """The weighted mean of `score(number, batch)` over consecutive batches, inside a traced function."""
     rows = len(jax.tree.leaves(arrays)[0])
     size = min(batch_size or rows, rows)
 
     def of_batch(number: Any, length: int = size) -> tuple[Scores, Any]:
         return score(
-            number, jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, number * size, length), arrays)
+            number,
+            jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, number * size, length), arrays),
         )
 
     whole, left = divmod(rows, size)

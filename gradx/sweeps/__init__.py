@@ -2,11 +2,12 @@
 
 from gradx.sweeps.dimensions import choice, integer, log_uniform, uniform
 from gradx.sweeps.mapping import map_trials
-from gradx.sweeps.results import SweepResult
+from gradx.sweeps.reporting import TrialReport
+from gradx.sweeps.results import Lead, NoWinnerError, Trial, Winner
 from gradx.sweeps.searching import search
 from gradx.sweeps.spaces import Space, grid, sample
-from gradx.sweeps.standings import Lead, NoWinnerError, Trial, Winner
 from gradx.sweeps.strategies import halving, population
+from gradx.sweeps.sweep_result import SweepResult
 from gradx.sweeps.sweeping import sweep
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Space",
     "SweepResult",
     "Trial",
+    "TrialReport",
     "Winner",
     "choice",
     "grid",

@@ -18,13 +18,17 @@ from gradx.sweeps.memory import require_memory
 _MARGIN = 0.05
 # The fractions that a search keeps between. Like a sample, it never takes an end itself, which may be invalid.
 INSIDE = (1e-6, 1 - 1e-6)
-# The least that a sweep keeps in its books for one trial.
+# The least that a sweep keeps in its table for one trial.
 BYTES_A_POINT = 256
 _LONGEST_ITERATOR = 10**6
 
 
 class Dimension:
     """A prior over one hyperparameter."""
+
+    def as_given(self, value: Any) -> Any:
+        """An entry of a column, as the Python value that the user's functions get."""
+        return value.item() if isinstance(value, np.generic) else value
 
     def at(self, fractions: np.ndarray) -> np.ndarray:
         """The values at these fractions, from [0, 1), of the way through the prior."""
@@ -109,9 +113,15 @@ class Interval(Dimension):
 
 
 class Choice(Dimension):
-    def __init__(self, values: np.ndarray) -> None:
-        self.values = values
+    """One of some `values`. If these are floats, `integers` are those of them that the user wrote as `int`."""
+
+    def __init__(self, values: np.ndarray, integers: Iterable[int] = ()) -> None:
+        self.values, self.integers = values, frozenset(integers)
         self._ordered = np.unique(values) if is_numeric(values) else None
+
+    def as_given(self, value: Any) -> Any:
+        value = super().as_given(value)
+        return int(value) if self.integers and value in self.integers else value
 
     def at(self, fractions: np.ndarray) -> np.ndarray:
         return self.values[(fractions * len(self.values)).astype(np.int64)]
@@ -158,7 +168,7 @@ class Choice(Dimension):
         return bool(values[-1] >= 8 * values[0] and linear < 0.35)
 
     def __repr__(self) -> str:
-        return f"choice({self.values.tolist()!r})"
+        return f"choice({list(map(self.as_given, self.values.tolist()))!r})"
 
 
 def uniform(low: float, high: float) -> Dimension:
@@ -206,7 +216,7 @@ def choice(*values: Any) -> Dimension:
     Args:
         *values: The values, as a list or one by one.
     """
-    return Choice(as_column("choice", values[0] if len(values) == 1 else values))
+    return as_choice("choice", values[0] if len(values) == 1 else values)
 
 
 def spanning(dimensions: list[Dimension], column: np.ndarray) -> Dimension:
@@ -248,8 +258,8 @@ def count(values: Any) -> int:
     return len(values) if is_many(values) and isinstance(values, Sized) else 1
 
 
-def as_column(name: str, values: Any) -> np.ndarray:
-    """The values as a float64, int64 or object array. An array of more dimensions has one row a value."""
+def as_choice(name: str, values: Any) -> Choice:
+    """Its values are a float64, int64 or object array. An array of more dimensions has one row a value."""
     require_memory(
         f"The list of {name}", BYTES_A_POINT * count(values), "Draw some with gradx.sample and a range."
     )
@@ -260,14 +270,14 @@ def as_column(name: str, values: Any) -> np.ndarray:
                 f"{name} yields over {_LONGEST_ITERATOR:,} values, and may never end. Pass an array."
             )
     if isinstance(values, range) and values and max(abs(values[0]), abs(values[-1])) < 2**31:
-        return np.arange(values.start, values.stop, values.step, dtype=np.int64)
+        return Choice(np.arange(values.start, values.stop, values.step, dtype=np.int64))
     if isinstance(values, set | frozenset):
         values = sorted(values, key=repr)  # A set's own order changes from one process to the next.
     if isinstance(values, jax.Array):
         is_key = jax.dtypes.issubdtype(values.dtype, jax.dtypes.prng_key)
         values = np.asarray(jax.random.key_data(values) if is_key else values)
     if isinstance(values, np.ndarray) and values.ndim > 1 and len(values):
-        return numeric_array(name, values).copy() if values.dtype.kind in "iu" else values.copy()
+        return Choice(numeric_array(name, values).copy() if values.dtype.kind in "iu" else values.copy())
     items = [_plain(item) for item in (values if is_many(values) else [values])]
     if not items:
         raise ValueError(f"The space is empty, because {name} has no values. Give it at least one.")
@@ -277,13 +287,18 @@ def as_column(name: str, values: Any) -> np.ndarray:
         )
     types = set(map(type, items))
     if types == {int} and max(map(abs, items)) < 2**31:
-        return np.array(items, np.int64)
+        return Choice(np.array(items, np.int64))
     if float in types and types <= {int, float}:
         column = np.array(items, np.float64)
         if np.isnan(column).any():
             raise ValueError(f"{name} has a NaN among its values. Remove that point from the space.")
-        return column
-    return np.fromiter(items, object, len(items))
+        integers = {item for item in items if type(item) is int}
+        # 1 beside 1.0 is two values, as it is to scikit-learn, and only objects can tell them apart.
+        if integers.isdisjoint(item for item in items if type(item) is float) and integers <= set(
+            column.tolist()
+        ):
+            return Choice(column, integers)
+    return Choice(np.fromiter(items, object, len(items)))
 
 
 def _plain(item: Any) -> Any:

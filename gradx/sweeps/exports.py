@@ -6,13 +6,13 @@ import numpy as np
 
 from gradx.core.extras import require
 from gradx.sweeps.dimensions import Dimension, Interval, is_numeric
-from gradx.sweeps.standings import Standings
-from gradx.sweeps.tables import label
+from gradx.sweeps.results import Results
+from gradx.sweeps.tables import label, scalar_metrics
 
 _MOST_CATEGORIES = 16
 
 
-def to_dataframe(result: Standings) -> Any:
+def to_dataframe(result: Results) -> Any:
     """One row a trial, in the order of the space. A name that is also a column's gains a `_`.
 
     A value that a point lacks is missing. There is a column `fold` if there were folds, and `invalid` if a point is.
@@ -23,7 +23,7 @@ def to_dataframe(result: Standings) -> Any:
         "point": point,
         **({"seed": column // folds, "fold": column % folds} if folds else {"seed": column}),
         "score": result.scores.ravel(),
-        **{f"metrics/{name}": values.ravel() for name, values in result.metrics.items()},
+        **{f"metrics/{name}": values.ravel() for name, values in scalar_metrics(result).items()},
         "diverged": result.diverged.ravel(),
         f"{result.unit}s": result.steps.ravel(),
         "rank": (np.argsort(result.ranking) + 1).repeat(seeds),
@@ -38,10 +38,10 @@ def to_dataframe(result: Standings) -> Any:
     return require("pandas", "dataframe").DataFrame(values | own)
 
 
-def to_optuna(result: Standings, storage: Any = None, study_name: str | None = None) -> Any:
+def to_optuna(result: Results, storage: Any = None, study_name: str | None = None) -> Any:
     """A new Optuna study with one trial for each point, whose value is the mean over the seeds.
 
-    A point that was stopped early is pruned, and one that diverged, was invalid or never ran has failed.
+    A point that halving cut is pruned, and one that diverged, was invalid or never ran has failed.
 
     Args:
         storage: Where Optuna keeps the study, such as "sqlite:///study.db" for its dashboard. The default is memory.
@@ -54,11 +54,13 @@ def to_optuna(result: Standings, storage: Any = None, study_name: str | None = N
         for name, dimension in result.space.dimensions.items()
         if len(space.given(name)[0])
     }
-    trials = []
+    trials, is_complete = [], result._progress == result._round_steps[-1]
     for point, values in enumerate(space):
-        state = states.COMPLETE if result.steps[point].min() == result.evaluation_steps[-1] else states.PRUNED
+        state = states.COMPLETE if is_complete[point] else states.PRUNED
         state = state if np.isfinite(means[point]) else states.FAIL
-        rounds = zip(result.evaluation_steps.tolist(), result.evaluations[:, point].mean(axis=1), strict=True)
+        made = zip(
+            result.evaluation_steps.tolist(), result._seeds.mean(result.evaluations[:, point]), strict=True
+        )
         notes = {"scores": result.scores[point].tolist()} if state != states.FAIL else {}
         reason = result.invalid.get(point, "diverged" if result.diverged[point].any() else "not run")
         trials.append(
@@ -67,7 +69,7 @@ def to_optuna(result: Standings, storage: Any = None, study_name: str | None = N
                 value=None if state == states.FAIL else float(means[point]),
                 params={name: _plain(value) for name, value in values.items()},
                 distributions={name: ranges[name] for name in values},
-                intermediate_values={step: float(score) for step, score in rounds if np.isfinite(score)},
+                intermediate_values={step: float(score) for step, score in made if np.isfinite(score)},
                 user_attrs=notes or {"reason": reason},
             )
         )

@@ -3,13 +3,13 @@
 import numpy as np
 
 from gradx.sweeps.dimensions import Dimension
-from gradx.sweeps.standings import Standings
+from gradx.sweeps.results import Results
 from gradx.sweeps.surrogate import Surrogate
 
 _DRAWS, _LEAST_DISTANCE = 2048, 0.2
 
 
-def importance(result: Standings) -> dict[str, float]:
+def importance(result: Results) -> dict[str, float]:
     """Each varying name's share of the variation in rank, over the space's ranges, the largest first.
 
     These are total-effect indices (Sobol, 2001), scaled to add up to 1, of a Gaussian process fitted to the ranking.
@@ -35,11 +35,9 @@ def importance(result: Standings) -> dict[str, float]:
         seen.append(_coordinates(dimension, fractions[order]))
         drawn.append(_coordinates(dimension, draws))
         present.append(np.flatnonzero(~np.isnan(draws)))
-    keys = np.stack([result.mean_scores, result.steps.min(axis=1) * np.isfinite(result.mean_scores)])[
-        :, order
-    ]
+    keys = np.stack([result.mean_scores, result._progress * np.isfinite(result.mean_scores)])[:, order]
     places = np.cumsum(np.r_[False, (keys[:, 1:] != keys[:, :-1]).any(axis=0)])
-    kept = np.arange(len(order)) if result._estimates is None else _apart(np.hstack(seen))
+    kept = _apart(np.hstack(seen)) if result._is_search else np.arange(len(order))
     model = Surrogate([block[kept] for block in seen], places[kept])
     means, effects = model.mean(model.scaled(drawn)), {}
     for place, (name, rows) in enumerate(zip(dimensions, present, strict=True)):

@@ -15,10 +15,10 @@ from gradx.sweeps.chunks import Per
 from gradx.sweeps.machines import Machine
 from gradx.sweeps.memory import Footprint, decompositions, intermediates
 from gradx.sweeps.pool import run_jobs
-from gradx.sweeps.programs import Job
+from gradx.sweeps.seeds import Seeds
 from gradx.sweeps.spaces import Space, as_space
 from gradx.sweeps.structures import Structure, find_structures, known_names, values_at
-from gradx.sweeps.study import Seeds
+from gradx.sweeps.trial_table import Job
 from gradx.sweeps.trials import draws_by_batch, trace_trial
 
 # The function is opaque, so chunks are sized as for a run of about this many steps.
@@ -81,11 +81,11 @@ def map_trials(
     keys = Seeds(as_key(key), optional_whole("seeds", seeds) or 1)
     takes_key = key is not None or seeds is not None
 
-    def trace(fixed: dict[str, Any], values: dict[str, Any]) -> _Traced:
+    def trace(point: dict[str, Any], values: dict[str, Any]) -> _Traced:
         layouts = []
 
         def trial(values: dict[str, Any], words: jax.Array) -> list[jax.Array]:
-            result = as_arrays(fn(*[keys.wrap(words)] * takes_key, **fixed, **values))
+            result = as_arrays(fn(*[keys.wrap(words)] * takes_key, **(point | values)))
             layouts.append(Flat(result))
             return layouts[0].flatten(result)
 

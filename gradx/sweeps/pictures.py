@@ -8,7 +8,7 @@ import numpy as np
 from gradx.core.extras import require
 from gradx.drivers.canvas import GREY, RED, axes, literal, scale_for
 from gradx.sweeps.dimensions import codes, is_numeric
-from gradx.sweeps.standings import Standings
+from gradx.sweeps.results import Results
 from gradx.sweeps.tables import label, score_name
 
 _MOST_LINES = 400
@@ -17,16 +17,21 @@ _MOST_LEVELS = 16
 _ABSENT = -0.12
 
 
-def plot_curves(result: Standings, top: int = 3, ax: Any = None) -> Any:
-    """Each point's training loss, averaged over seeds.
+def plot_curves(result: Results, top: int = 3, ax: Any = None, *, score: str | None = None) -> Any:
+    """Each point's training loss, or one of its scores at each evaluation, averaged over seeds.
 
     Args:
         result: The outcome of a sweep.
         top: How many of the best to draw in colour.
         ax: The axes to draw on. By default, those of a new figure.
+        score: A name in `history`, or "score" for the one that the points are ranked by.
     """
-    ax = axes(ax)
-    curves, ranking, steps = result.curves.mean(axis=1, dtype=float), result.ranking, result.curve_steps
+    curves, steps, name = result.curves.mean(axis=1, dtype=float), result.curve_steps, "training loss"
+    if score is not None:
+        name = score_name(result) if score == "score" and score not in result.history else score
+        curves, steps = result._seeds.mean(_evaluations_of(result, score)).T, result.evaluation_steps
+        curves[np.isinf(curves)] = np.nan
+    ax, ranking = axes(ax), result.ranking
     best = [point for point in ranking[:top].tolist() if np.isfinite(result.mean_scores[point])]
     others = _thinned(ranking[len(best) :])
     lines = ax.plot(steps, curves[others].T, color=GREY, lw=0.6, alpha=0.6) if len(others) else []
@@ -40,8 +45,9 @@ def plot_curves(result: Standings, top: int = 3, ax: Any = None) -> Any:
             f"{len(ranking) - len(best)} others" + f" ({len(others)} shown)" * (len(others) == _MOST_LINES)
         )
     shown = curves[np.isfinite(curves)]
-    ax.set(xlabel=result.unit, ylabel="training loss", yscale=scale_for(curves[best] if best else shown))
-    if best and np.isfinite(curves[best]).any():
+    ax.set(xlabel=result.unit, ylabel=literal(name), yscale=scale_for(curves[best] if best else shown))
+    is_a_cost = score is None or name == "loss" or (name == score_name(result) and not result.goal.maximize)
+    if is_a_cost and best and np.isfinite(curves[best]).any():
         # Diverging trials would flatten all the others.
         low, high = shown.min(), np.nanmax(curves[best])
         high = min(shown.max(), 3 * high if ax.get_yscale() == "log" else high + (high - low) / 2)
@@ -53,7 +59,16 @@ def plot_curves(result: Standings, top: int = 3, ax: Any = None) -> Any:
     return ax
 
 
-def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes: Any = None) -> Any:
+def _evaluations_of(result: Results, score: str) -> np.ndarray:
+    choices = {"score": result.evaluations} | {
+        name: one for name, one in result.history.items() if one.ndim == 3
+    }
+    if score not in choices:
+        raise ValueError(f"score must be one of {list(choices)}, which are single numbers, but is {score!r}.")
+    return choices[score]
+
+
+def plot_sensitivity(result: Results, names: Sequence[str] | None = None, axes: Any = None) -> Any:
     """One panel for each hyperparameter: every point's score, and the best score at each value.
 
     Args:
@@ -76,10 +91,10 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
     axes = np.ravel(axes)
     if len(axes) != len(names):
         raise ValueError(f"axes must hold one axes for each of {names}, but holds {len(axes)}.")
-    scores, diverged = result.mean_scores, result.diverged.any(axis=1)
+    scores, diverged = result.mean_scores, _has_failed(result)
     full = _went_furthest(result)
     early = np.isfinite(scores) & ~full
-    norm, sign = _norm(scores, result), result.goal.sign
+    norm, sign = _norm(scores, result), result.goal.cost(1)
     clipped = np.clip(scores, norm.vmin, norm.vmax)
     for ax, name in zip(axes, names, strict=True):
         axis = _Axis(result, name)
@@ -129,7 +144,7 @@ def plot_sensitivity(result: Standings, names: Sequence[str] | None = None, axes
     return axes
 
 
-def plot_heatmap(result: Standings, x: str | None = None, y: str | None = None, ax: Any = None) -> Any:
+def plot_heatmap(result: Results, x: str | None = None, y: str | None = None, ax: Any = None) -> Any:
     """The best score in each cell of two hyperparameters. Sampled values are put in bins.
 
     Args:
@@ -191,7 +206,7 @@ def plot_heatmap(result: Standings, x: str | None = None, y: str | None = None, 
     return ax
 
 
-def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = None, ax: Any = None) -> Any:
+def plot_parallel_coordinates(result: Results, names: Sequence[str] | None = None, ax: Any = None) -> Any:
     """Each point as a line across its values, ending at its score and coloured by it.
 
     Args:
@@ -209,8 +224,8 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
     marks = np.linspace(0, 1, 5)
     heights = np.asarray(norm(np.clip(scores, norm.vmin, norm.vmax)))
     ticks = [(mark, f"{norm.inverse(mark):.3g}") for mark in marks]
-    diverged = np.asarray(result.diverged.any(axis=1))
-    worst = 0.5 + 0.58 * result.goal.sign
+    diverged = _has_failed(result)
+    worst = 0.5 + result.goal.cost(0.58)
     rulers.append((np.where(diverged, worst, heights), ticks + [(worst, "diverged")] * bool(diverged.any())))
     table = np.stack([places for places, _ in rulers], axis=1)
     colours, full = require("matplotlib", "plot").colormaps[_colours(result)], _went_furthest(result)
@@ -240,7 +255,7 @@ def plot_parallel_coordinates(result: Standings, names: Sequence[str] | None = N
     return ax
 
 
-def plot_schedule(result: Standings, name: str | None = None, ax: Any = None) -> Any:
+def plot_schedule(result: Results, name: str | None = None, ax: Any = None) -> Any:
     """One hyperparameter of each member of a population, and the schedule that trained the winner.
 
     Args:
@@ -286,7 +301,7 @@ def plot_schedule(result: Standings, name: str | None = None, ax: Any = None) ->
 class _Axis:
     """One hyperparameter's values as places along an axis, which are NaN for the points that lack it."""
 
-    def __init__(self, result: Standings, name: str) -> None:
+    def __init__(self, result: Results, name: str) -> None:
         points, column = result._ended.given(name)
         if not len(points):  # A population has died out of every part that had the name.
             points, column = result.space.given(name)
@@ -338,7 +353,7 @@ def _short(value: Any) -> str:
     return literal(text if len(text) <= 28 else text[:25] + "...")
 
 
-def _names(result: Standings, names: Sequence[str] | None) -> list[str]:
+def _names(result: Results, names: Sequence[str] | None) -> list[str]:
     if names is None:
         varying = [name for name in result.space.names if codes(result.space.given(name)[1]).any()]
         return varying or list(result.space.names[:1])
@@ -348,14 +363,19 @@ def _names(result: Standings, names: Sequence[str] | None) -> list[str]:
     return names
 
 
-def _point_label(result: Standings, point: int) -> str:
+def _point_label(result: Results, point: int) -> str:
     own = result._ended[point]
     values = [f"{literal(name)}={_short(own[name])}" for name in _names(result, None) if name in own][:4]
     return f"{literal(score_name(result))} {result.mean_scores[point]:.3g}: {', '.join(values)}"
 
 
-def _went_furthest(result: Standings) -> np.ndarray:
-    finite, steps = np.isfinite(result.mean_scores), result.steps.min(axis=1)
+def _has_failed(result: Results) -> np.ndarray:
+    """Under `patience`, a trial that diverged may still have the score of its best weights."""
+    return result.diverged.any(axis=1) & ~np.isfinite(result.mean_scores)
+
+
+def _went_furthest(result: Results) -> np.ndarray:
+    finite, steps = np.isfinite(result.mean_scores), result._progress
     return finite & (steps == steps.max(where=finite, initial=0))
 
 
@@ -364,13 +384,13 @@ def _thinned(ranking: np.ndarray) -> np.ndarray:
     return ranking[np.linspace(0, len(ranking) - 1, min(len(ranking), _MOST_LINES)).astype(int)]
 
 
-def _colours(result: Standings) -> str:
+def _colours(result: Results) -> str:
     """The best is always yellow."""
     return "viridis" if result.goal.maximize else "viridis_r"
 
 
-def _norm(scores: np.ndarray, result: Standings) -> Any:
-    norm = _norm_of_costs(result.goal.sign * scores)
+def _norm(scores: np.ndarray, result: Results) -> Any:
+    norm = _norm_of_costs(result.goal.cost(scores))
     return (
         require("matplotlib.colors", "plot").Normalize(-norm.vmax, -norm.vmin)
         if result.goal.maximize

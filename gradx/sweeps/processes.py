@@ -35,6 +35,15 @@ def gather(message: Any) -> list[Any]:
     return [pickle.loads(row[:size].tobytes()) for row, size in zip(received, sizes, strict=True)]
 
 
+def require_agreement(driver: str, describe: Callable[[], dict[str, Any]]) -> None:
+    """Raises unless every process gives the same description of its call."""
+    if jax.process_count() == 1:
+        return
+    ours = describe()
+    if names := [name for theirs in gather(ours) for name in ours if theirs[name] != ours[name]]:
+        raise ValueError(f"Every process must make the same call to {driver}, but they differ in {names[0]}.")
+
+
 def from_first(make: Callable[[], Any]) -> Any:
     """What `make` returns or raises in process 0, the only one to call it."""
     with sharing_errors():

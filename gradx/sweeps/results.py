@@ -1,128 +1,275 @@
-"""What `sweep` returns."""
+"""The numbers of a sweep's result, and what follows from them: the ranking, the winner and its lead."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from gradx.drivers.models import Weights
-from gradx.sweeps import exports, importance, pictures
-from gradx.sweeps.ledger import Ledger
-from gradx.sweeps.roster import Roster
-from gradx.sweeps.spaces import Part, Space
-from gradx.sweeps.standings import Standings, Winner, changes_of
-from gradx.sweeps.study import Study
-from gradx.sweeps.tables import summary
-from gradx.sweeps.traced_trial import TracedTrial
+from gradx.drivers.scoring import Goal
+from gradx.sweeps.dimensions import identity
+from gradx.sweeps.seeds import Folds, Seeds
+from gradx.sweeps.spaces import Space
+from gradx.sweeps.strategies import Copy
+from gradx.training.run import Run
+
+Changes = list[tuple[int, dict[str, Any]]]
 
 
-class SweepResult(Standings):
-    """The outcome of `sweep`. Print it for a table of the best points. Each `plot_` method returns its axes.
+class NoWinnerError(RuntimeError):
+    """The sweep has no best point, because its trials diverged or none had finished."""
+
+
+class Trial(NamedTuple):
+    """What sets one trial apart. It gave `key` both to `init_fn` and to `fit`.
 
     Attributes:
-        space: The points, as they began. In a search, those that it chose.
-        hyperparams: Each name's value at each point, or None where it has none. In a population, as they ended.
-        scores: (points, seeds). Each trial's last score; the worst infinity if it diverged or was never scored. With
-            k folds, column `seed * k + fold` is one trial, here and wherever there is a seed.
-        metrics: If there are several scores, each by name, as (points, seeds), with NaN where there is none.
-        diverged: (points, seeds). Whether its loss, params or score turned non-finite.
-        steps: (points, seeds). The step at which it was last scored, or 0.
-        curves: (points, seeds, at most 100). Its mean training loss over each span of steps, or NaN.
-        curve_steps: The step at which each span ends.
-        evaluations: (rounds, points, seeds). The scores of each round, or NaN where there is none.
-        evaluation_steps: The step at which each round ends.
-        lineage: In a population, who copied whom.
-        finished: False after Ctrl-C or an exception.
-        invalid: For each point whose values do not go together, the reason. Such a point is not run.
-        unit: What all the steps above count: "step", or "epoch" if `epochs` was given and batch sizes differ.
-        goal: Its `monitor` and `maximize`.
+        hyperparams: Its point's values.
+        key: Its seed's key.
     """
 
-    __repr__ = summary
-    importance = importance.importance
-    to_dataframe = exports.to_dataframe
-    to_optuna = exports.to_optuna
-    plot_curves = pictures.plot_curves
-    plot_sensitivity = pictures.plot_sensitivity
-    plot_heatmap = pictures.plot_heatmap
-    plot_parallel_coordinates = pictures.plot_parallel_coordinates
-    plot_schedule = pictures.plot_schedule
+    hyperparams: dict[str, Any]
+    key: jax.Array
 
-    @classmethod
-    def of(
-        cls, roster: Roster, ledger: Ledger, finished: bool, estimates: np.ndarray | None
-    ) -> "SweepResult":
-        study, trials = roster.study, [structure.traced for structure in roster.structures]
-        space, ended = (
-            Space(one.columns, [Part(part.dimensions) for part in one.parts], one.part_of)
-            for one in (roster.space, ledger.cohort.space)
+
+@dataclass(frozen=True, eq=False)
+class Winner:
+    """The best point of a sweep.
+
+    Attributes:
+        index: Its row in the space.
+        hyperparams: Its values. In a population, the last that it trained with.
+        score: Its mean score over the seeds.
+        seed: Its best seed, which `params` and `model_state` come from.
+        params: The weights to use, as they were evaluated: a model is in inference mode.
+        model_state: The model state that goes with them.
+        schedule: The values that trained those weights, as (first step, values) pairs.
+    """
+
+    index: int
+    hyperparams: dict[str, Any]
+    score: float
+    seed: int
+    params: Any = field(repr=False)
+    model_state: Any = field(repr=False)
+    schedule: Changes = field(repr=False)
+
+
+class Lead(NamedTuple):
+    """How far the winner is ahead of the next point, seed by seed.
+
+    Attributes:
+        runner_up: The next point in the ranking.
+        gap: By how much its scores are worse than the winner's, on average.
+        low: The lower end of the gap's confidence interval.
+        high: The upper end of that interval.
+    """
+
+    runner_up: int
+    gap: float
+    low: float
+    high: float
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the noise of the seeds is too small to explain the gap."""
+        return self.low > 0
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Results:
+    """The numbers of a sweep. `SweepResult` describes them."""
+
+    space: Space
+    hyperparams: dict[str, np.ndarray]
+    scores: np.ndarray
+    metrics: dict[str, np.ndarray]
+    diverged: np.ndarray
+    status: np.ndarray
+    steps: np.ndarray
+    best_steps: np.ndarray
+    curves: np.ndarray
+    curve_steps: np.ndarray
+    evaluations: np.ndarray
+    evaluation_steps: np.ndarray
+    history: dict[str, np.ndarray]
+    lineage: tuple[Copy, ...]
+    finished: bool
+    invalid: dict[int, str]
+    unit: str
+    goal: Goal
+    sampling_rate: np.ndarray | None
+    _round_scores: np.ndarray
+    _round_steps: np.ndarray
+    _ended: Space
+    _seeds: Seeds
+    _folds: Folds | None
+    _winner: Winner | None
+    _is_search: bool
+    _repeat: Callable[..., Run] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves out the functions and the data."""
+        return vars(self) | {"_repeat": None}
+
+    @property
+    def has_winner(self) -> bool:
+        return self._winner is not None
+
+    @property
+    def best(self) -> Winner:
+        """The best point. One with a seed that has no finite score never is. Raises `NoWinnerError` if there is none."""
+        if self._winner is None:
+            raise NoWinnerError(self.why_no_winner())
+        return self._winner
+
+    def why_no_winner(self) -> str:
+        if not self.finished:
+            return "There is no winner: the sweep was stopped before any point had a finite score."
+        remedy = "Try lower learning rates or gradient clipping, and check the data for NaN."
+        diverged = np.delete(self.diverged, list(self.invalid), axis=0)
+        if diverged.all():
+            return f"There is no winner: all {diverged.size} trials diverged. {remedy}"
+        if diverged.any(axis=1).all():
+            return f"There is no winner: every point diverged under at least one seed. {remedy}"
+        return (
+            "There is no winner: every point that halving kept diverged later. "
+            "Try lower learning rates, or pass min_steps so that points are judged later."
         )
-        stops = np.array([one.stop for one in ledger.rounds])
-        scored = ~np.isnan(ledger.evaluations)
-        last = len(stops) - 1 - np.argmax(scored[::-1], axis=0)
-        sign, scores = study.goal.sign, np.take_along_axis(ledger.evaluations, last[None], axis=0)[0]
-        metrics = {
-            name: np.take_along_axis(table, last[None], axis=0)[0] for name, table in ledger.metrics.items()
+
+    @property
+    def mean_scores(self) -> np.ndarray:
+        return self._seeds.mean(self.scores)
+
+    @property
+    def is_judged(self) -> np.ndarray:
+        """Whether each point has a mean score, or has diverged."""
+        return np.isfinite(self.mean_scores) | self.diverged.any(axis=1)
+
+    @property
+    def _progress(self) -> np.ndarray:
+        """For each point, the end of the last round that scored all of its seeds, or 0."""
+        is_scored = ~np.isnan(self._round_scores).any(axis=2)
+        return (is_scored * self._round_steps[:, None]).max(axis=0)
+
+    @property
+    def ranking(self) -> np.ndarray:
+        """The points, best first. One that trained on ranks above one that halving cut."""
+        costs = self.goal.cost(self.mean_scores)
+        return np.lexsort((costs, -self._progress, np.isinf(costs), ~self.is_judged))
+
+    @property
+    def edges(self) -> dict[str, str]:
+        """The names whose best value is at the `"low"` or `"high"` edge of their range."""
+        if self._winner is None:
+            return {}
+        space, values = self._ended, self._winner.hyperparams
+        dimensions = space.parts[space.part_of[self._winner.index]].dimensions
+        fixed = {
+            name: identity(value) for name, value in values.items() if not isinstance(value, int | float)
         }
-        curves, curve_steps = _mean_curves(study, trials, ledger)
-        steps = np.where(np.isnan(scores), 0, stops[last])
-        if finished and len(stops) > 1:  # Before the study grew, a trial may have gone further.
-            curves[steps[..., None] <= np.arange(study.curve_length) * study.curve_stride] = np.nan
-        winner, champion, lineage = None, ledger.champion, ledger.cohort.lineage
-        if champion and (weights := winning_weights(roster, ledger, finished)):
-            trial, (params, model_state, buffers) = trials[champion.structure], weights
-            schedule = changes_of(space, lineage, champion.point, stops[champion.round])
-            score = sign * float(ledger.evaluations[champion.round, champion.point].mean(dtype=np.float64))
-            params = trial.skeleton.fill(params, buffers, inference=True)
-            winner = Winner(
-                champion.point, schedule[-1][1], score, champion.seed, params, model_state, schedule
+        # Another part extends the range if it differs from the winner's in numbers alone.
+        kin = [
+            point
+            for point in (
+                space[int(row)] for row in np.flatnonzero(space.part_of != space.part_of[self._winner.index])
             )
-        return cls(
-            space=space,
-            hyperparams=ended.columns,
-            scores=sign * np.where(np.isnan(scores), np.inf, scores),
-            metrics={name: np.where(np.isnan(scores), np.nan, values) for name, values in metrics.items()},
-            diverged=np.isinf(scores),
-            steps=steps,
-            curves=curves,
-            curve_steps=curve_steps,
-            evaluations=sign * ledger.evaluations,
-            evaluation_steps=stops,
-            lineage=lineage,
-            finished=finished,
-            invalid={point: _reason(error) for point, error in sorted(roster.invalid.items())},
-            unit=study.unit,
-            goal=study.goal,
-            _ended=ended,
-            _seeds=study.seeds,
-            _folds=study.folds,
-            _winner=winner,
-            _estimates=estimates,
-        )
+            if point.keys() == values.keys()
+            and all(identity(point[name]) == one for name, one in fixed.items())
+        ]
+        sides = {}
+        for name, value in values.items():
+            if side := dimensions[name].edge(value):
+                others = (point[name] for point in kin if isinstance(point[name], int | float))
+                if not any(other < value if side == "low" else other > value for other in others):
+                    sides[name] = side
+        return sides
 
+    def intervals(self, level: float = 0.95) -> np.ndarray:
+        """(points, 2). Student's interval for each point's mean score, or NaN without two finite scores for it."""
+        return _interval(self.scores, self._seeds, level)
 
-def winning_weights(roster: Roster, ledger: Ledger, finished: bool) -> Weights | None:
-    champion = ledger.champion
-    if champion is None or (finished and champion.round < len(ledger.rounds) - 1):
+    def lead(self, level: float = 0.95) -> Lead | None:
+        """The winner against the next point, in the last round that scored both. None without two seeds and points.
+
+        All points see the same keys, so scores are compared in pairs, which is sharper than comparing `intervals`.
+        """
+        if self._winner is not None and self.scores.shape[1] > 1:
+            best = self._winner.index
+            for point in [point for point in self.ranking[:2].tolist() if point != best][:1]:
+                pairs = self._round_scores[:, [best, point]].astype(float)
+                pairs = pairs[~np.isnan(pairs).any(axis=(1, 2))]
+                if len(pairs) and np.isfinite(pairs[-1]).all():
+                    gaps = self.goal.cost(pairs[-1, 1] - pairs[-1, 0])
+                    return Lead(
+                        point, float(self._seeds.mean(gaps)), *_interval(gaps, self._seeds, level).tolist()
+                    )
         return None
-    return roster.structures[champion.structure].traced.weights_of(champion.weights)
+
+    def rows(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """With folds, the rows of the data that this column of `scores` trained on, and those that it held out."""
+        if self._folds is None:
+            raise ValueError("This sweep had no folds, so every trial trained on all the rows.")
+        fold = _within("seed", seed, len(self._seeds)) % self._folds.count
+        return self._folds.training(fold), self._folds.held_out(fold)
+
+    def trial(self, i: int, seed: int = 0) -> Trial:
+        """The values and key of point `i` under one seed. In a population, see `schedule` too."""
+        seed = _within("seed", seed, len(self._seeds))
+        return Trial(self.schedule(i)[-1][1], self._seeds.wrap(self._seeds.words[seed]))
+
+    def run(self, i: int, seed: int = 0) -> Run:
+        """Trains point `i` again under one seed, as far as it went, and returns the whole `Run` that `fit` would.
+
+        Under DP-SGD with a secret key it draws new noise, and so spends privacy as any other run does.
+        """
+        i, seed = _within("i", i, len(self.space)), _within("seed", seed, len(self._seeds))
+        if self._repeat is None:
+            raise ValueError(
+                "This result does not hold the functions that trained it. Call sweep again: with its "
+                "checkpoint_dir, that trains nothing and gives a result that does."
+            )
+        if i in self.invalid:
+            raise ValueError(f"Point {i} is invalid: {self.invalid[i]}")
+        scored = self._round_steps[~np.isnan(self._round_scores[:, i, seed])]
+        steps = int(scored[-1] if len(scored) else self._round_steps[-1])
+        return self._repeat(ancestry(self.space, self.lineage, i, steps), seed, steps)
+
+    def schedule(self, i: int) -> Changes:
+        """The values that trained point `i`, through its ancestors, as (first step, values) pairs."""
+        return changes_of(self.space, self.lineage, _within("i", i, len(self.space)), self._round_steps[-1])
 
 
-def _reason(error: Exception) -> str:
-    return str(error) or type(error).__name__
+def _interval(samples: np.ndarray, seeds: Seeds, level: float) -> np.ndarray:
+    from scipy.special import stdtrit
+
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
+    count, samples = samples.shape[-1], np.where(np.isfinite(samples), samples, np.nan).astype(float)
+    spread = samples.std(axis=-1, ddof=1, keepdims=True) if count > 1 else np.nan
+    half = stdtrit(max(count - 1, 1), (1 + level) / 2) * spread / np.sqrt(count)
+    return np.expand_dims(seeds.mean(samples), -1) + half * np.array([-1, 1])
 
 
-def _mean_curves(
-    study: Study, trials: Sequence[TracedTrial], ledger: Ledger
-) -> tuple[np.ndarray, np.ndarray]:
-    """The books hold each span's sum over the full stride, although a trial may stop within a span."""
-    stride = study.curve_stride
-    starts = np.arange(study.curve_length, dtype=np.int32) * stride
-    counts = np.clip(ledger.reached.astype(np.int32)[..., None] - starts, 0, stride).astype(
-        ledger.curves.dtype
-    )
-    strict = np.array([trial.strict for trial in trials])[ledger.cohort.structures, None, None]
-    failed = ~np.isfinite(ledger.curves)
-    counts[failed | (strict & np.logical_or.accumulate(failed, axis=-1))] = 0
-    with np.errstate(all="ignore"):
-        curves = np.where(counts > 0, ledger.curves * (stride / counts), np.nan)
-    return curves, np.minimum(starts + stride, study.steps)
+def _within(name: str, index: int, count: int) -> int:
+    if not -count <= operator.index(index) < count:
+        raise IndexError(f"{name} is {index}, but must be from 0 to {count - 1}.")
+    return int(index) % count
+
+
+def ancestry(
+    space: Space, lineage: Sequence[Copy], member: int, until: int
+) -> list[tuple[int, int, dict[str, Any]]]:
+    """Who trained this member's weights before step `until`: each one's first step, index and values."""
+    spans = []
+    for copy in reversed(lineage):
+        if copy.member == member and copy.step < until:
+            spans.append((copy.step, member, dict(copy.hyperparams)))
+            member, until = copy.donor, copy.step
+    return [(0, member, space[member]), *reversed(spans)]
+
+
+def changes_of(space: Space, lineage: Sequence[Copy], member: int, until: int) -> Changes:
+    return [(step, values) for step, _, values in ancestry(space, lineage, member, until)]

@@ -10,8 +10,8 @@ from gradx.drivers.leaves import digest
 from gradx.sweeps.dimensions import INSIDE, Choice, Dimension, identity
 from gradx.sweeps.memory import require_memory
 from gradx.sweeps.proposals import propose
+from gradx.sweeps.results import Results
 from gradx.sweeps.spaces import Part, Space, as_priors, columns_at, draw, words_of
-from gradx.sweeps.standings import Standings
 from gradx.sweeps.surrogate import Surrogate, on_one_thread
 
 _FIRST_POINTS, _SMALLEST_BATCH, _MOST_BATCHES = 8, 4, 32
@@ -43,14 +43,6 @@ class Search:
             return propose(
                 model, self._encode, tried, rows[np.argsort(means, kind="stable")], count, generator
             )
-
-    def estimates(self, tried: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """The same scores, dealt out again in the model's order, which discounts a point's luck."""
-        finite, dealt = np.flatnonzero(np.isfinite(scores)), scores.copy()
-        with on_one_thread():
-            means = self._model(tried, scores)[2]
-        dealt[finite[np.lexsort((scores[finite], means[finite]))]] = np.sort(scores[finite])
-        return dealt
 
     def _encode(self, rows: np.ndarray, elsewhere: Any = 0.0) -> list[np.ndarray]:
         blocks = [prior.coordinates(axis) for prior, axis in zip(self.priors.values(), rows.T, strict=True)]
@@ -90,7 +82,7 @@ def search(
     key: Any = None,
     sobol: bool = True,
     parallel: int | None = None,
-    start_from: Standings | None = None,
+    start_from: Results | None = None,
     **dimensions: Any,
 ) -> Space:
     """A space for `sweep` in which a model of the scores chooses each batch of points from the results so far.
@@ -116,8 +108,8 @@ def search(
     return Space(columns_at(priors, draw(n, len(priors), plan.words, sobol)), [Part(priors, plan)])
 
 
-def _earlier(result: Standings, priors: dict[str, Dimension]) -> tuple[np.ndarray, np.ndarray]:
-    if not isinstance(result, Standings):
+def _earlier(result: Results, priors: dict[str, Dimension]) -> tuple[np.ndarray, np.ndarray]:
+    if not isinstance(result, Results):
         raise TypeError(f"start_from must be the result of a sweep, but is a {type(result).__name__}.")
     if result.lineage:
         raise ValueError("start_from is a population, whose scores belong to schedules and not to points.")
@@ -132,10 +124,10 @@ def _earlier(result: Standings, priors: dict[str, Dimension]) -> tuple[np.ndarra
             points, values = result.space.given(name)
             axis[:] = np.nan
             axis[points] = prior.locate(values)
-    order, scores = result.ranking, result.goal.sign * result.mean_scores
+    order, scores = result.ranking, result.goal.cost(result.mean_scores)
     order = order[~np.isnan(rows[order]).any(axis=1) & result.is_judged[order]]
     if not np.isfinite(scores[order]).any():
         raise ValueError("start_from has no point with a finite score whose values are among these choices.")
     # A trial that was stopped early did worse than those that went on, whatever it had scored by then.
-    is_halved = len(result.evaluation_steps) > 1
+    is_halved = len(result._round_steps) > 1
     return rows[order], np.maximum.accumulate(scores[order]) if is_halved else scores[order]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradx.drivers.arguments import as_key, key_words, whole
-from gradx.sweeps.dimensions import BYTES_A_POINT, Choice, Dimension, as_column, count, is_many, spanning
+from gradx.sweeps.dimensions import BYTES_A_POINT, Dimension, as_choice, count, is_many, spanning
 from gradx.sweeps.memory import require_memory
 
 
@@ -54,7 +54,7 @@ class Space:
         points = np.flatnonzero(has[self.part_of])
         column = self.columns[name][points]
         is_mixed = column.dtype == object and len(self.parts) > 1 and len(points)
-        return points, as_column(name, list(column)) if is_mixed else column
+        return points, as_choice(name, list(column)).values if is_mixed else column
 
     def part(self, number: int) -> tuple[np.ndarray, "Space"]:
         """The points of one part, and those as a space with columns of their own types."""
@@ -78,10 +78,8 @@ class Space:
     def __getitem__(self, index: int | str) -> Any:
         if isinstance(index, str):
             return self.columns[index]
-        values = {name: self.columns[name][index] for name in self.parts[self.part_of[index]].dimensions}
-        return {
-            name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()
-        }
+        dimensions = self.parts[self.part_of[index]].dimensions
+        return {name: dimension.as_given(self.columns[name][index]) for name, dimension in dimensions.items()}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
@@ -117,18 +115,19 @@ def grid(**values: Any) -> Space:
         **values: The values of each name, or a lone value to hold constant.
     """
     _require_names("grid", values)
-    values = {
-        name: as_column(name, axis) if isinstance(axis, Iterator) else axis for name, axis in values.items()
-    }
-    points = math.prod(map(count, values.values()))
+    # An iterator can be counted only by reading it.
+    read = {name: as_choice(name, axis) for name, axis in values.items() if isinstance(axis, Iterator)}
+    points = math.prod(
+        len(read[name].values) if name in read else count(axis) for name, axis in values.items()
+    )
     require_memory(
         f"A grid of {points:,} points", (BYTES_A_POINT + 16 * len(values)) * points, "Use gradx.sample."
     )
-    axes = {name: as_column(name, axis) for name, axis in values.items()}
-    shape = [len(axis) for axis in axes.values()]
+    axes = {name: read.get(name) or as_choice(name, axis) for name, axis in values.items()}
+    shape = [len(axis.values) for axis in axes.values()]
     places = np.indices(shape).reshape(len(shape), -1)
-    columns = {name: axis[place] for (name, axis), place in zip(axes.items(), places, strict=True)}
-    return Space(columns, [Part({name: Choice(axis) for name, axis in axes.items()})])
+    columns = {name: axis.values[place] for (name, axis), place in zip(axes.items(), places, strict=True)}
+    return Space(columns, [Part(dict(axes))])
 
 
 def sample(n: int, *, key: Any = None, sobol: bool = True, **dimensions: Any) -> Space:
@@ -156,7 +155,7 @@ def as_priors(where: str, dimensions: dict[str, Any]) -> dict[str, Dimension]:
                 f"Write gradx.uniform{given}, gradx.log_uniform{given} or {list(given)}."
             )
     return {
-        name: given if isinstance(given, Dimension) else Choice(as_column(name, given))
+        name: given if isinstance(given, Dimension) else as_choice(name, given)
         for name, given in dimensions.items()
     }
 
@@ -191,7 +190,8 @@ def as_space(space: Any) -> Space:
         )
     given = dict(space.items())
     _require_names("space", given)
-    columns = {name: as_column(f"space[{name!r}]", values) for name, values in given.items()}
+    choices = {name: as_choice(f"space[{name!r}]", values) for name, values in given.items()}
+    columns = {name: choice.values for name, choice in choices.items()}
     lengths = {name: len(column) for name, column in columns.items() if is_many(given[name])}
     if len(set(lengths.values())) > 1:
         raise ValueError(
@@ -200,7 +200,7 @@ def as_space(space: Any) -> Space:
         )
     size = max(lengths.values(), default=1)
     full = {name: column if name in lengths else column.repeat(size) for name, column in columns.items()}
-    return Space(full, [Part({name: Choice(column) for name, column in columns.items()})])
+    return Space(full, [Part(dict(choices))])
 
 
 def _of_points(points: Sequence[Mapping[str, Any]]) -> Space:

@@ -4,13 +4,12 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gradx.drivers import cache
-from gradx.drivers.leaves import all_finite, from_rows, is_trainable, size_in_bytes, to_row
+from gradx.drivers.leaves import from_rows, size_in_bytes, to_row
 
 # Past this size, fetching a whole stack from an accelerator takes longer than compiling a program to avoid it.
 LARGE_BYTES = 2**27
@@ -31,13 +30,6 @@ class Stack:
         if self._stays:
             return to_row(cache.jitted(_one, like=self.leaves)(self.leaves, np.int32(seed), np.int32(point)))
         return to_row(self._on_host, (seed, point))
-
-    def finite(self, count: int) -> Any:
-        """For each trial, whether its first `count` leaves are."""
-        if self._stays:
-            return np.asarray(cache.jitted(_each_finite, like=self.leaves[:count])(self.leaves[:count]))
-        leaves = filter(is_trainable, self._on_host[:count])
-        return np.all([np.isfinite(leaf).all(axis=tuple(range(2, leaf.ndim))) for leaf in leaves], axis=0)
 
 
 @dataclass(frozen=True)
@@ -67,10 +59,6 @@ def stacked(rows: list[list[Any]], shapes: list[Any]) -> list[Any]:
 
 def _one(leaves: list[Array], seed: Array, point: Array) -> list[Array]:
     return [leaf[seed, point] for leaf in leaves]
-
-
-def _each_finite(leaves: list[Array]) -> Array:
-    return jax.vmap(jax.vmap(all_finite))(leaves)
 
 
 def _placed(old: list[Array], source: list[Array], here: Array, seeds: Array, points: Array) -> list[Array]:

@@ -70,7 +70,7 @@ def find_structures(
     points: np.ndarray | None = None,
     invalid: dict[int, Exception] | None = None,
 ) -> list[Structure[Trial]]:
-    """`trace(static_values, traced_shapes)` must raise if the code needs the value of a traced name.
+    """`trace(point, traced_shapes)` must raise if the code needs the value of a traced name.
 
     The `functions` of its result take the traced values first. With `invalid`, points whose values cannot be traced
     together are entered there and left out. An error that one name alone explains is always raised.
@@ -96,11 +96,8 @@ def _find_in_part(
     invalid: dict[int, Exception] | None,
 ) -> list[Structure[Trial]]:
     def attempt(point: int, names: tuple[str, ...]) -> Trial:
-        values = {name: value for name, value in space[point].items() if name not in names}
-        traced, sizes = (
-            trace(values, value_shapes(space, names)),
-            [_largest(space, name) for name in sorted(names)],
-        )
+        traced = trace(space[point], value_shapes(space, names))
+        sizes = [_largest(space, name) for name in sorted(names)]
         if any(sizes) and any(may_overflow(function, sizes) for function in traced.functions):
             raise OverflowError("Traced integers have 32 bits, so these must be Python's.")
         return traced

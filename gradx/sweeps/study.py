@@ -1,4 +1,4 @@
-"""A sweep's problem: its functions, data, seeds and folds."""
+"""What a sweep was asked to train, and the `Problem` of each of its trials."""
 
 import functools
 from collections.abc import Callable
@@ -6,96 +6,80 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from gradx.core import Stage
-from gradx.drivers.arguments import key_words
+from gradx.drivers import accumulating, privacy, scoring
+from gradx.drivers.arguments import as_optimizer, whole
 from gradx.drivers.data import Dataset
-from gradx.drivers.objective import (
-    as_optimizer,
-)
+from gradx.drivers.leaves import as_arrays, digest
+from gradx.drivers.models import Skeleton, Weights, fresh, split_model
+from gradx.drivers.problem import Problem
 from gradx.drivers.scoring import Goal
-from gradx.sweeps.memory import require_memory
+from gradx.sweeps.dimensions import identity
+from gradx.sweeps.seeds import Folds, Seeds
 
 CURVE_POINTS = 100
 _SCORING_ROWS = 4096
 
 
-class Seeds:
-    """The key of each seed. Seed 0 has the key that was passed in, and every point shares them all.
-
-    With `folds`, each key comes that many times in a row, and its words end in the number of the fold.
-    """
-
-    def __init__(self, key: Array, count: int, folds: int | None = None) -> None:
-        require_memory(f"{count:,} seeds", 1000 * count, "Use fewer.")
-        first = key_words(key)
-        others = [
-            np.random.SeedSequence(first.tolist(), spawn_key=(seed,)).generate_state(len(first))
-            for seed in range(1, count)
-        ]
-        self.words = np.stack([first, *others])
-        self.count, self.folds, self._width = count, folds, len(first)
-        if folds:
-            numbers = np.tile(np.arange(folds, dtype=first.dtype), count)
-            self.words = np.column_stack([self.words.repeat(folds, axis=0), numbers])
-        self._dtype: Any = key.dtype
-        self.shape = jax.ShapeDtypeStruct(self.words.shape[1:], first.dtype)
-
-    def __len__(self) -> int:
-        return len(self.words)
-
-    def wrap(self, words: Any) -> Array:
-        return jax.random.wrap_key_data(words[: self._width] if self.folds else words, dtype=self._dtype)
-
-    def key_words(self, seed: int) -> tuple[int, ...]:
-        return tuple(self.words[seed, : self._width].tolist())
-
-
-class Folds:
-    """The rows of the data, shuffled once and cut into equal parts. The few that are left over always train."""
-
-    def __init__(self, count: int, rows: int) -> None:
-        if count > rows:
-            raise ValueError(f"folds is {count}, but data has only {rows} rows. Use fewer folds.")
-        self.count, self.rows, self.size = count, rows, rows // count
-        self._order = np.random.RandomState(0).permutation(rows).astype(np.int32)
-
-    def training(self, fold: Any, places: Any = None, xp: Any = np) -> Any:
-        """The rows at these places of the fold's training data, or all of them."""
-        places = xp.arange(len(self._order) - self.size) if places is None else places
-        return xp.asarray(self._order)[places + self.size * (places >= fold * self.size)]
-
-    def held_out(self, fold: Any, xp: Any = np) -> Any:
-        return xp.asarray(self._order)[fold * self.size + xp.arange(self.size)]
-
-
 @dataclass(frozen=True, eq=False)
 class Study:
-    """With `counts_epochs`, batch sizes differ, and what the sweep calls a step is an epoch of each trial's own."""
+    """Fields that `sweep` also takes mean what they do there. A `point` maps each hyperparameter to its value.
+
+    Attributes:
+        optimizer_args: The names that `optimizer` is passed. The three like it include those found in signatures.
+        evaluate_every: As `fit` would have it, so with `epochs` it is one epoch by default.
+        is_schedule_given: If not, only trials that act on their evaluations make them before a round ends.
+        counts_epochs: Whether batch sizes differ, so that what the sweep calls a step is an epoch of each trial's own.
+        packs: Whether small params share one array while they train.
+    """
 
     loss_fn: Callable[..., Any]
     init_fn: Callable[..., Any]
     optimizer: Callable[..., Any]
     evaluate: Callable[..., Any] | None
     dataset: Dataset
+    validation: Dataset | None
     steps: int
     batch_size: int | None
+    validation_batch_size: int | None
     seeds: Seeds
+    folds: Folds | None
+    takes_batch: bool
     has_key: bool
     has_aux: bool
+    has_step: bool
     model_state: Any
+    batch_weight: Callable[[Any], Any] | None
+    optimizer_args: tuple[str, ...]
     loss_args: tuple[str, ...]
     init_args: tuple[str, ...]
     evaluate_args: tuple[str, ...]
-    folds: Folds | None = None
-    packs: bool = True
-    validation: Dataset | None = None
-    goal: Goal = Goal()  # noqa: RUF009
-    counts_epochs: bool = False
-    takes_batch: bool = True
+    goal: Goal
+    evaluate_every: int | None
+    evaluate_at: tuple[int, ...]
+    is_schedule_given: bool
+    patience: float | None
+    min_delta: float
+    counts_epochs: bool
+    packs: bool
+
+    def settings(self) -> dict[str, Any]:
+        """The declared values that decide its results, by the names that a user knows."""
+        return {
+            "steps": self.steps,
+            "counting in epochs": self.counts_epochs,
+            **vars(self.goal),
+            "batch_size": self.batch_size,
+            "seeds": self.seeds.count,
+            "folds": self.seeds.folds,
+            "key": list(self.seeds.key_words(0)),
+            "evaluate_every": self.evaluate_every,
+            "evaluate_at": list(self.evaluate_at),
+            "patience": self.patience,
+            "min_delta": self.min_delta,
+        }
 
     @property
     def unit(self) -> str:
@@ -104,26 +88,6 @@ class Study:
     @property
     def training_rows(self) -> int:
         return self.dataset.rows - (self.folds.size if self.folds else 0)
-
-    def rows_to_train(self, words: Array, places: Any) -> Any:
-        """The rows of the data at these places of what a trial trains on. None stands for all of them."""
-        return self.folds.training(words[-1].astype(np.int32), places, jnp) if self.folds else places
-
-    def for_optimizer(self, values: dict[str, Any]) -> dict[str, Any]:
-        elsewhere = {"batch_size", *self.loss_args, *self.init_args, *self.evaluate_args}
-        return {name: value for name, value in values.items() if name not in elsewhere}
-
-    def optimizer_at(self, values: dict[str, Any]) -> Stage:
-        keywords = self.for_optimizer(values)
-        try:
-            tx = self.optimizer(**keywords)
-        except TypeError as error:
-            error.add_note(
-                f"sweep called the optimizer with the keywords {list(keywords)}. Send a name elsewhere with "
-                "loss_args or init_args, and fix other arguments with functools.partial."
-            )
-            raise
-        return as_optimizer("The result of optimizer(...)", tx)
 
     @property
     def curve_stride(self) -> int:
@@ -135,8 +99,17 @@ class Study:
         return -(-self.steps // self.curve_stride)
 
     @functools.cached_property
+    def schedule(self) -> list[int]:
+        """The steps at which `fit` would evaluate on the way."""
+        return scoring.evaluation_steps(0, self.steps, self.evaluate_every, self.evaluate_at)
+
+    @property
+    def scores_training_loss(self) -> bool:
+        return not (self.validation or self.folds or self.evaluate)
+
+    @functools.cached_property
     def scoring_data(self) -> Dataset:
-        """The rows that a trial is scored on."""
+        """The rows that a trial is scored on. With folds, each holds out some of them."""
         dataset = self.dataset
         if self.folds or self.validation:
             return self.validation or dataset
@@ -146,3 +119,100 @@ class Study:
             return dataset
         rows = np.sort(np.random.default_rng(0).choice(dataset.rows, _SCORING_ROWS, replace=False))
         return Dataset(jax.tree.map(lambda leaf: leaf[rows], dataset.arrays), _SCORING_ROWS)
+
+    def batch_size_at(self, point: dict[str, Any]) -> int | None:
+        return Dataset(None, self.training_rows).check_batch_size(point.get("batch_size", self.batch_size))
+
+    def span_at(self, point: dict[str, Any]) -> int:
+        """How many of a trial's steps make one of the sweep's."""
+        if not self.counts_epochs:
+            return 1
+        span = Dataset(None, self.training_rows).steps_to_cover(self.batch_size_at(point))
+        whole("The number of steps in these epochs", self.steps * span)
+        return span
+
+    def optimizer_at(self, point: dict[str, Any]) -> Stage:
+        keywords = _picked(point, self.optimizer_args)
+        try:
+            tx = self.optimizer(**keywords)
+        except TypeError as error:
+            error.add_note(
+                f"sweep called the optimizer with the keywords {list(keywords)}. Send a name elsewhere with "
+                "loss_args or init_args, and fix other arguments with functools.partial."
+            )
+            raise
+        tx = as_optimizer("The result of optimizer(...)", tx)
+        if "weight" in tx.needs:
+            accumulating.require_a_step(tx, None, self.steps * self.span_at(point))
+        return tx
+
+    def first_weights(self, point: dict[str, Any], words: Any) -> tuple[Weights, Skeleton]:
+        try:
+            model = self.init_fn(self.seeds.wrap(words), **_picked(point, self.init_args))
+        except Exception as error:
+            error.add_note(
+                "sweep called init_fn(key). To start every trial from one model, pass lambda key: model."
+            )
+            raise
+        model_state = fresh(self.model_state)
+        if self.model_state is True:
+            if not isinstance(model, tuple | list) or len(model) != 2:
+                raise TypeError("With model_state=True, init_fn must return (params, model_state).")
+            model, model_state = model
+        params, buffers, skeleton = split_model("The result of init_fn", model)
+        return Weights(params, as_arrays(model_state), buffers), skeleton
+
+    def problem(self, point: dict[str, Any], words: Any, skeleton: Skeleton, held_out: Any = None) -> Problem:
+        """The problem of one trial, less its training data. It is scored on `held_out`, which is from `scoring_data`."""
+        batch_size, span = self.batch_size_at(point), self.span_at(point)
+        evaluate, validation = self.evaluate_fn(point, held_out), held_out
+        if self.folds and self.evaluate:
+            validation = None
+        return Problem(
+            functools.partial(self.loss_fn, **_picked(point, self.loss_args)),
+            self.optimizer_at(point),
+            skeleton,
+            self.seeds.wrap(words),
+            rows=self.training_rows,
+            batch_size=batch_size,
+            takes_batch=self.takes_batch,
+            has_key=self.has_key,
+            has_aux=self.has_aux,
+            has_step=self.has_step,
+            batch_weight=self.batch_weight,
+            steps_per_check=Dataset(None, self.training_rows).steps_per_epoch(batch_size),
+            validation=validation,
+            validation_batch_size=self.validation_batch_size,
+            scores_training_loss=self.scores_training_loss,
+            evaluate_fn=evaluate,
+            evaluate_every=self.evaluate_every and self.evaluate_every * span,
+            evaluate_at=tuple(step * span for step in self.evaluate_at),
+            goal=self.goal,
+            patience=self.patience,
+            min_delta=self.min_delta,
+        )
+
+    def evaluate_fn(self, point: dict[str, Any], held_out: Any) -> Callable[..., Any] | None:
+        """`evaluate` as `fit` would call it."""
+        if self.evaluate is None:
+            return None
+        evaluate = functools.partial(self.evaluate, **_picked(point, self.evaluate_args))
+        if self.folds:
+            return lambda model, *model_state: evaluate(model, held_out, *model_state)
+        return evaluate
+
+    def held_out(self, seed: int) -> Any:
+        """The arrays that a trial is scored on."""
+        if self.folds:
+            return self.dataset.take(self.folds.held_out(seed % self.folds.count))
+        return self.scoring_data.arrays
+
+    def noise_entropy(self, secret: bytes, index: int, point: dict[str, Any], seed: int) -> np.ndarray:
+        """Under DP-SGD, what gives a trial noise and batches of its own."""
+        values = sorted((name, identity(value)) for name, value in point.items())
+        bits = bytes.fromhex(digest(secret, repr((index, values)), self.seeds.words[seed]))
+        return np.frombuffer(bits, privacy.ENTROPY.dtype)
+
+
+def _picked(point: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in point.items() if name in names}

@@ -9,33 +9,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.drivers import compiling
-from gradx.drivers.arguments import (
-    as_key,
-    optional_whole,
-    require_concrete,
-    require_function,
-    steps_or_epochs,
-    takes_batch,
-    whole,
-)
+from gradx.drivers import arguments, compiling
+from gradx.drivers.arguments import optional_whole, require_function, whole
 from gradx.drivers.data import Dataset, is_stream
-from gradx.drivers.fingerprints import differences
+from gradx.drivers.leaves import digest
 from gradx.drivers.models import split_model
 from gradx.drivers.progress import keeping_work
 from gradx.drivers.scoring import Goal
-from gradx.sweeps.archive import Archive
-from gradx.sweeps.description import outline
-from gradx.sweeps.ledger import Ledger
+from gradx.sweeps import routing
+from gradx.sweeps.dimensions import Choice, Interval, identity
 from gradx.sweeps.machines import Machine
-from gradx.sweeps.processes import gather
-from gradx.sweeps.results import SweepResult
-from gradx.sweeps.roster import Roster
-from gradx.sweeps.runner import Runner
+from gradx.sweeps.points import Points
+from gradx.sweeps.processes import require_agreement
+from gradx.sweeps.repeating import repeated
+from gradx.sweeps.reporting import TrialReport
+from gradx.sweeps.resuming import Checkpoints
+from gradx.sweeps.scheduler import Scheduler
+from gradx.sweeps.seeds import Folds, Seeds
 from gradx.sweeps.spaces import Space, as_space
 from gradx.sweeps.strategies import Population, Round, Strategy, continued
 from gradx.sweeps.structures import known_names
-from gradx.sweeps.study import Folds, Seeds, Study
+from gradx.sweeps.study import Study
+from gradx.sweeps.sweep_result import SweepResult
+from gradx.sweeps.trial_table import TrialTable
+from gradx.training.diagnosis import not_finite
 
 
 def sweep(
@@ -50,8 +47,12 @@ def sweep(
     epochs: int | None = None,
     validation: Any = None,
     evaluate: Callable[..., Any] | None = None,
+    evaluate_every: int | None = None,
+    evaluate_at: Sequence[int] | None = None,
     monitor: str | None = None,
     maximize: bool | None = None,
+    patience: float | None = None,
+    min_delta: float = 0.0,
     seeds: int = 1,
     folds: int | None = None,
     strategy: Strategy | None = None,
@@ -62,9 +63,13 @@ def sweep(
     static: Iterable[str] = (),
     has_key: bool = False,
     has_aux: bool = False,
+    has_step: bool = False,
     model_state: Any = None,
+    batch_weight: Callable[[Any], Any] | None = None,
+    callback: Callable[[TrialReport], Any] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float | None = None,
+    resume_anyway: bool = False,
     chunk_size: int | None = None,
     workers: int | None = None,
     devices: Sequence[Any] | None = None,
@@ -72,6 +77,8 @@ def sweep(
     progress: bool | None = None,
 ) -> SweepResult:
     """Trains a model at every point of `space`, and ranks the points by their mean score over the seeds.
+
+    Each trial is the computation that `fit` makes with the same values and key.
 
     Args:
         loss_fn: `loss_fn(params, batch)` gives a scalar. It extends as it does in `fit`. Without data, it may be a
@@ -81,16 +88,24 @@ def sweep(
         optimizer: A function from one point's keywords to an optimizer, such as `gradx.adamw`.
         data: A pytree of arrays with one leading axis, or a DataFrame. If there is none, leave it out.
         space: From `grid`, `sample` or `search`, a dict of equal-length arrays with one point a row, or a list of
-            dicts. The name `batch_size` sets the batch size, and names not sent elsewhere go to `optimizer`.
+            dicts. The name `batch_size` sets the batch size. A function of yours that has a parameter of some name
+            gets that name's value, and names that are not sent elsewhere go to `optimizer`.
         steps: The steps of a trial that trains to the end.
         batch_size: The rows in a shuffled minibatch. None means all of them.
         epochs: In place of `steps`, how many passes to make, as in `fit`. If batch sizes differ, each trial makes
-            that many, and the strategy and the result count in epochs.
-        validation: Held-out arrays. Their scores are the means over all rows of the loss and of any scalar metrics.
-        evaluate: `evaluate(params)` gives a score or a dict of them. One that JAX cannot trace is called as plain
-            Python, a trial at a time. Without it or `validation`, the score is the training loss.
+            that many, and evaluations, the strategy and the result count in epochs.
+        validation: Held-out arrays. Their scores are the weighted means of the loss and of any scalar metrics.
+            All trials read them in the same batches, of the largest batch size in the space.
+        evaluate: `evaluate(params)` gives a score, or a dict of scores and arrays. One that JAX cannot trace is called
+            as plain Python, a trial at a time. Without it or `validation`, the score is the training loss.
+        evaluate_every: Steps between evaluations. A trial is also evaluated when a round ends. With `epochs`, the
+            default is one epoch if `patience` or `reduce_on_plateau` reads the scores.
+        evaluate_at: Steps at which to evaluate, such as `[0, 1, 10, 100]`, beside any of `evaluate_every`.
         monitor: Of several scores, the one to rank by. The default is "loss".
         maximize: Whether higher is better, as for an accuracy. By default lower is.
+        patience: Stops a trial after this many evaluations without improvement. Its score and weights are then its
+            best. `math.inf` keeps the best and never stops.
+        min_delta: By how much an evaluation must beat the last improvement to count as another.
         seeds: How many times to run each point. All points see the same keys.
         folds: Cuts `data` into this many parts, and runs each seed once with each part held out. The score is the
             loss on that part, or `evaluate(params, held_out)`, and folds are averaged like seeds.
@@ -102,9 +117,13 @@ def sweep(
         static: Names of numbers never to trace. Those that cannot be traced are found without it.
         has_key: Whether `loss_fn` takes a random key.
         has_aux: Whether `loss_fn` also returns metrics, which `validation` and `monitor` read.
+        has_step: Whether `loss_fn` takes the keyword `step`, the number of steps taken so far.
         model_state: The first model state, or True if `init_fn` returns `(params, model_state)`.
+        batch_weight: `batch_weight(batch)` gives what the loss is a mean over, as in `fit`. It also weighs the folds.
+        callback: Receives a `TrialReport` for each trial that ends. If it returns True, the sweep stops.
         checkpoint_dir: A folder to save to. The same call resumes from it, and so does one with more points or seeds.
         checkpoint_seconds: The time between saves. The default grows from a second to a minute.
+        resume_anyway: Whether to continue from the folder's work even if it is that of another study.
         chunk_size: The most trials in one call on one device. The default fits the cache or the memory.
         workers: How many threads run chunks. The default on a CPU is about one a core.
         devices: The devices to use. The default is those of `jax.set_mesh` or `jax.default_device`, or else all.
@@ -113,80 +132,124 @@ def sweep(
     """
     require_function("loss_fn", loss_fn, "loss_fn(params, batch)")
     data, space, steps = _in_their_places(data, space, steps)
-    steps_or_epochs("sweep", steps, epochs)
+    arguments.steps_or_epochs("sweep", steps, epochs)
     if not callable(init_fn):
         split_model("init_fn", start := init_fn)
         init_fn = lambda key: start  # noqa: E731
     require_function(
         "optimizer", optimizer, "from one point's keywords to an optimizer, such as gradx.adam itself"
     )
-    if evaluate is not None:
-        require_function("evaluate", evaluate, "evaluate(params)")
-    if not isinstance(strategy, Strategy | None):
-        raise TypeError(f"strategy must be None, gradx.halving() or gradx.population(), but is {strategy!r}.")
-    if checkpoint_seconds is not None and (checkpoint_dir is None or not checkpoint_seconds >= 0):
-        raise ValueError("checkpoint_seconds must be at least 0, and needs checkpoint_dir.")
-    dataset, key = _as_dataset(data, "data"), as_key(key)
-    goal = Goal.of(monitor, maximize, evaluate is not None)
+    arguments.require_functions(evaluate=evaluate, callback=callback, batch_weight=batch_weight)
+    space = as_space(space)
+    strategy = _checked_strategy(strategy, space, patience)
+    machine = Machine.of(devices, workers, chunk_size, memory_limit)
+
+    dataset, key = _as_dataset(data, "data"), arguments.as_key(key)
     if validation is not None:
         if folds is not None:
             raise ValueError(
                 "folds holds out parts of data, so validation would go unused. Pass one of them."
             )
-        validation = _as_dataset(validation, "validation")
-    require_concrete("sweep", (dataset.arrays, validation and validation.arrays, key, model_state))
-    space, strategy = as_space(space), strategy or Strategy()
-    if strategy != Strategy() and any(part.search for part in space.parts):
-        raise ValueError("A search trains every point to the end. Leave out strategy, or use gradx.sample.")
-    folds = None if folds is None else whole("folds", folds, at_least=2)
-    if all("batch_size" in part.dimensions for part in space.parts) and batch_size is not None:
-        raise ValueError("batch_size is both an argument and a name in the space. Leave one of them out.")
-    machine = Machine.of(devices, workers, chunk_size, memory_limit)
-    held_out = Folds(folds, dataset.rows) if folds else None
-    batch_size = optional_whole("batch_size", batch_size)
+        validation = _as_dataset(validation, "validation", like=dataset)
     model_state = None if model_state is False else model_state
-    training_rows = dataset.rows - (held_out.size if held_out else 0)
-    epoch = _steps_an_epoch(space, batch_size, training_rows) if epochs else 1
-    steps = whole("steps", steps) if epochs is None else whole("epochs", epochs) * (epoch or 1)
-    loss_args = known_names("loss_args", loss_args, space)
+    arguments.require_concrete("sweep", (dataset.arrays, validation and validation.arrays, key, model_state))
+    held_out = None if folds is None else Folds(whole("folds", folds, at_least=2), dataset.rows)
+    training = Dataset(None, dataset.rows - (held_out.size if held_out else 0))
+
+    batch_size = optional_whole("batch_size", batch_size)
+    sizes = _batch_sizes(space, batch_size)
+    counts_epochs = epochs is not None and len(sizes) > 1
+    epoch = 1
+    if epochs is not None and not counts_epochs:
+        epoch = training.steps_to_cover(training.check_batch_size(*sizes))
+    if epochs is not None:
+        steps = whole("The number of steps in these epochs", whole("epochs", epochs) * epoch)
+    steps = whole("steps", steps)
+
+    can_evaluate = bool(evaluate or validation or held_out)
+    evaluate_every, listed_steps = (
+        optional_whole("evaluate_every", evaluate_every),
+        arguments.listed_steps(evaluate_at),
+    )
+    arguments.require_companion(
+        "evaluate, validation or folds", can_evaluate, evaluate_every=evaluate_every, evaluate_at=listed_steps
+    )
+    if listed_steps and listed_steps[-1] > steps:
+        raise ValueError(
+            f"evaluate_at has {listed_steps[-1]}, but the sweep ends at {steps}. Leave that step out."
+        )
+    is_schedule_given = bool(evaluate_every) or evaluate_at is not None
+    if epochs is not None and can_evaluate and not is_schedule_given:
+        evaluate_every = epoch
+
+    declared = {
+        name: known_names(name, names, space)
+        for name, names in {
+            "loss_args": loss_args,
+            "init_args": init_args,
+            "evaluate_args": evaluate_args,
+        }.items()
+    }
+    others, keywords = bool(has_key) + (model_state is not None), [*declared["loss_args"]]
+    takes_batch = data is not None or arguments.takes_batch(
+        loss_fn, others, keywords + ["step"] * bool(has_step)
+    )
+    found = {
+        "loss_args": routing.named_by(loss_fn, space.names, 1 + takes_batch + others),
+        "init_args": routing.named_by(init_fn, space.names, 1),
+        "evaluate_args": routing.named_by(
+            evaluate, space.names, 1 + bool(held_out) + (model_state is not None)
+        ),
+    }
     study = Study(
-        loss_fn,
-        init_fn,
-        optimizer,
-        evaluate,
-        dataset,
-        steps,
-        batch_size,
-        Seeds(key, whole("seeds", seeds), folds),
-        bool(has_key),
-        bool(has_aux),
-        model_state,
-        loss_args,
-        known_names("init_args", init_args, space),
-        known_names("evaluate_args", evaluate_args, space),
-        held_out,
+        loss_fn=loss_fn,
+        init_fn=init_fn,
+        optimizer=optimizer,
+        evaluate=evaluate,
+        dataset=dataset,
+        validation=validation,
+        steps=steps,
+        batch_size=batch_size,
+        validation_batch_size=None if held_out or None in sizes else max(map(_as_size, sizes)),
+        seeds=_seeds(key, whole("seeds", seeds), held_out, dataset, batch_weight),
+        folds=held_out,
+        takes_batch=takes_batch,
+        has_key=bool(has_key),
+        has_aux=bool(has_aux),
+        has_step=bool(has_step),
+        model_state=model_state,
+        batch_weight=batch_weight,
+        optimizer_args=routing.for_optimizer(
+            optimizer, space.names, {"batch_size"}.union(*declared.values()), set().union(*found.values())
+        ),
+        loss_args=(*declared["loss_args"], *found["loss_args"]),
+        init_args=(*declared["init_args"], *found["init_args"]),
+        evaluate_args=(*declared["evaluate_args"], *found["evaluate_args"]),
+        goal=Goal.of(monitor, maximize, evaluate is not None),
+        evaluate_every=evaluate_every,
+        evaluate_at=listed_steps,
+        is_schedule_given=is_schedule_given,
+        patience=arguments.checked_patience(patience, min_delta, bool(evaluate_every or listed_steps)),
+        min_delta=min_delta,
+        counts_epochs=counts_epochs,
         # Packed weights are slices, which rule out a quick compilation. A folder is packed, to open on any device.
         packs=checkpoint_dir is not None or not compiling.is_brief(machine.devices[0], steps, 0),
-        validation=validation,
-        goal=goal,
-        counts_epochs=epoch is None,
-        takes_batch=data is not None
-        or takes_batch(loss_fn, bool(has_key) + (model_state is not None), loss_args),
     )
     _require_comparable(study, space)
     static = {"batch_size", *known_names("static", static, space)}
-    roster = Roster(study, space, static, machine, saved=checkpoint_dir is not None)
+    points = Points(study, space, static, machine, saved=checkpoint_dir is not None)
+    checkpoints = _checkpoints(points, strategy, checkpoint_dir, checkpoint_seconds, resume_anyway)
     with machine.entered(), contextlib.ExitStack() as stack:
-        _check_processes_agree(study, space, strategy)
-        archive = None if checkpoint_dir is None else Archive(roster, strategy, checkpoint_seconds)
-        began, tried = archive.open(checkpoint_dir, stack) if archive else ([], {})
-        roster.begin(tried)
-        runner = Runner(roster, strategy, _first_ledger(roster, strategy, began))
-        if archive:
-            runner.resume(archive)
-        with keeping_work("sweep", runner.save, runner.result):
-            runner.run(progress)
-        return runner.result()
+        require_agreement("sweep", lambda: _outline(study, space, strategy))
+        began, tried = checkpoints.open(checkpoint_dir, stack) if checkpoints else ([], {})
+        points.begin(tried)
+        _require_harmless_holes(points)
+        scheduler = Scheduler(points, strategy, _first_table(points, strategy, began))
+        if checkpoints:
+            scheduler.resume(checkpoints)
+        with keeping_work("sweep", scheduler.save, scheduler.result):
+            scheduler.run(progress, callback)
+        return scheduler.result()
 
 
 def _in_their_places(data: Any, space: Any, steps: Any) -> tuple[Any, Any, Any]:
@@ -202,53 +265,106 @@ def _in_their_places(data: Any, space: Any, steps: Any) -> tuple[Any, Any, Any]:
     return data, space, steps
 
 
+def _checked_strategy(strategy: Any, space: Space, patience: Any) -> Strategy:
+    if strategy is None:
+        return Strategy()
+    if not isinstance(strategy, Strategy):
+        raise TypeError(f"strategy must be None, gradx.halving() or gradx.population(), but is {strategy!r}.")
+    if any(part.search for part in space.parts):
+        raise ValueError("A search trains every point to the end. Leave out strategy, or use gradx.sample.")
+    if isinstance(strategy, Population) and patience is not None:
+        raise ValueError("A population replaces its poor members, and stops none. Leave out patience.")
+    return strategy
+
+
 def _require_comparable(study: Study, space: Space) -> None:
-    has_loss = study.validation or (study.folds and study.evaluate is None)
-    swept = [name for name in study.loss_args if space.dimensions[name].varies]
-    if has_loss and swept and study.goal.monitor in (None, "loss"):
+    if study.has_step and "step" in study.loss_args:
         raise ValueError(
-            f"loss_fn changes with {swept[0]}, so its values on held-out data cannot be compared. Rank by "
+            "With has_step=True, loss_fn's keyword step is the training step. Rename the hyperparameter."
+        )
+    is_by_loss = (study.validation or study.evaluate is None) and study.goal.monitor in (None, "loss")
+    swept = [name for name in study.loss_args if space.dimensions[name].varies]
+    if is_by_loss and swept:
+        raise ValueError(
+            f"loss_fn changes with {swept[0]}, so its values cannot be compared. Rank by "
             f"{'evaluate(params, held_out)' if study.folds else 'evaluate alone'}, or by a metric that monitor names."
         )
 
 
-def _as_dataset(data: Any, name: str) -> Dataset:
+def _require_harmless_holes(points: Points) -> None:
+    """A run of no steps makes `fit`'s own check of missing values in the validation data."""
+    study, first = points.study, int(points.structures[0].points[0])
+    if study.validation and not_finite(study.validation.arrays):
+        repeated(study, [(0, first, points.space[first])], seed=0, steps=0)
+
+
+def _as_dataset(data: Any, name: str, like: Dataset | None = None) -> Dataset:
     if is_stream(data, 1):
         raise TypeError(
             f"sweep needs {name} as a pytree of arrays, because every trial reads it from the start, but got "
             f"an iterable of batches ({type(data).__name__}). Concatenate them, and pass batch_size."
         )
-    return Dataset.of(data, name)
+    return Dataset.of(data, name, like)
 
 
-def _steps_an_epoch(space: Space, batch_size: int | None, rows: int) -> int | None:
-    """None if the points differ in their batch size."""
-    ranges = [part.dimensions.get("batch_size") for part in space.parts]
-    sizes = {batch_size if one is None else one.at(np.zeros(1)).tolist()[0] for one in ranges}
-    if len(sizes) > 1 or any(one.varies for one in ranges if one):
-        return None
-    training = Dataset(None, rows)
-    return training.steps_to_cover(training.check_batch_size(sizes.pop()))
+def _batch_sizes(space: Space, batch_size: int | None) -> set[Any]:
+    """The batch sizes that points may have. A range gives its two ends."""
+    dimensions = [part.dimensions.get("batch_size") for part in space.parts]
+    if all(dimensions) and batch_size is not None:
+        raise ValueError("batch_size is both an argument and a name in the space. Leave one of them out.")
+    sizes: set[Any] = set()
+    for dimension in dimensions:
+        if isinstance(dimension, Choice):
+            sizes.update(dimension.values.tolist())
+        elif isinstance(dimension, Interval):
+            sizes.update((dimension.low, dimension.high))
+        else:
+            sizes.add(batch_size)
+    return sizes
 
 
-def _first_ledger(roster: Roster, strategy: Strategy, began: list[Round]) -> Ledger:
-    study, names = roster.study, (name for one in roster.structures for name in one.traced.layout.names)
+def _as_size(size: Any) -> int:
+    return whole("batch_size", size)
+
+
+def _seeds(key: jax.Array, count: int, folds: Folds | None, data: Dataset, batch_weight: Any) -> Seeds:
+    if folds is None or batch_weight is None:
+        return Seeds(key, count, folds and folds.count)
+    weights = [float(batch_weight(data.take(folds.held_out(fold)))) for fold in range(folds.count)]
+    if not all(0 < weight < np.inf for weight in weights):
+        raise ValueError(
+            f"batch_weight gives the folds the weights {weights}, but each must be above 0. Use fewer."
+        )
+    return Seeds(key, count, folds.count, weights)
+
+
+def _checkpoints(
+    points: Points, strategy: Strategy, folder: Any, seconds: Any, anyway: bool
+) -> Checkpoints | None:
+    if seconds is not None and (folder is None or not seconds >= 0):
+        raise ValueError("checkpoint_seconds must be at least 0, and needs checkpoint_dir.")
+    arguments.require_companion("checkpoint_dir", folder is not None, resume_anyway=anyway)
+    return None if folder is None else Checkpoints(points, strategy, seconds, bool(anyway))
+
+
+def _first_table(points: Points, strategy: Strategy, began: list[Round]) -> TrialTable:
+    study, names = points.study, (name for one in points.structures for name in one.traced.layout.names)
     if isinstance(strategy, Population) and any("hyperparams" in name.split("/") for name in names):
         raise ValueError(
             "A population cannot vary values that inject_hyperparams keeps in the optimizer's state. "
             "Pass the plain optimizer."
         )
-    rounds = strategy.rounds(len(roster.space) - len(roster.invalid), study.steps)
+    rounds = strategy.rounds(len(points.space) - len(points.invalid), study.steps)
     rounds = continued(began, rounds) if began else rounds
-    roster.plan(rounds)
-    return Ledger(rounds, roster.cohort(), len(study.seeds), study.curve_length, jnp.result_type(float))
+    points.plan(rounds)
+    dtype = jnp.result_type(float)
+    return TrialTable(rounds, points.cohort(), study.seeds, points.schedule, study.curve_length, dtype)
 
 
-def _check_processes_agree(study: Study, space: Space, strategy: Strategy) -> None:
-    if jax.process_count() > 1:
-        batches = [part.search.parallel for part in space.parts if part.search]
-        ours = outline(study, space, strategy) | {"parallel": batches}
-        if names := [name for theirs in gather(ours) for name in differences(theirs, ours)]:
-            raise ValueError(
-                f"Every process must make the same call to sweep, but they differ in {names[0]}."
-            )
+def _outline(study: Study, space: Space, strategy: Strategy) -> dict[str, Any]:
+    """What the processes of one sweep must agree on."""
+    return study.settings() | {
+        "strategy": repr(strategy),
+        "space": [(name, digest(*map(identity, space[name]))) for name in space.names],
+        "searches": [(part.search.describe(), part.search.parallel) for part in space.parts if part.search],
+    }

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradx.sweeps.standings import Standings
+from gradx.sweeps.results import Results
 
 _ROWS = 10
 _WIDEST = 32
@@ -21,28 +21,32 @@ def label(value: Any) -> str:
     return " ".join(str(getattr(value, "__name__", value)).split())
 
 
-def score_name(result: Standings) -> str:
+def score_name(result: Results) -> str:
     """What the points are ranked by."""
-    return (result.metrics and result.goal.watched({name: name for name in result.metrics})) or "score"
+    names = dict.fromkeys(scalar_metrics(result), 0.0)
+    return (names and result.goal.name_in(names)) or "score"
 
 
-def summary(result: Standings) -> str:
+def scalar_metrics(result: Results) -> dict[str, np.ndarray]:
+    return {name: values for name, values in result.metrics.items() if values.ndim == 2}
+
+
+def summary(result: Results) -> str:
     points = len(result.scores)
     steps = int(result.evaluation_steps[-1])
     folds = result._seeds.folds
     repeats = _count(result._seeds.count, "seed") + (f" x {folds} folds" if folds else "")
     title = f"Sweep of {_count(points, 'point')} x {repeats}, {_count(steps, result.unit)}"
-    stopped = np.delete((result.steps < steps) & ~result.diverged, list(result.invalid), axis=0)
+    status = np.delete(np.where(result.diverged, "", result.status), list(result.invalid), axis=0)
     notes = {
         "diverged": result.diverged.sum(),
-        "stopped early" if result.finished else "unfinished when interrupted": stopped.sum(),
+        "stopped early": np.sum(status == "stopped early"),
+        "unfinished when interrupted": np.sum(status == "interrupted"),
         "copied in the population": len(result.lineage),
     }
     lines = [title + "".join(f"; {count} {what}" for what, count in notes.items() if count), *_table(result)]
     if points > _ROWS:
         lines.append(f"... and {points - _ROWS} more: see to_dataframe().")
-    if result._estimates is not None:
-        lines.append("A search ranks its points by its model of the scores, which discounts luck.")
     for point in list(result.invalid)[:1]:
         lines.append(
             f"{_count(len(result.invalid), 'point')} invalid and not run: see invalid. "
@@ -63,16 +67,16 @@ def summary(result: Standings) -> str:
     return "\n".join(lines)
 
 
-def _table(result: Standings) -> list[str]:
+def _table(result: Results) -> list[str]:
     seeds, means = result.scores.shape[1], result.mean_scores
     shown = result.ranking[:_ROWS].tolist()
 
     def score(point: int) -> str:
         if point in result.invalid:
             return "invalid"
-        if result.diverged[point].any():
-            return "diverged"
-        return f"{means[point]:.5g}" if np.isfinite(means[point]) else "not run"
+        if np.isfinite(means[point]):
+            return f"{means[point]:.5g}"
+        return "diverged" if result.diverged[point].any() else "not run"
 
     columns = [["point", *map(str, shown)], [score_name(result), *map(score, shown)]]
     if seeds > 1:
@@ -80,9 +84,9 @@ def _table(result: Standings) -> list[str]:
             f"{result.scores[i].std(ddof=1, dtype=float):.2g}" if np.isfinite(means[i]) else "" for i in shown
         )
         columns.append(["std", *spreads])
-    for name, values in result.metrics.items():
+    for name, values in scalar_metrics(result).items():
         if name != score_name(result):
-            others = (values[point].mean(dtype=float) for point in shown)
+            others = (result._seeds.mean(values[point]) for point in shown)
             columns.append([label(name), *(f"{mean:.5g}" if np.isfinite(mean) else "" for mean in others)])
     if result.steps.min() < result.steps.max():
         columns.append([f"{result.unit}s", *(str(result.steps[point].min()) for point in shown)])

@@ -1,93 +1,111 @@
-"""One trial of a sweep as three traced functions: start, step and score."""
+"""One trial of a sweep: the methods of its `Problem`, traced as functions of plain arrays."""
 
-import functools
+import os
 import threading
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradx.core import Stage
-from gradx.drivers import scoring
-from gradx.drivers.batches import rows_at, take_rows
-from gradx.drivers.data import Dataset
-from gradx.drivers.fingerprints import displaced
-from gradx.drivers.guards import skipped_all, survives_bad_steps
-from gradx.drivers.leaves import Flat, as_arrays, from_rows, shapes_of
-from gradx.drivers.loop import take_steps
-from gradx.drivers.models import Skeleton, Weights, fresh, split_model
-from gradx.drivers.objective import (
-    REFRESH_BATCHES,
-    Carry,
-    Objective,
-    at_least_float32,
-)
+from gradx.core.ranges import is_traced
+from gradx.drivers import privacy, scoring
+from gradx.drivers.data import rows_at, take_rows
+from gradx.drivers.leaves import Flat, as_arrays, at_least_float32, from_rows, is_trainable, shapes_of
+from gradx.drivers.loop import TrainState, choose, has_diverged, take_steps
+from gradx.drivers.models import Skeleton, Weights
 from gradx.drivers.packing import Packing
+from gradx.drivers.problem import REFRESH_BATCHES, Problem, weights_to_use
 from gradx.drivers.scoring import Scores
-from gradx.drivers.tracing import Traced
+from gradx.drivers.tracing import Traced, trace
 from gradx.sweeps.memory import Footprint, decompositions, intermediates
 from gradx.sweeps.study import CURVE_POINTS, Study
 from gradx.sweeps.trials import draws_by_batch, trace_trial
 
-INDEX = jax.ShapeDtypeStruct((), np.int32)
+INDEX, FLAG = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), bool)
 # An `evaluate` that runs on the host need not be safe in threads.
 _ONE_AT_A_TIME = threading.RLock()
+
+
+class Verdict(NamedTuple):
+    """What an evaluation means for a trial. Fields are None where it changes nothing.
+
+    Attributes:
+        leaves: The state, now that early stopping and any plateau have seen the score.
+        weights: The weights to use, which under `patience` are the best.
+        status: How the trial ends if it stops here.
+    """
+
+    leaves: list[Array] | None
+    weights: list[Array]
+    status: Any
+    has_patience_left: Any
+    best_score: Any
+    best_step: Any
 
 
 class TracedTrial:
     """One trial of one structure. Making it traces the user's functions, and compiles nothing.
 
-    Its three programs take and give the carry as the plain arrays of `layout`.
+    Its programs take and give a `TrainState`, less its step, as the plain arrays of `layout`.
 
     Attributes:
+        values: The shapes of the hyperparameters that are traced. The others are `static`.
         span: The optimizer's steps in one of the sweep's.
-        evaluates_on_host: Whether `evaluate` cannot be traced, so that `score` leaves it to `on_host`.
+        counters: The leaves that count steps, and so may be the same in every trial.
+        secret: Under DP-SGD, what the noise of all these trials comes from. It is empty if `tx` has a key.
+        conclude: If `evaluate` cannot be traced, the second half of `score`, which follows the call on the host.
     """
 
-    def __init__(self, study: Study, static: dict[str, Any], values: dict[str, Any]) -> None:
-        self.study, self.values, self.static = study, values, static
-        self._training = Dataset(None, study.training_rows)
-        self.batch_size = self._training.check_batch_size(static.get("batch_size", study.batch_size))
-        self.span = self._training.steps_to_cover(self.batch_size) if study.counts_epochs else 1
-        self.rows_a_step = self.batch_size and self.batch_size * self.span
-        self.evaluates_on_host = self._is_evaluating = False
+    def __init__(self, study: Study, point: dict[str, Any], values: dict[str, Any]) -> None:
+        self.study, self.values = study, values
+        self.static = {name: value for name, value in point.items() if name not in values}
+        self.batch_size, self.span = study.batch_size_at(point), study.span_at(point)
+        self._point, self._tracing_error = point, Exception()
+        self.evaluates_on_host = False
         # Known once `start` has been traced.
         self.skeleton: Skeleton
-        self.packing: Packing
-        self.carry: Carry
+        self.state: TrainState
         self.refreshes: bool
+        self.learns_from_evaluations: bool
+        self.secret: bytes | None
 
         words, arrays = study.seeds.shape, study.dataset.batch_shapes(None)
         self.start = trace_trial(self._start, values, words)
-        self.layout, self.weights_layout = Flat(self.carry), Flat(self.carry.weights)
-        self.strict = not survives_bad_steps(self.carry.opt_state)
-        self.starts_alike = not any(_affected_outputs(self.start, len(values)))
-        varied = _affected_outputs(self.start, len(values) + 1)
-        self.counters = [
-            index
-            for index, leaf in enumerate(self.layout.shapes)
-            if not leaf.shape and leaf.dtype.kind in "iu" and not varied[index]
-        ]
+        self.layout, self.weights_layout = Flat(self.state), Flat(self.state.weights)
+        leaves, is_private = self.layout.shapes, self.secret is not None
+
+        self.rows_a_step = None if is_private else self.batch_size and self.batch_size * self.span
         rows = self.rows_a_step and jax.ShapeDtypeStruct((self.rows_a_step,), np.int32)
-        self.step = trace_trial(self._step, values, words, self.layout.shapes, arrays, rows, INDEX)
+        self.noise = privacy.ENTROPY if is_private else None
+        self.step = trace_trial(self._step, values, words, leaves, arrays, rows, INDEX, self.noise)
+        self.curve = jax.ShapeDtypeStruct((study.curve_length,), jnp.result_type(float))
+        self.has_diverged = trace(self._has_diverged, leaves, leaves, self.curve)
+
         self.refresh_table = None
         if self.refreshes and self.batch_size:
             self.refresh_table = jax.ShapeDtypeStruct((REFRESH_BATCHES, self.batch_size), np.int32)
         self.scoring_arrays = study.scoring_data.batch_shapes(None), arrays if self.refreshes else None
-        scoring_inputs = values, words, self.layout.shapes, self.scoring_arrays, self.refresh_table, INDEX
-        try:
-            self.score = trace_trial(self._score, *scoring_inputs)
-        except Exception as error:
-            if not self._needs_the_host(error):
-                raise
-            self.evaluates_on_host = True
-            self.score = trace_trial(self._score, *scoring_inputs)
-
+        self.is_running = None if study.patience is None else FLAG
+        moment = self.is_running, INDEX, FLAG
+        self.score = trace_trial(
+            self._score, values, words, leaves, self.scoring_arrays, self.refresh_table, *moment
+        )
         self.functions = [self.start, self.step, self.score]
+        self._require_no_stored_tracers()
+        self.score_shape = jax.ShapeDtypeStruct((), jnp.result_type(float))
+        self.conclude = None
+        if self.evaluates_on_host:
+            self._try_on_host()
+            weights = self.weights_layout.shapes
+            self.conclude = trace_trial(
+                self._conclude, values, words, leaves, weights, self.score_shape, *moment
+            )
+
+        self.starts_alike = not any(_affected_outputs(self.start, len(values)))
+        self.counters = self._counters()
         jaxprs = _, step, score = [traced.program.jaxpr for traced in self.functions]
         stored, largest = intermediates(step)
         hot = self.layout.bytes + stored + largest
@@ -95,154 +113,217 @@ class TracedTrial:
         peak = hot + 2 * self.layout.bytes + 3 * intermediates(score)[1] + 8 * CURVE_POINTS
         self.footprint = Footprint(hot, peak, *decompositions(*jaxprs), draws_by_batch(*jaxprs))
 
-    def _needs_the_host(self, error: Exception) -> bool:
-        """Whether `error` came from tracing `evaluate`, and does not come again on real arrays."""
-        if not self._is_evaluating or self.values.keys() & self.study.evaluate_args:
-            return False  # Those values are then tried as plain numbers.
-        blank = self.weights_of(np.zeros(self.weights_layout.bytes, np.uint8))
-        try:
-            scores = self.on_host(
-                blank._replace(params=jax.device_put(displaced(blank.params, absolute=0.1))), 0
-            )
-        except Exception as again:
-            if self._is_evaluating:  # The made-up weights may be to blame.
-                return str(again) != str(error)
-            raise
-        if not self.study.validation:
-            self.study.goal.required(scores)
-        return True
+    # The traced functions
 
-    def _bind(self, fn: Any, names: tuple[str, ...], values: dict[str, Any]) -> Callable[..., Any]:
-        point = self.static | values
-        return functools.partial(fn, **{name: point[name] for name in names if name in point})
-
-    def optimizer(self, values: dict[str, Any]) -> Stage:
-        return self.study.optimizer_at(self.static | values)
-
-    def objective(self, values: dict[str, Any], packed: bool = True) -> Objective:
-        study = self.study
-        return Objective(
-            self._bind(study.loss_fn, study.loss_args, values),
-            study.has_key,
-            study.has_aux,
-            self.skeleton,
-            self._training.steps_per_epoch(self.batch_size),
-            self.packing if packed else Packing(),
-            study.takes_batch,
+    def _problem(
+        self, values: dict[str, Any], words: Array, arrays: Any = None, held_out: Any = None
+    ) -> Problem:
+        study, folds = self.study, self.study.folds
+        if folds is None:
+            return study.problem(self.static | values, words, self.skeleton, held_out).but(data=arrays)
+        fold = words[-1].astype(np.int32)
+        if held_out is not None:
+            held_out = take_rows(held_out, folds.held_out(fold, jnp))
+        return study.problem(self.static | values, words, self.skeleton, held_out).but(
+            data=arrays,
+            read_batch=lambda arrays, places: take_rows(arrays, folds.training(fold, places, jnp)),
         )
-
-    def first_model(self, values: dict[str, Any], words: Array) -> tuple[Any, Any]:
-        """What `init_fn` makes, and the first model state."""
-        study = self.study
-        try:
-            model = self._bind(study.init_fn, study.init_args, values)(study.seeds.wrap(words))
-        except Exception as error:
-            error.add_note(
-                "sweep called init_fn(key). To start every trial from one model, pass lambda key: model."
-            )
-            raise
-        if study.model_state is not True:
-            return model, fresh(study.model_state)
-        if not isinstance(model, tuple | list) or len(model) != 2:
-            raise TypeError("With model_state=True, init_fn must return (params, model_state).")
-        return model[0], model[1]
-
-    def first_weights(self, values: dict[str, Any], words: Array) -> tuple[Weights, Skeleton]:
-        model, model_state = self.first_model(values, words)
-        params, buffers, skeleton = split_model("The result of init_fn", model)
-        return Weights(params, as_arrays(model_state), buffers), skeleton
-
-    def measure(
-        self, objective: Objective, values: dict[str, Any], weights: Weights, batch: Any, key: Array | None
-    ) -> Scores:
-        """The scores of `evaluate`, or without it those of the loss on `batch`."""
-        study = self.study
-        if study.evaluate is None:
-            assert key is not None
-            objective = replace(objective, inference=bool(study.folds))
-            scores = scoring.on_batch(objective, weights, batch, key, study.steps * self.span)
-            return scores["loss"] if study.has_aux and study.goal.monitor is None else scores
-        evaluate, held_out = (
-            self._bind(study.evaluate, study.evaluate_args, values),
-            [batch] * bool(study.folds),
-        )
-        self._is_evaluating = True
-        scores = objective.score(lambda model, *state: evaluate(model, *held_out, *state), weights)
-        self._is_evaluating = False
-        return scoring.checked(scores)
-
-    def on_host(self, weights: Weights, seed: int) -> Scores:
-        """What `evaluate` gives when it is called as plain Python."""
-        folds = self.study.folds
-        batch = folds and self.study.dataset.take(folds.held_out(seed % folds.count))
-        objective = Objective(self.study.loss_fn, False, False, self.skeleton)
-        with _ONE_AT_A_TIME:
-            return jax.tree.map(float, self.measure(objective, {}, weights, batch, None))
-
-    def weights_of(self, row: np.ndarray) -> Weights:
-        """The weights that `score` gave, out of their row of bytes."""
-        weights = self.weights_layout.unflatten(from_rows(row, self.weights_layout.shapes))
-        return jax.device_put(weights._replace(params=self.packing.unpack(weights.params)))
 
     def _start(self, values: dict[str, Any], words: Array) -> list[Array]:
-        tx, (weights, self.skeleton) = self.optimizer(values), self.first_weights(values, words)
-        self.packing = Packing.of(weights.params, tx, fewest=3) if self.study.packs else Packing()
-        params = self.packing.pack(weights.params)
-        carry = Carry(params, as_arrays(tx.init(params)), weights.model_state, weights.buffers)
-        self.carry, self.refreshes = shapes_of(carry), self.objective(values).has_stale_statistics(carry, tx)
-        return Flat(carry).flatten(carry)
+        weights, self.skeleton = self.study.first_weights(self.static | values, words)
+        self._first_leaves = Flat(weights).describe()
+        problem = self._problem(values, words)
+        self.secret = None
+        if problem.is_private:
+            _require_a_public_score(self.study)
+            self.secret = os.urandom(16) if privacy.has_secret_key(problem.tx) else b""
+        if self.study.packs:
+            self.skeleton = replace(self.skeleton, packing=Packing.of(weights.params, problem.tx, fewest=3))
+        state = as_arrays(
+            problem.init(weights._replace(params=self.skeleton.pack(weights.params)), step=None)
+        )
+        self.state, self.refreshes = shapes_of(state), problem.needs_refresh(state)
+        self.learns_from_evaluations = problem.learns_from_evaluations
+        return Flat(state).flatten(state)
 
     def _step(
-        self, values: dict[str, Any], words: Array, leaves: list[Array], arrays: Any, rows: Any, index: Array
+        self,
+        values: dict[str, Any],
+        words: Array,
+        leaves: list[Array],
+        arrays: Any,
+        rows: Any,
+        index: Array,
+        noise: Any,
     ) -> tuple[list[Array], Array]:
-        objective, tx, key = self.objective(values), self.optimizer(values), self.study.seeds.wrap(words)
-
-        def step(carry: Carry, rows: Any, index: Array) -> tuple[Carry, Array]:
-            batch = take_rows(arrays, self.study.rows_to_train(words, rows))
-            return objective.step(carry, tx, batch, key, index)[:2]
-
-        def part(carry: Carry, number: Array) -> tuple[Carry, Array]:
-            return step(carry, rows_at(rows.reshape(self.span, -1), number), index * self.span + number)
-
-        carry = self.layout.unflatten(leaves)
+        problem = self._problem(values, words, arrays).but(noise_entropy=noise)
+        state = self.layout.unflatten(leaves)
         if self.span == 1:
-            carry, loss = step(carry, rows, index)
-        else:
-            carry, losses = take_steps(part, carry, None, (0, self.span))
-            loss = losses.mean()
-        return self.layout.flatten(carry), loss
+            state, record = problem.step_on_rows(state._replace(step=index), rows)
+            return self.layout.flatten(state._replace(step=None)), record.losses
+        table = None if rows is None else rows.reshape(self.span, -1)
+        state, history = take_steps(
+            lambda state: problem.step_on_rows(state, rows_at(table, state.step)),
+            state._replace(step=index * self.span),
+            self.span,
+        )
+        return self.layout.flatten(state._replace(step=None)), history.losses.mean()
+
+    def _has_diverged(self, before: list[Array], after: list[Array], curve: Array) -> Array:
+        return has_diverged(self.layout.unflatten(before), self.layout.unflatten(after), curve)
 
     def _score(
-        self, values: dict[str, Any], words: Array, leaves: list[Array], arrays: Any, table: Any, step: Array
-    ) -> tuple[Scores | None, Any, list[Array]]:
-        """The scores; whether the optimizer skipped every step, if it can skip; and the weights that were scored."""
-        study, step = self.study, step * self.span
-        carry, objective, key = (
-            self.layout.unflatten(leaves),
-            self.objective(values),
-            self.study.seeds.wrap(words),
+        self, values: dict[str, Any], words: Array, leaves: list[Array], arrays: Any, table: Any, *moment: Any
+    ) -> tuple[Scores | None, Any]:
+        """The scores and the `Verdict`; or if `evaluate` needs the host, those of validation and the weights."""
+        problem = self._problem(values, words, arrays[1], arrays[0])
+        state = self.layout.unflatten(leaves)._replace(step=moment[1] * self.span)
+        weights = problem.weights_to_score(state, lambda *at: problem.refresh_on_rows(table, *at))
+        validated = problem.validate(weights, state.step)
+        try:
+            evaluated = problem.evaluate_fn and problem.call_evaluate(weights)
+        except Exception as error:
+            if self.values.keys() & self.study.evaluate_args:
+                raise  # Those values are then tried as plain numbers.
+            self.evaluates_on_host, self._tracing_error = True, error.with_traceback(None)
+            return validated, self.weights_layout.flatten(weights)
+        scores = (
+            validated
+            if problem.evaluate_fn is None
+            else scoring.joined(validated, scoring.checked(evaluated))
         )
-        weights = carry.to_evaluate(self.optimizer(values))
-        if self.refreshes:
-            weights = objective.refresh_on_rows(
-                weights,
-                lambda rows: take_rows(arrays[1], self.study.rows_to_train(words, rows)),
-                table,
-                key,
-                step,
+        scores = jax.tree.map(at_least_float32, scores)
+        return scores, self._verdict(problem, state, weights, scores, moment[0], moment[2])
+
+    def _conclude(
+        self,
+        values: dict[str, Any],
+        words: Array,
+        leaves: list[Array],
+        weights: list[Array],
+        score: Array,
+        is_running: Any,
+        step: Array,
+        is_at_end: Array,
+    ) -> Verdict:
+        problem = self._problem(values, words).but(goal=replace(self.study.goal, monitor=None))
+        state = self.layout.unflatten(leaves)._replace(step=step * self.span)
+        return self._verdict(
+            problem, state, self.weights_layout.unflatten(weights), score, is_running, is_at_end
+        )
+
+    def _verdict(
+        self,
+        problem: Problem,
+        state: TrainState,
+        weights: Weights,
+        scores: Scores,
+        is_running: Any,
+        is_at_end: Any,
+    ) -> Verdict:
+        problem.goal.required(scores)
+        after = problem.after_evaluation(state, weights, scores)
+        best = after.best
+        if best is not None:  # A trial that has stopped trains on beside the others of its chunk.
+            best = choose(is_running, best, state.best)
+        after = after._replace(best=best)
+        # Guards count from zero.
+        first = state._replace(step=0, opt_state=jax.tree.map(lambda leaf: 0, state.opt_state))
+        return Verdict(
+            self.layout.flatten(after._replace(step=None)) if problem.learns_from_evaluations else None,
+            self.weights_layout.flatten(weights_to_use(best, lambda: weights)),
+            problem.status(first, after, False, is_at_end),
+            problem.has_patience_left(after),
+            best and best.evaluation,
+            best and best.step,
+        )
+
+    def _counters(self) -> list[int]:
+        """The integers that start alike in every trial, and that no evaluation changes."""
+        is_own = _affected_outputs(self.start, len(self.values) + 1)
+        if self.learns_from_evaluations:
+            judge = self.conclude or self.score
+            outputs = judge.results.unflatten(judge.program.jaxpr.outvars)
+            after = outputs.leaves if self.conclude else outputs[1].leaves
+            before = judge.arguments[len(self.values) + 1 :]
+            is_own = [own or new is not old for own, new, old in zip(is_own, after, before, strict=False)]
+        return [
+            index
+            for index, leaf in enumerate(self.layout.shapes)
+            if not leaf.shape and leaf.dtype.kind in "iu" and not is_own[index]
+        ]
+
+    # The model, outside the programs
+
+    def _require_no_stored_tracers(self) -> None:
+        """A number that a model keeps as a setting must be known. The error makes `find_structures` fix its value."""
+        if not self.values.keys() & self.study.init_args:
+            return
+        is_trained = self._plain_start(self._point)[0] != self._first_leaves
+        if is_trained or is_traced([function.constants for function in self.functions]):
+            raise TypeError("The model stores a traced hyperparameter.")
+
+    def _plain_start(self, point: dict[str, Any]) -> tuple[list[str], Skeleton]:
+        """The leaves and the skeleton that `init_fn` makes from plain numbers."""
+        found = []
+
+        def start(words: Array) -> None:
+            weights, skeleton = self.study.first_weights(point, words)
+            found.append((Flat(weights).describe(), skeleton))
+
+        jax.eval_shape(start, self.study.seeds.shape)
+        return found[0]
+
+    def skeleton_at(self, point: dict[str, Any]) -> Skeleton:
+        """For unpacked weights. It holds the point's own value of a setting that no program reads."""
+        if self.values.keys() & self.study.init_args:
+            return self._plain_start(point)[1]
+        return replace(self.skeleton, packing=None)
+
+    def weights_of(self, row: np.ndarray) -> Weights:
+        """The weights that `score` gave, out of their row of bytes and unpacked."""
+        weights = self.weights_layout.unflatten(from_rows(row, self.weights_layout.shapes))
+        return jax.device_put(weights._replace(params=self.skeleton.unpack(weights.params)))
+
+    def on_host(self, weights: Weights, point: dict[str, Any], seed: int) -> Scores:
+        """What `evaluate` gives when it is called as plain Python."""
+        study = self.study
+        with _ONE_AT_A_TIME:
+            problem = study.problem(
+                point, study.seeds.words[seed], self.skeleton_at(point), study.held_out(seed)
             )
-        validated = measured = None
-        if study.validation:
-            validated = scoring.on_all_rows(objective, weights, key, arrays[0], self.batch_size)
-        if not self.evaluates_on_host and (study.evaluate or not study.validation):
-            held_out = study.folds.held_out(words[-1].astype(np.int32), jnp) if study.folds else None
-            measured = self.measure(objective, values, weights, take_rows(arrays[0], held_out), key)
-        scores = jax.tree.map(at_least_float32, scoring.joined(validated, measured))
-        if not self.evaluates_on_host:
-            study.goal.required(scores)
-        first = jax.tree.map(lambda leaf: 0, carry.opt_state)  # Guards count from zero.
-        skipped = None if self.strict else jnp.asarray(skipped_all(first, carry.opt_state, step))
-        return scores, skipped, self.weights_layout.flatten(weights)
+            return jax.tree.map(np.asarray, scoring.checked(problem.call_evaluate(weights)))
+
+    def _try_on_host(self) -> None:
+        """Calls `evaluate` on made-up weights, so that a fault of its own is raised before any training."""
+        generator = np.random.default_rng(0)
+
+        def made_up(leaf: Array) -> Any:
+            return (
+                (0.1 * generator.normal(size=leaf.shape)).astype(leaf.dtype) if is_trainable(leaf) else leaf
+            )
+
+        blank = self.weights_of(np.zeros(self.weights_layout.bytes, np.uint8))
+        weights = blank._replace(params=jax.device_put(jax.tree.map(made_up, blank.params)))
+        study = self.study
+        problem = study.problem(
+            self._point, study.seeds.words[0], self.skeleton_at(self._point), study.held_out(0)
+        )
+        try:
+            result = problem.call_evaluate(weights)
+        except Exception as error:
+            if str(error) == str(self._tracing_error):
+                raise
+            return  # The made-up weights may be to blame.
+        study.goal.required(scoring.joined(self.score.shapes[0], scoring.checked(result)))
+
+
+def _require_a_public_score(study: Study) -> None:
+    if study.scores_training_loss or study.folds:
+        raise ValueError(
+            "Under DP-SGD, a score on the training data has no noise, so it must not choose the winner. "
+            "Pass validation or evaluate, on data that is not private, and leave out folds."
+        )
 
 
 def _affected_outputs(traced: Traced, inputs: int) -> list[bool]:

@@ -25,7 +25,7 @@ def check_each_name(study: Study, space: Space, structures: Sequence[Structure[T
         trial = structure.traced
 
         def build(values: Any) -> None:
-            trial.optimizer(values | value)
+            study.optimizer_at(trial.static | values | value)
 
         if _error(study, space[structure.points[0]] | value):
             try:
@@ -70,7 +70,7 @@ def _suspects(columns: list[np.ndarray], count: int) -> np.ndarray:
 
 
 def _numbers(space: Space, points: np.ndarray, trial: TracedTrial) -> dict[str, np.ndarray]:
-    columns = {name: space[name][points] for name in trial.study.for_optimizer(trial.values)}
+    columns = {name: space[name][points] for name in trial.values if name in trial.study.optimizer_args}
     typed = {name: np.array(one.tolist()) if one.dtype == object else one for name, one in columns.items()}
     return {name: column for name, column in typed.items() if is_numeric(column)}
 

@@ -64,7 +64,9 @@ class ArrayLoop:
         on_cpu, options = xla.platform_of(device) == "cpu", None
         if not on_cpu and compiling.is_brief(device, self._steps, size_in_bytes(state.weights.params)):
             options = compiling.untuned(device, self._step)
-        self._train = cache.jitted(train, self._step.program, self._window, not on_cpu, compiler_options=options)
+        self._train = cache.jitted(
+            train, self._step.program, self._window, not on_cpu, compiler_options=options
+        )
         return record
 
     def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History, bool]:

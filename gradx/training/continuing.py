@@ -23,7 +23,9 @@ def continued(
 ) -> TrainState:
     """The state to go on from. `shapes` are those of a new state of the optimizer."""
     step = earlier.step if is_traced(earlier.step) else whole("state.step", earlier.step, at_least=0)
-    opt_state = _adopted({"opt_state": earlier.opt_state}, {"opt_state": shapes}, problem.skeleton)["opt_state"]
+    opt_state = _adopted({"opt_state": earlier.opt_state}, {"opt_state": shapes}, problem.skeleton)[
+        "opt_state"
+    ]
     _warn_of_ignored_values(problem.tx, opt_state, weights.params)
     state = problem.init(weights, put(opt_state), step)
     if state.best is None or (best := earlier.best) is None:

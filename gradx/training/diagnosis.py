@@ -74,7 +74,12 @@ class _Failure:
         """Whether most of the entries that had a gradient at the first params have none now."""
         with contextlib.suppress(Exception):  # As below.
             before, after = (
-                np.concatenate([np.abs(leaf).ravel() for leaf in jax.tree.leaves(self._gradient(state, self.batch.arrays)[1])])
+                np.concatenate(
+                    [
+                        np.abs(leaf).ravel()
+                        for leaf in jax.tree.leaves(self._gradient(state, self.batch.arrays)[1])
+                    ]
+                )
                 for state in (self.first, self.state)
             )
             floor = _NEGLIGIBLE * float(before.max())
@@ -82,7 +87,14 @@ class _Failure:
         return False
 
     def explained(self, has_diverged: bool) -> str | None:
-        looks = self._first_params, self._holes, self._statistics, self._rise, self._loss_or_gradient, self._stage
+        looks = (
+            self._first_params,
+            self._holes,
+            self._statistics,
+            self._rise,
+            self._loss_or_gradient,
+            self._stage,
+        )
         for look in looks:
             # The run's result matters more than its explanation, and these call the user's code in new ways.
             with contextlib.suppress(Exception), jax.debug_nans(False), jax.debug_infs(False):

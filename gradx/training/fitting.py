@@ -131,7 +131,10 @@ def fit(
     )
     arguments.require_companion("callback", callback is not None, callback_every=callback_every)
     arguments.require_companion(
-        "checkpoint_dir", checkpoint_dir is not None, checkpoint_every=checkpoint_every, resume_anyway=resume_anyway
+        "checkpoint_dir",
+        checkpoint_dir is not None,
+        checkpoint_every=checkpoint_every,
+        resume_anyway=resume_anyway,
     )
     arguments.require_companion("mesh", mesh is not None, batch_axis=batch_axis)
     if not isinstance(state, FitState | None):
@@ -175,7 +178,9 @@ def fit(
     problem = problem.but(
         batch_size=batch_size,
         validation_batch_size=batch_size,
-        steps_per_check=data.steps_per_epoch(batch_size) if isinstance(data, Dataset) else epoch or _DEFAULT_PERIOD,
+        steps_per_check=data.steps_per_epoch(batch_size)
+        if isinstance(data, Dataset)
+        else epoch or _DEFAULT_PERIOD,
         evaluate_every=evaluate_every,
         patience=arguments.checked_patience(patience, min_delta, bool(evaluate_every or listed_steps)),
     )
@@ -191,7 +196,9 @@ def fit(
         prefetch=prefetch,
         callback=callback,
         callback_every=callback_every,
-        checkpoints=None if checkpoint_dir is None else (checkpoint_dir, checkpoint_every, bool(resume_anyway)),
+        checkpoints=None
+        if checkpoint_dir is None
+        else (checkpoint_dir, checkpoint_every, bool(resume_anyway)),
         progress=progress,
     )
     if not is_traced(run.ending):
@@ -265,7 +272,9 @@ def train(
             batches = streams.Prefetcher(source, put_batch, whole("prefetch", prefetch, 0), end - state.step)
             periods = problem.evaluate_every, callback_every, checkpoints and checkpoints[1]
             try:
-                return on_host(StreamLoop(problem, batches, put, min(filter(None, periods), default=math.inf)))
+                return on_host(
+                    StreamLoop(problem, batches, put, min(filter(None, periods), default=math.inf))
+                )
             except TracedScores:
                 refuse_the_host()
                 raise
@@ -273,7 +282,9 @@ def train(
         assert steps is not None
         problem = problem.but(data=put(data.arrays), rows=data.rows)
         if placement:
-            placement.check_rows("batch_size" if problem.batch_size else "The length of data", problem.batch_size or data.rows)
+            placement.check_rows(
+                "batch_size" if problem.batch_size else "The length of data", problem.batch_size or data.rows
+            )
             problem = problem.but(read_batch=placement.read_batch)
         step = traced_step(problem, state)
         if not (is_transformed or is_traced(step, state)):
@@ -292,7 +303,9 @@ def _as_data(data: Any, batch_size: Any, takes: Callable[[Any], bool]) -> tuple[
         batch_size = dataset.check_batch_size(batch_size)
         return dataset, batch_size, dataset.steps_to_cover(batch_size)
     if batch_size is not None:
-        raise ValueError("batch_size cuts arrays into batches, but data already yields batches. Leave it out.")
+        raise ValueError(
+            "batch_size cuts arrays into batches, but data already yields batches. Leave it out."
+        )
     return data, None, streams.batches_per_epoch(data)
 
 
@@ -367,7 +380,7 @@ def _validator(
 def _advice(run: Run, problem: Problem, is_way_unsaid: bool) -> str | None:
     """What is odd about a run that ended well."""
     if problem.patience is not None and len(run.evaluation_steps):
-        scores = run.goal.required(run.evaluations)
+        scores = run._monitored_scores()
         if run.best_step is None:
             return "No evaluation gave a finite score, so fit has no best weights. Check evaluate and validation."
         if is_way_unsaid and not run.first_step and len(scores) > 2 and (scores[1:] > scores[0]).all():

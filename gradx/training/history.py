@@ -39,7 +39,9 @@ def recent_means(stretches: list[History], steps: int) -> History:
     recent = jax.tree.map(lambda column: column[max(0, count - steps) :], joined(stretches[first:]))
     if not len(recent.losses):
         return jax.tree.map(lambda column: np.full(column.shape[1:], np.nan)[()], recent)
-    weights = np.ones(len(recent.losses)) if recent.batch_weights is None else recent.batch_weights.astype(float)
+    weights = (
+        np.ones(len(recent.losses)) if recent.batch_weights is None else recent.batch_weights.astype(float)
+    )
     return weighted_mean(recent, weights)
 
 

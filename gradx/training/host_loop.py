@@ -110,15 +110,24 @@ class HostLoop:
         self._diagnosis: str | None = None
 
     def resume(self, state: TrainState, history: History, evaluations: dict[int, Scores]) -> None:
-        self.state, self.stretches, self.evaluations, self._reported = state, [history], evaluations, state.step
+        self.state, self.stretches, self.evaluations, self._reported = (
+            state,
+            [history],
+            evaluations,
+            state.step,
+        )
 
     def run(self, progress: bool | None) -> Run:
         first = self.first.step
         total = None if self.end == ENDLESS else self.end - first
-        with keeping_work("fit", lambda: self._save(INTERRUPTED), lambda: self.result(self.state, INTERRUPTED)):
+        with keeping_work(
+            "fit", lambda: self._save(INTERRUPTED), lambda: self.result(self.state, INTERRUPTED)
+        ):
             with Bar("fit", total, self.state.step - first, progress) as bar:
                 cause = self._train(bar)
-            status = self.problem.status(self.first, self.state, cause == DIVERGED, self.state.step == self.end)
+            status = self.problem.status(
+                self.first, self.state, cause == DIVERGED, self.state.step == self.end
+            )
             status = cause if status == FINISHED else status
             self._diagnosis = self._diagnose(status)
             self._evaluate_the_end(status == DIVERGED)
@@ -242,7 +251,9 @@ class HostLoop:
             return None
         history = self.history(self.state.step)
         if status in (DIVERGED, ALL_SKIPPED):
-            return diagnosis.of_a_failure(self.problem, self.first, self.state, history, self.stepper.batch_at, status)
+            return diagnosis.of_a_failure(
+                self.problem, self.first, self.state, history, self.stepper.batch_at, status
+            )
         if rise_in(history.losses) or relapse_in(history.losses):
             return diagnosis.of_a_rise(self.problem, self.first, self.state, history, self.stepper.batch_at)
         return None
@@ -262,7 +273,9 @@ class HostLoop:
     def result(self, state: TrainState, status: int) -> Run:
         """The run as far as this state."""
         history = self.history(state.step)
-        made = {step: one for step, one in (self.evaluations | self._end_evaluation).items() if step <= state.step}
+        made = {
+            step: one for step, one in (self.evaluations | self._end_evaluation).items() if step <= state.step
+        }
         evaluations = np.zeros(0, history.losses.dtype)
         if made:
             evaluations = jax.tree.map(lambda *column: np.array(column, history.losses.dtype), *made.values())

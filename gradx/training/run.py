@@ -101,7 +101,9 @@ class Run:
     sampling_rate: float | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, problem: Problem, state: TrainState, to_use: Weights, history: History, **fields: Any) -> "Run":
+    def of(
+        cls, problem: Problem, state: TrainState, to_use: Weights, history: History, **fields: Any
+    ) -> "Run":
         is_sampled = problem.is_private and problem.rows
         return cls(
             params=problem.skeleton.model(state.weights),
@@ -208,6 +210,13 @@ class Run:
             | columns
         )
 
+    def _monitored_scores(self) -> np.ndarray:
+        """The score that `patience` goes by, at each evaluation."""
+        if not isinstance(self.evaluations, dict):
+            return self.evaluations
+        scalars = self._scalar_scores()
+        return scalars[self.goal.required_name(dict.fromkeys(scalars, 0.0))]
+
     def _scalar_scores(self) -> dict[str, np.ndarray]:
         return {name: column for name, column in self.evaluations.items() if column.ndim == 1}
 
@@ -228,7 +237,9 @@ class Run:
         for name, column in run._metric_columns().items():
             columns[f"metrics/{name}" if name else "metrics"] = column
         if not made.all():  # An evaluation before the first step has a row of its own.
-            first = {"step": run.first_step} | {name: one[0] for name, one in run._evaluation_columns().items()}
+            first = {"step": run.first_step} | {
+                name: one[0] for name, one in run._evaluation_columns().items()
+            }
             columns = {name: np.append(first.get(name, np.nan), column) for name, column in columns.items()}
         return require("pandas", "dataframe").DataFrame(columns)
 
@@ -258,13 +269,13 @@ def describe_failure(run: Run, steps: int | None) -> str | None:
     taken = run.step - run.first_step
     diagnosis = run.diagnosis or "Check the data and the first params for NaN."
     if run.status == "diverged":
-        return f"fit diverged at step {run.step}: it has stopped, and holds the last finite params. {diagnosis}"
+        return (
+            f"fit diverged at step {run.step}: it has stopped, and holds the last finite params. {diagnosis}"
+        )
     if run.status == "out of data":
         return f"fit ran out of data after {taken} of {steps} steps, and has stopped there."
     if run.status == "all skipped":
-        return (
-            f"fit learned nothing: the optimizer skipped all {taken} steps as not finite or too large. {diagnosis}"
-        )
+        return f"fit learned nothing: the optimizer skipped all {taken} steps as not finite or too large. {diagnosis}"
     return None
 
 

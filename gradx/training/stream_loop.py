@@ -62,7 +62,10 @@ class StreamLoop:
         self._inputs, self._inputs_tree = jax.tree.flatten(put(problem.inputs))
         self._step = ByShape(self._flat_step, put, donate=True)
         self._refresh = ByShape(
-            lambda key, weights, step, number, batch: problem.but(key=key).refresh(weights, batch, step, number), put
+            lambda key, weights, step, number, batch: problem.but(key=key).refresh(
+                weights, batch, step, number
+            ),
+            put,
         )
         self._start: int | None = None
         self._held: list[Any] = []
@@ -99,7 +102,9 @@ class StreamLoop:
         place = 0 if self._start is None else step - self._start
         if not 0 <= place < len(self._held):
             return None
-        return Batch(step, jax.device_get(self._held[place]), lambda row: f"row {row} of the batch of step {step}")
+        return Batch(
+            step, jax.device_get(self._held[place]), lambda row: f"row {row} of the batch of step {step}"
+        )
 
     def prepare(self, state: TrainState) -> History:
         if self._problem.needs_refresh(state):
@@ -165,7 +170,11 @@ class StreamLoop:
         before = TrainState(None, state.weights._replace(params=None), None).without_classes()
         checked = before, moved._replace(opt_state=None).without_classes(), np.abs(history.losses).max()
         diverged = cache.jitted(has_diverged, like=checked)(*checked)
-        return self._unpack(moved)._replace(step=state.step + len(records), best=state.best), history, bool(diverged)
+        return (
+            self._unpack(moved)._replace(step=state.step + len(records), best=state.best),
+            history,
+            bool(diverged),
+        )
 
     def refresh(self, weights: Weights, step: int) -> Weights:
         for number, batch in zip(range(refresh_passes(step)), itertools.cycle(self._recent)):

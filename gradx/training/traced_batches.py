@@ -35,7 +35,9 @@ class TracedShuffle:
 
     def reader(self, start: Any, steps: int) -> Callable[[Any], Any]:
         """From one of the `steps` that begin at `start` to its rows."""
-        table, origin = (self.table(start, steps), start) if self._whole is None else (self._whole, self._first)
+        table, origin = (
+            (self.table(start, steps), start) if self._whole is None else (self._whole, self._first)
+        )
         return lambda step: rows_at(table, jnp.int32(step - origin))
 
 

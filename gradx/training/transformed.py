@@ -117,7 +117,9 @@ class _Loop:
         histories, evaluations = [], []
 
         def periods(steps: int, progress: _Progress, count: int) -> tuple[_Progress, Any]:
-            return jax.lax.scan(lambda progress, _: self._period(progress, steps, True), progress, length=count)
+            return jax.lax.scan(
+                lambda progress, _: self._period(progress, steps, True), progress, length=count
+            )
 
         lengths = np.diff([self.first, *due]).tolist() if due else []
         for steps, alike in itertools.groupby(lengths):

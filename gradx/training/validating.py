@@ -48,10 +48,14 @@ def on_batches(
     return validate
 
 
-def require_harmless_holes(score: Callable[[Any], Scores], arrays: Any, describe_row: Callable[[int], str]) -> None:
+def require_harmless_holes(
+    score: Callable[[Any], Scores], arrays: Any, describe_row: Callable[[int], str]
+) -> None:
     """A loss may mask its missing values, so they are refused only if filling them in cures a score."""
     if not not_finite(arrays):
         return
     spoiled = not_finite(score(arrays))
     if spoiled and set(spoiled) - set(not_finite(score(jax.tree.map(filled, arrays)))):
-        raise ValueError(f"The validation score is not finite. {describe_hole(arrays, describe_row, 'validation')}")
+        raise ValueError(
+            f"The validation score is not finite. {describe_hole(arrays, describe_row, 'validation')}"
+        )

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gradx
-from gradx.sweeps.programs import Program
+from gradx.sweeps.chunk_runner import ChunkRunner
 from tests.sweeps.problems import sweep
 from tests.training.problems import DATA, PARAMS, assert_same, evaluate, fit, loss
 
@@ -48,13 +48,13 @@ def test_an_evaluation_that_raises_is_made_on_resuming(tmp_path):
 
 
 def test_an_error_in_one_chunk_keeps_the_others(tmp_path, monkeypatch):
-    run, jobs = Program.run, []
+    run, jobs = ChunkRunner.run, []
 
     def failing(self, job, *arguments):
         jobs.append(job)
         return 1 / 0 if len(jobs) == 3 else run(self, job, *arguments)
 
-    monkeypatch.setattr(Program, "run", failing)
+    monkeypatch.setattr(ChunkRunner, "run", failing)
     options = {"chunk_size": 2, "workers": 1, "checkpoint_seconds": 999, "checkpoint_dir": tmp_path}
     with pytest.raises(ZeroDivisionError) as caught:
         sweep(**options)

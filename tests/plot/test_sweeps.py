@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradx
-from gradx.training.run import ENDINGS
+from gradx.drivers.loop import ENDINGS
 from tests.sweeps.problems import conditional, evolved, exhaustive, halved, sweep
 from tests.training.problems import evaluate, fit
 

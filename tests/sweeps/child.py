@@ -7,10 +7,10 @@ import time
 
 import jax
 import numpy as np
+from gradx.sweeps.ledger import Ledger
 
 import gradx
 from gradx.drivers.folder import Folder
-from gradx.sweeps.ledger import Ledger
 from tests.sweeps.problems import WIDE, sweep
 from tests.training.problems import evaluate, fit
 

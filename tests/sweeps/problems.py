@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import gradx
-from gradx.sweeps.programs import Program
+from gradx.sweeps.chunk_runner import ChunkRunner
 from gradx.sweeps.spaces import as_space
 from tests.training.problems import DATA, evaluate, init, loss
 
@@ -71,12 +71,12 @@ def conditional():
 @contextlib.contextmanager
 def training():
     """Collects the steps that each call of a program trains."""
-    steps, run = [], Program.run
+    steps, run = [], ChunkRunner.run
 
     def counted(self, job, *arguments):
         outcome = run(self, job, *arguments)
         steps.append((outcome.step - job.start) * len(job.points) * len(job.seeds))
         return outcome
 
-    with mock.patch.object(Program, "run", counted):
+    with mock.patch.object(ChunkRunner, "run", counted):
         yield steps

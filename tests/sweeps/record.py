@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from gradx.sweeps.runner import Runner
 
 import gradx
-from gradx.sweeps.runner import Runner
 from tests.helpers import import_nnx
 
 HERE = Path(__file__).parent

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import gradx
+from gradx.sweeps.chunk_runner import ChunkRunner
 from gradx.sweeps.machines import Machine
 from gradx.sweeps.memory import Footprint
-from gradx.sweeps.programs import Program
 from tests.sweeps.problems import WIDE, numbers, sweep
 from tests.training.problems import (
     DATA,
@@ -37,7 +37,7 @@ def check_sweeps():
     alone = sweep(WIDE, **options)
     with (
         compilations(cold=True) as names,
-        mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run,
+        mock.patch.object(ChunkRunner, "run", autospec=True, side_effect=ChunkRunner.run) as run,
     ):
         spread = sweep(WIDE, devices=None, **options)  # 27 points do not divide by 4.
     assert_close(numbers(spread), numbers(alone))
@@ -100,7 +100,7 @@ def check_jaxs_settings():
             assert_close(fit(mesh=jax.make_mesh((4,), ("rows",))).params, trained.params)
     with (
         jax.default_device(jax.devices()[2]),
-        mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run,
+        mock.patch.object(ChunkRunner, "run", autospec=True, side_effect=ChunkRunner.run) as run,
     ):
         assert (
             sweep(devices=None).best.params["w"].devices()

@@ -3,9 +3,9 @@
 import functools
 
 import pytest
+from gradx.sweeps.runner import Runner
 
 import gradx
-from gradx.sweeps.runner import Runner
 from tests.sweeps import problems
 from tests.sweeps.problems import numbers, training
 from tests.training.problems import assert_close, contents

@@ -27,7 +27,7 @@ def test_held_states_are_saved_and_resume_on_a_cpu(large_bytes, monkeypatch, tmp
     options = {"seeds": 2, "strategy": gradx.halving(3), "chunk_size": 4, "checkpoint_dir": tmp_path}
     monkeypatch.setattr(stacks, "LARGE_BYTES", large_bytes)
     with xla.forced_platform("gpu"), monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("gradx.sweeps.programs.stacked", interrupt)
+        patch.setattr("gradx.sweeps.chunk_runner.stacked", interrupt)
         sweep(WIDE, **options)
     assert_close(numbers(sweep(WIDE, **options)), numbers(halved()))
 

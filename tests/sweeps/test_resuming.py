@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-import gradx
 from gradx.sweeps.ledger import Ledger
 from gradx.sweeps.programs import Program
+
+import gradx
 from tests.sweeps.child import STUDIES, summary
 from tests.sweeps.problems import WIDE
 from tests.training.problems import assert_close, assert_same, compilations, contents

@@ -9,8 +9,8 @@ import optax
 import pytest
 
 import gradx
-from gradx.sweeps.ledger import Ledger
-from gradx.sweeps.programs import Program
+from gradx.sweeps.chunk_runner import ChunkRunner
+from gradx.sweeps.trial_table import TrialTable
 from tests.sweeps.problems import SPACE, exhaustive, numbers, repeat, sweep
 from tests.training.problems import DATA, X, Y, assert_close, compilations, descend, evaluate, init, loss
 
@@ -168,8 +168,8 @@ def test_a_workers_exception_reaches_the_caller(monkeypatch):
     def run(self, job, *arguments):
         raise OSError(f"in {threading.current_thread().name}")
 
-    monkeypatch.setattr(Program, "builders", lambda self: [])
-    monkeypatch.setattr(Program, "run", run)
+    monkeypatch.setattr(ChunkRunner, "builders", lambda self: [])
+    monkeypatch.setattr(ChunkRunner, "run", run)
     with pytest.raises(OSError, match="in gradx-worker"):
         sweep()
     assert not [thread for thread in threading.enumerate() if "gradx" in thread.name]
@@ -179,7 +179,7 @@ def test_ctrl_c_leaves_the_finished_trials(monkeypatch, request):
     # A shell tells the jobs that it starts in the background to ignore this signal.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
-    expected, run = exhaustive(), Program.run
+    expected, run = exhaustive(), ChunkRunner.run
 
     def interrupted(self, job, stop, space, states, curves, halt, advanced):
         if job.points[0] == 4:
@@ -187,7 +187,7 @@ def test_ctrl_c_leaves_the_finished_trials(monkeypatch, request):
             halt.wait(20)
         return run(self, job, stop, space, states, curves, halt, advanced)
 
-    monkeypatch.setattr(Program, "run", interrupted)
+    monkeypatch.setattr(ChunkRunner, "run", interrupted)
     with pytest.raises(gradx.Interrupted) as caught:
         sweep(seeds=3, key=4, chunk_size=2, workers=1)
     result = caught.value.result
@@ -200,13 +200,13 @@ def test_ctrl_c_leaves_the_finished_trials(monkeypatch, request):
 
 
 def test_only_the_states_that_the_strategy_needs_are_held(monkeypatch):
-    held, record = [], Ledger.record
+    held, record = [], TrialTable.record
 
     def counting(self, job, outcome):
         record(self, job, outcome)
         held.append(len(self.states) + len(self.candidates))
 
-    monkeypatch.setattr(Ledger, "record", counting)
+    monkeypatch.setattr(TrialTable, "record", counting)
     sweep({"learning_rate": np.geomspace(1e-4, 0.1, 300)}, strategy=gradx.halving(5), chunk_size=8)
     assert (max(held), held[-1]) == (60, 0)
 
@@ -284,8 +284,8 @@ def test_packing_small_leaves_changes_nothing(mask, leaves, monkeypatch):
             gradx.clip_by_global_norm(1.0), gradx.adamw(learning_rate, weight_decay=0.5, mask=mask)
         )
 
-    seen, lower = [], Program.builders
-    monkeypatch.setattr(Program, "builders", lambda self: seen.append(self.trial.carry.params) or lower(self))
+    seen, lower = [], ChunkRunner.builders
+    monkeypatch.setattr(ChunkRunner, "builders", lambda self: seen.append(self.trial.carry.params) or lower(self))
     best = gradx.sweep(packed_loss, make, optimizer, DATA, {"learning_rate": [0.01, 0.02]}, 10).best
     run = gradx.fit(packed_loss, make(jax.random.key(0)), optimizer(**best.hyperparams), DATA, 10)
     assert_close(best.params, run.params)

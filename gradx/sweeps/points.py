@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradx.sweeps.chunk_runner import ChunkRunner
 from gradx.sweeps.machines import Machine
 from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.processes import from_first
-from gradx.sweeps.programs import Program
 from gradx.sweeps.spaces import Space, columns_at
 from gradx.sweeps.strategies import Cohort, Round
 from gradx.sweeps.structures import Structure, alike, find_structures, warn_if_many
@@ -21,12 +21,15 @@ from gradx.sweeps.traced_trial import TracedTrial
 from gradx.sweeps.validity import check_each_name, invalid_together
 
 
-class Roster:
-    """Attributes:
-    space: The points as they began. The rows that a search has yet to choose are placeholders.
-    tried: For each part that is a search, the fractions of the points that it has chosen.
-    structure_of: Each point's structure, or -1 if it is invalid or not chosen yet.
-    invalid: The error of each point whose values do not go together.
+class Points:
+    """The points, grouped by the programs that they share.
+
+    Attributes:
+        space: The points as they began. The rows that a search has yet to choose are placeholders.
+        tried: For each part that is a search, the fractions of the points that it has chosen.
+        structure_of: Each point's structure, or -1 if it is invalid or not chosen yet.
+        runners: One for each structure.
+        invalid: The error of each point whose values do not go together.
     """
 
     def __init__(self, study: Study, space: Space, static: set[str], machine: Machine, saved: bool) -> None:
@@ -34,16 +37,18 @@ class Roster:
         self.study, self.space = study, space.take(np.arange(len(space))) if self.searches else space
         self.tried = {number: np.zeros((0, len(one.priors))) for number, one in self.searches.items()}
         self.structure_of, self.invalid = np.full(len(space), -1), dict[int, Exception]()
-        self.structures, self.programs, self.threads = list[Structure[TracedTrial]](), list[Program](), 2**31
+        self.structures: list[Structure[TracedTrial]] = []
+        self.runners: list[ChunkRunner] = []
+        self.threads = 2**31
         self._static, self._machine, self._saved, self._built = static, machine, saved, 0
         self._put = functools.cache(functools.partial(_put, study))
 
     def begin(self, tried: dict[int, np.ndarray]) -> None:
-        """Enlists the fixed points, and those that each search had `tried` or else begins with."""
+        """Adds the fixed points, and those that each search had `tried` or else begins with."""
         for number, search in self.searches.items():
             first = tried[number] if number in tried else search.next_batch(self.tried[number], np.zeros(0))
             self._fill(number, first[: search.n])
-        self._enlist()
+        self._group_new_points()
         if not self.structures:
             error = self.invalid[min(self.invalid)]
             error.add_note(
@@ -56,20 +61,18 @@ class Roster:
         return all(len(self.tried[number]) == search.n for number, search in self.searches.items())
 
     def extend(self, scores: np.ndarray) -> None:
-        """Enlists the next batch of each search, given each point's mean score."""
+        """Adds the next batch of each search, given each point's mean score."""
         for number, search in self.searches.items():
             if len(self.tried[number]) < search.n:
                 known = self._known(number, scores)
                 self._fill(number, from_first(functools.partial(search.next_batch, *known)))
-        self._enlist()
+        self._group_new_points()
 
-    def estimates(self, scores: np.ndarray) -> np.ndarray:
-        """What to rank the points by: their mean scores, but within a search in the order of its model."""
-        found = np.where(np.isnan(scores), np.inf, scores)
-        for number, search in self.searches.items():
-            known = self._known(number, scores)
-            found[self._rows(number)] = from_first(functools.partial(search.estimates, *known))
-        return found
+    @property
+    def schedule(self) -> list[int]:
+        """The steps at which trials are evaluated on the way."""
+        is_read = any(structure.traced.learns_from_evaluations for structure in self.structures)
+        return self.study.schedule if self.study.is_schedule_given or is_read else []
 
     def cohort(self) -> Cohort:
         return Cohort(np.flatnonzero(self.structure_of >= 0), self.space, self.structure_of.copy())
@@ -95,7 +98,7 @@ class Roster:
             column[rows] = values if column.ndim == values.ndim else np.fromiter(values, object)
         self.tried[number] = np.vstack([self.tried[number], fractions])
 
-    def _enlist(self) -> None:
+    def _group_new_points(self) -> None:
         study, space, invalid, chosen = self.study, self.space, self.invalid, self.chosen()
         waiting = np.setdiff1d(chosen[self.structure_of[chosen] < 0], list(invalid))
 
@@ -128,7 +131,7 @@ class Roster:
 
     def plan(self, rounds: Sequence[Round]) -> None:
         """Refuses a study that cannot fit, and sizes the chunks of the structures that have no program yet."""
-        study, structures = self.study, self.structures[len(self.programs) :]
+        study, structures = self.study, self.structures[len(self.runners) :]
         if not structures:
             return
         seeds, points = len(study.seeds), rounds[0].points
@@ -136,9 +139,9 @@ class Roster:
             [one.traced.layout.bytes for one in structures], [len(one.points) for one in structures]
         )
         states = seeds * int(np.sort(sizes)[::-1][: rounds[0].keep].sum())
-        books = len(self.space) * seeds * 16 * (study.curve_length + len(rounds))
+        table = len(self.space) * seeds * 16 * (study.curve_length + 2 * len(rounds) + len(self.schedule))
         # A save or an exchange copies the states, and a round replaces them while the last round's exist.
-        kept = books + states * (3 if self._saved or jax.process_count() > 1 else 1)
+        kept = table + states * (3 if self._saved or jax.process_count() > 1 else 1)
         remedy = "Use fewer points or seeds, or a smaller model or chunk_size."
         if states:
             remedy = f"Its strategy keeps the state of {rounds[0].keep * seeds:,} trials. {remedy}"
@@ -156,8 +159,8 @@ class Roster:
         threads, chunks = self._machine.plan(loads, seeds, kept, remedy)
         self.threads = min(self.threads, threads)
         holds = self._machine.can_hold(len(self.space) * seeds * int(max(sizes)))
-        self.programs += [
-            Program(
+        self.runners += [
+            ChunkRunner(
                 one.traced,
                 chunk,
                 math.ceil(work[0][0] / chunk.points),
@@ -170,9 +173,9 @@ class Roster:
 
     def build(self) -> None:
         """Compiles the programs that are new."""
-        if builders := [build for program in self.programs[self._built :] for build in program.builders()]:
+        if builders := [build for runner in self.runners[self._built :] for build in runner.builders()]:
             run_jobs(lambda build: build(), builders, max(3, self.threads))
-        self._built = len(self.programs)
+        self._built = len(self.runners)
 
 
 def _put(study: Study, sharding: Any) -> Any:
