@@ -5,16 +5,30 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-_BY_KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
+def named_by(
+    function: Callable[..., Any] | None,
+    names: Sequence[str],
+    positional: int,
+    keep_defaults: Sequence[str] = (),
+) -> tuple[str, ...]:
+    """Those of `names` that are the function's own parameters after its first few.
 
-def named_by(function: Callable[..., Any] | None, names: Sequence[str], positional: int) -> tuple[str, ...]:
-    """Those of `names` that are the function's own parameters after its first few, and that no `partial` fixes."""
+    A value that a `partial` fixes is left alone, and so is the default of a name in `keep_defaults`.
+    """
     fixed = function.keywords if isinstance(function, functools.partial) else {}
-    parameters = _parameters(function)
-    free = {one.name for one in parameters[positional:] if one.kind in _BY_KEYWORD}
-    free |= {one.name for one in parameters if one.kind is inspect.Parameter.KEYWORD_ONLY}
-    return tuple(name for name in names if name in free and name not in fixed)
+
+    def is_free(place: int, parameter: inspect.Parameter) -> bool:
+        if parameter.name in fixed or (
+            parameter.name in keep_defaults and parameter.default is not parameter.empty
+        ):
+            return False
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            return place >= positional
+        return parameter.kind is parameter.KEYWORD_ONLY
+
+    free = {one.name for place, one in enumerate(_parameters(function)) if is_free(place, one)}
+    return tuple(name for name in names if name in free)
 
 
 def for_optimizer(

@@ -197,10 +197,11 @@ def sweep(
     found = {
         "loss_args": routing.named_by(loss_fn, space.names, 1 + takes_batch + others),
         "init_args": routing.named_by(init_fn, space.names, 1),
-        "evaluate_args": routing.named_by(
-            evaluate, space.names, 1 + bool(held_out) + (model_state is not None)
-        ),
     }
+    # The loss with its penalty left at a default makes a fair `evaluate`, and must stay one.
+    of_the_loss = *declared["loss_args"], *found["loss_args"]
+    positional = 1 + bool(held_out) + (model_state is not None)
+    found["evaluate_args"] = routing.named_by(evaluate, space.names, positional, keep_defaults=of_the_loss)
     study = Study(
         loss_fn=loss_fn,
         init_fn=init_fn,
@@ -222,7 +223,7 @@ def sweep(
         optimizer_args=routing.for_optimizer(
             optimizer, space.names, {"batch_size"}.union(*declared.values()), set().union(*found.values())
         ),
-        loss_args=(*declared["loss_args"], *found["loss_args"]),
+        loss_args=of_the_loss,
         init_args=(*declared["init_args"], *found["init_args"]),
         evaluate_args=(*declared["evaluate_args"], *found["evaluate_args"]),
         goal=Goal.of(monitor, maximize, evaluate is not None),

@@ -181,11 +181,11 @@ def test_ctrl_c_leaves_the_finished_trials(monkeypatch, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     expected, run = exhaustive(), ChunkRunner.run
 
-    def interrupted(self, job, stop, space, states, curves, halt, advanced):
+    def interrupted(self, job, stop, table, halt, advanced):
         if job.points[0] == 4:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             halt.wait(20)
-        return run(self, job, stop, space, states, curves, halt, advanced)
+        return run(self, job, stop, table, halt, advanced)
 
     monkeypatch.setattr(ChunkRunner, "run", interrupted)
     with pytest.raises(gradx.Interrupted) as caught:
@@ -235,7 +235,7 @@ def test_the_table_and_the_dataframe():
         ({"data": (X, Y[:3])}, "one length"),
         ({"data": iter([DATA])}, "pytree of arrays"),
         ({"loss_fn": lambda params, batch: params["w"]}, "loss_fn must return a scalar"),
-        ({"evaluate": lambda params: params}, "evaluate must return a scalar"),
+        ({"evaluate": lambda params: params["w"]}, "evaluate must return a scalar"),
         ({"loss_args": ("dropout",)}, "loss_args names 'dropout'"),
         ({"space": gradx.grid(learning_rate=0.1, batch_size=[4, 64])}, "batch_size is 64"),
         ({"seeds": 0}, "seeds must be at least 1"),
@@ -285,7 +285,9 @@ def test_packing_small_leaves_changes_nothing(mask, leaves, monkeypatch):
         )
 
     seen, lower = [], ChunkRunner.builders
-    monkeypatch.setattr(ChunkRunner, "builders", lambda self: seen.append(self.trial.carry.params) or lower(self))
+    monkeypatch.setattr(
+        ChunkRunner, "builders", lambda self: seen.append(self.trial.state.weights.params) or lower(self)
+    )
     best = gradx.sweep(packed_loss, make, optimizer, DATA, {"learning_rate": [0.01, 0.02]}, 10).best
     run = gradx.fit(packed_loss, make(jax.random.key(0)), optimizer(**best.hyperparams), DATA, 10)
     assert_close(best.params, run.params)

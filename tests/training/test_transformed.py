@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import gradx
-from gradx.drivers import batches
+from gradx.training import traced_batches
 from tests.drivers.test_models import nnx_loss, nnx_model, numbers
 from tests.training.problems import (
     DATA,
@@ -76,7 +76,7 @@ def test_a_nan_gradient_under_a_finite_loss_is_found_at_its_step():
 
 @pytest.mark.parametrize("longest_table", [2**20, 0])
 def test_keys_decide_the_same_batches_and_noise(longest_table, monkeypatch):
-    monkeypatch.setattr(batches, "_WHOLE_RUN_ENTRIES", longest_table)
+    monkeypatch.setattr(traced_batches, "_WHOLE_RUN_ENTRIES", longest_table)
 
     def noisy(params, batch, key, seen):
         return loss(params, batch), {"y": batch[1], "noise": jax.random.key_data(key) % 97}, seen + 1
