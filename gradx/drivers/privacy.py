@@ -116,7 +116,7 @@ def _gradient_of_each(problem: Any, state: TrainState, batch: Any) -> tuple[Any,
         raise ValueError("DP-SGD needs data whose arrays all have one first axis of examples.")
     weights, streams = state.weights, problem.skeleton.streams
 
-    def of_one(number: Array, row: Any) -> Any:
+    def of_one(number: Any, row: Any) -> Any:
         buffers, key = jax.tree.map(lambda leaf: _folded(leaf, number), (weights.buffers, problem.key))
         own = state._replace(weights=weights._replace(buffers=buffers))
         batch = jax.tree.map(lambda leaf: leaf[None], row)

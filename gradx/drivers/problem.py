@@ -115,7 +115,7 @@ class Problem:
         if self.patience is not None:
             worst = np.float64(self.goal.score(math.inf))
             best = Best(worst, np.int32(-1), np.int32(0), *weights, to_beat=worst)
-        saw_finite_loss = None
+        saw_finite_loss: Any = None
         if self.is_private:
             saw_finite_loss = np.True_  # The loss has no noise, so it must decide nothing.
         elif survives_bad_steps(opt_state):

@@ -87,7 +87,7 @@ class ChunkRunner:
         def build(name: str, traced: Traced, *arguments: Any) -> None:
             self._compiled[name] = self.chunk.compile_each(name, traced, arguments, self._options.get(name))
 
-        builders = [
+        builders: list[Callable[[], None]] = [
             self._build_advance,
             functools.partial(build, "start", trial.start, *first),
             functools.partial(build, "score", trial.score, *first, state, *data, *moment),
@@ -186,7 +186,7 @@ class ChunkRunner:
     def _advance(self, lanes: "_Lanes", until: int) -> tuple[np.ndarray, np.ndarray]:
         step, began = lanes.step, time.perf_counter()
         rows = self._rows(lanes.seeds, step - step % self._window, self._window, self.trial.rows_a_step)
-        is_running = self.trial.is_running and lanes.is_running
+        is_running = None if self.trial.is_running is None else lanes.is_running
         bounds, inputs = (np.int32(step), np.int32(until)), (lanes.values, lanes.words, self._arrays, rows)
         lanes.leaves, curves, diverged = self._compiled["advance"](
             lanes.leaves, lanes.curves, is_running, bounds, *inputs, lanes.noise
@@ -216,7 +216,8 @@ class ChunkRunner:
             arrays = self._scoring_arrays, self._arrays
             rows = self._rows(lanes.seeds, 0, REFRESH_BATCHES, trial.batch_size)
         first = lanes.values, lanes.words, lanes.leaves
-        moment = trial.is_running and is_running, np.int32(lanes.step), np.bool_(lanes.step == study.steps)
+        mask = None if trial.is_running is None else is_running
+        moment = mask, np.int32(lanes.step), np.bool_(lanes.step == study.steps)
         scores, verdict = self._compiled["score"](*first, arrays, rows, *moment)
         scores = jax.tree.map(np.asarray, scores)
         if trial.evaluates_on_host:

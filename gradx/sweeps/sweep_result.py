@@ -124,9 +124,8 @@ def _winner(points: Points, table: TrialTable, space: Space, finished: bool) -> 
         return None
     schedule = changes_of(space, table.cohort.lineage, best.point, table.rounds[best.round].stop)
     score = float(points.study.goal.score(table.mean_costs(best.round, best.point)))
-    model = (
-        points.structures[best.structure].traced.skeleton_at(schedule[0][1]).model(weights, inference=True)
-    )
+    weights, skeleton = points.structures[best.structure].traced.model_parts(weights, schedule[0][1])
+    model = skeleton.model(weights, inference=True)
     return Winner(best.point, schedule[-1][1], score, best.seed, model, weights.model_state, schedule)
 
 

@@ -330,7 +330,7 @@ def _as_size(size: Any) -> int:
 
 def _seeds(key: jax.Array, count: int, folds: Folds | None, data: Dataset, batch_weight: Any) -> Seeds:
     if folds is None or batch_weight is None:
-        return Seeds(key, count, folds and folds.count)
+        return Seeds(key, count, folds.count if folds else None)
     weights = [float(batch_weight(data.take(folds.held_out(fold)))) for fold in range(folds.count)]
     if not all(0 < weight < np.inf for weight in weights):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -64,6 +65,7 @@ class TracedTrial:
         self.static = {name: value for name, value in point.items() if name not in values}
         self.batch_size, self.span = study.batch_size_at(point), study.span_at(point)
         self._point, self._tracing_error = point, Exception()
+        self._traces_the_model = bool(values.keys() & study.init_args)
         self.evaluates_on_host = False
         # Known once `start` has been traced.
         self.skeleton: Skeleton
@@ -130,7 +132,12 @@ class TracedTrial:
         )
 
     def _start(self, values: dict[str, Any], words: Array) -> list[Array]:
-        weights, self.skeleton = self.study.first_weights(self.static | values, words)
+        with warnings.catch_warnings():
+            if (
+                self._traces_the_model
+            ):  # Libraries warn of a stored tracer. Other warnings come again on plain numbers.
+                warnings.simplefilter("ignore")
+            weights, self.skeleton = self.study.first_weights(self.static | values, words)
         self._first_leaves = Flat(weights).describe()
         problem = self._problem(values, words)
         self.secret = None
@@ -257,42 +264,46 @@ class TracedTrial:
 
     def _require_no_stored_tracers(self) -> None:
         """A number that a model keeps as a setting must be known. The error makes `find_structures` fix its value."""
-        if not self.values.keys() & self.study.init_args:
+        if not self._traces_the_model:
             return
-        is_trained = self._plain_start(self._point)[0] != self._first_leaves
+        is_trained = self._plain_start(self._point)[0].describe() != self._first_leaves
         if is_trained or is_traced([function.constants for function in self.functions]):
             raise TypeError("The model stores a traced hyperparameter.")
 
-    def _plain_start(self, point: dict[str, Any]) -> tuple[list[str], Skeleton]:
-        """The leaves and the skeleton that `init_fn` makes from plain numbers."""
+    def _plain_start(self, point: dict[str, Any]) -> tuple[Flat, Skeleton]:
+        """The layout of the weights, and the skeleton, that `init_fn` makes from plain numbers."""
         found = []
 
         def start(words: Array) -> None:
             weights, skeleton = self.study.first_weights(point, words)
-            found.append((Flat(weights).describe(), skeleton))
+            found.append((Flat(weights), skeleton))
 
         jax.eval_shape(start, self.study.seeds.shape)
         return found[0]
-
-    def skeleton_at(self, point: dict[str, Any]) -> Skeleton:
-        """For unpacked weights. It holds the point's own value of a setting that no program reads."""
-        if self.values.keys() & self.study.init_args:
-            return self._plain_start(point)[1]
-        return replace(self.skeleton, packing=None)
 
     def weights_of(self, row: np.ndarray) -> Weights:
         """The weights that `score` gave, out of their row of bytes and unpacked."""
         weights = self.weights_layout.unflatten(from_rows(row, self.weights_layout.shapes))
         return jax.device_put(weights._replace(params=self.skeleton.unpack(weights.params)))
 
+    def model_parts(self, weights: Weights, point: dict[str, Any]) -> tuple[Weights, Skeleton]:
+        """Unpacked weights and their skeleton, with the point's own value of any setting that no program reads."""
+        if not self._traces_the_model:
+            return weights, replace(self.skeleton, packing=None)
+        layout, skeleton = self._plain_start(point)
+        return layout.structure.unflatten(jax.tree.leaves(weights)), skeleton
+
     def on_host(self, weights: Weights, point: dict[str, Any], seed: int) -> Scores:
         """What `evaluate` gives when it is called as plain Python."""
+        return jax.tree.map(np.asarray, scoring.checked(self._call_evaluate(weights, point, seed)))
+
+    def _call_evaluate(self, weights: Weights, point: dict[str, Any], seed: int) -> Any:
         study = self.study
         with _ONE_AT_A_TIME:
-            problem = study.problem(
-                point, study.seeds.words[seed], self.skeleton_at(point), study.held_out(seed)
-            )
-            return jax.tree.map(np.asarray, scoring.checked(problem.call_evaluate(weights)))
+            weights, skeleton = self.model_parts(weights, point)
+            return study.problem(
+                point, study.seeds.words[seed], skeleton, study.held_out(seed)
+            ).call_evaluate(weights)
 
     def _try_on_host(self) -> None:
         """Calls `evaluate` on made-up weights, so that a fault of its own is raised before any training."""
@@ -305,17 +316,13 @@ class TracedTrial:
 
         blank = self.weights_of(np.zeros(self.weights_layout.bytes, np.uint8))
         weights = blank._replace(params=jax.device_put(jax.tree.map(made_up, blank.params)))
-        study = self.study
-        problem = study.problem(
-            self._point, study.seeds.words[0], self.skeleton_at(self._point), study.held_out(0)
-        )
         try:
-            result = problem.call_evaluate(weights)
+            result = self._call_evaluate(weights, self._point, 0)
         except Exception as error:
             if str(error) == str(self._tracing_error):
                 raise
             return  # The made-up weights may be to blame.
-        study.goal.required(scoring.joined(self.score.shapes[0], scoring.checked(result)))
+        self.study.goal.required(scoring.joined(self.score.shapes[0], scoring.checked(result)))
 
 
 def _require_a_public_score(study: Study) -> None:

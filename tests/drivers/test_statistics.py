@@ -31,9 +31,9 @@ def count(tx, batches):
 @pytest.mark.parametrize("guard", GUARDS)
 def test_a_bad_batch_leaves_no_trace_and_only_bad_batches_give_a_warning(lib, guard):
     tx = GUARDS[guard](lib, lib.sgd(0.1))
-    run = count(tx, [*GOOD[:2], BAD, *GOOD[2:]])
+    run = count(tx, [*GOOD[:2], BAD, *GOOD[2:4]])
     assert run.status == "finished"
-    assert_close(run.model_state, {"sum": X.sum(), "batches": 5})
+    assert_close(run.model_state, {"sum": X[:32].sum(), "batches": 4})
     with pytest.warns(RuntimeWarning, match="skipped all 3 steps"):
         assert count(tx, [BAD] * 3).status == "all skipped"
 

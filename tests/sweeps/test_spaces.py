@@ -16,7 +16,7 @@ def test_a_grid_is_every_combination_with_values_as_given():
         {"rate": 0.5, "width": 1, "name": "adam", "momentum": None},
     ]
     point = gradx.grid(flag=[True], sizes=[(8, 8)], count=np.array([3]), mixed=[0, 0.5])[0]
-    assert [type(value) for value in point.values()] == [bool, tuple, int, float]
+    assert [type(value) for value in point.values()] == [bool, tuple, int, int]
 
 
 def test_sobol_puts_one_point_in_each_slice_of_each_prior():

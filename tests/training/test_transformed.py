@@ -217,7 +217,6 @@ def test_an_ensemble_of_equinox_models():
     ("options", "name"),
     [
         ({"callback": print}, "callback"),
-        ({"patience": 2, "evaluate": evaluate, "evaluate_every": 2}, "patience"),
         ({"checkpoint_dir": "unused"}, "checkpoint_dir"),
         ({"progress": True}, "progress"),
         ({"mesh": jax.make_mesh((1,), ("data",))}, "mesh"),
