@@ -40,3 +40,18 @@ def test_the_best_setting_reaches_rosenbrock_s_minimum():
     assert runpy.run_path(str(EXAMPLES / "plain_function.py"))["result"].best.params == pytest.approx(
         1, abs=0.02
     )
+
+
+def test_the_masked_language_model_is_scored_by_its_mean_over_hidden_words():
+    example = runpy.run_path(str(EXAMPLES / "masked_language_model.py"))
+    run = example["run"]
+    loss, metrics = example["loss_fn"](run.eval_params, example["validation"])
+    assert run.evaluations["loss"][-1] == pytest.approx(loss, rel=1e-3)
+    assert run.evaluations["accuracy"][-1] == pytest.approx(metrics["accuracy"], rel=1e-5)
+    assert metrics["accuracy"] > 0.95
+
+
+def test_the_vae_s_bound_is_best_at_the_true_weight_of_its_kl_term():
+    result = runpy.run_path(str(EXAMPLES / "vae.py"))["result"]
+    assert result.best.hyperparams["kl_weight"] == 1
+    assert result.history["weight"][:5, 3, 0] == pytest.approx([0.25, 0.5, 0.75, 1, 1], rel=1e-5)
