@@ -14,7 +14,7 @@ import pytest
 import gradx
 from gradx.sweeps.ledger import Ledger
 from gradx.sweeps.programs import Program
-from tests.sweeps.child import STUDIES, summary
+from tests.checkpoint.child import STUDIES, summary
 from tests.sweeps.problems import WIDE
 from tests.training.problems import assert_close, assert_same, compilations, contents
 
@@ -28,7 +28,7 @@ def unbroken():
 
 @contextlib.contextmanager
 def child(*arguments, devices=1):
-    command = [sys.executable, "-m", "tests.sweeps.child", *map(str, arguments)]
+    command = [sys.executable, "-m", "tests.checkpoint.child", *map(str, arguments)]
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     environment |= {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:

@@ -13,9 +13,9 @@ import gradx
 from gradx.sweeps.description import describe_column
 from gradx.sweeps.format_1 import find_points, missing_parts
 from gradx.sweeps.strategies import continued
-from tests.sweeps import record
+from tests.checkpoint import record
 from tests.sweeps.problems import training
-from tests.sweeps.record import HERE, STUDIES, summary
+from tests.checkpoint.record import HERE, STUDIES, summary
 from tests.training.problems import assert_close, contents
 
 VERSIONS = [1, 2, 3]
