@@ -8,7 +8,7 @@ that it closes over become arguments, and the operations that remain are the key
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,12 +27,36 @@ _RULES = {
 _LABELS = {"jit": ("name",), "reduce": ("computation",), "remat2": ("policy",), "checkpoint": ("policy",)}
 
 
+class Contents(NamedTuple):
+    """An array that is built into a program. `data` is the bytes of a scalar, and a digest of anything larger."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    data: bytes | str
+
+
+class Parameter(NamedTuple):
+    name: str
+    value: Hashable
+
+
+@dataclasses.dataclass(eq=False)
+class Unhashable:
+    """A value that may have changed, so it equals nothing."""
+
+    value: Any
+
+
 class Program:
-    """Operations on some constants and then some arguments. Two programs are equal if they compute the same."""
+    """Operations on some constants and then some arguments. Two programs are equal if they compute the same.
+
+    Attributes:
+        canonical: The jaxpr as nested tuples, without the names of variables or functions.
+    """
 
     def __init__(self, jaxpr: Any, rules: Hashable = ()) -> None:
-        self.jaxpr = jaxpr
-        self._key = _operations(jaxpr, {}), rules
+        self.jaxpr, self.canonical = jaxpr, _operations(jaxpr, {})
+        self._key = self.canonical, rules
         self._hash = hash(self._key)
 
     def __call__(self, constants: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
@@ -115,7 +139,7 @@ def with_derivatives(traced: Traced, example: Any) -> Traced:
         # If the caller needs this derivative, it will meet the same error.
         with contextlib.suppress(Exception):
             result = trace(derivative, traced, example)
-            return traced.keyed_by((result.program, *map(_contents, result.constants)))
+            return traced.keyed_by((result.program, *map(contents, result.constants)))
     return traced.keyed_by(object())
 
 
@@ -160,7 +184,7 @@ def _operations(jaxpr: Any, seen: dict[int, Hashable]) -> Hashable:
 
     def name(atom: Any) -> Hashable:
         if isinstance(atom, Literal):
-            return _contents(atom.val), atom.aval
+            return contents(atom.val), atom.aval
         return numbers.setdefault(atom, len(numbers)), atom.aval
 
     inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
@@ -169,7 +193,7 @@ def _operations(jaxpr: Any, seen: dict[int, Hashable]) -> Hashable:
             step.primitive,
             step.ctx,
             *map(name, (*step.invars, *step.outvars)),
-            *((key, _key(value, seen)) for key, value in parameters(step)),
+            *(Parameter(key, _key(value, seen)) for key, value in parameters(step)),
         )
         for step in jaxpr.eqns
     )
@@ -179,22 +203,21 @@ def _operations(jaxpr: Any, seen: dict[int, Hashable]) -> Hashable:
 def _key(value: Any, seen: dict[int, Hashable]) -> Any:
     if is_jaxpr(value):
         if id(value) not in seen:
-            seen[id(value)] = _operations(opened(value), seen), *map(_contents, getattr(value, "consts", ()))
+            seen[id(value)] = _operations(opened(value), seen), *map(contents, getattr(value, "consts", ()))
         return seen[id(value)]
     if isinstance(value, tuple | list):
         return type(value), *(_key(member, seen) for member in value)
     if isinstance(value, np.ndarray | jax.Array):
-        return _contents(value)
+        return contents(value)
     try:
         hash(value)
     except TypeError:
-        return object()  # It may have changed, so it equals nothing.
+        return Unhashable(value)
     return type(value), value
 
 
-def _contents(value: Any) -> Hashable:
-    """An array that is built into a program, as under the user's own `jit`."""
+def contents(value: Any) -> Hashable:
     if isinstance(value, jax.core.Tracer):
         return object()
     array = host_array(value)
-    return array.dtype, array.shape, digest(array) if array.ndim else array.tobytes()
+    return Contents(array.dtype, array.shape, digest(array) if array.ndim else array.tobytes())

@@ -1,0 +1,206 @@
+"""What tells one study from another. A study is described by a dict that JSON can hold.
+
+Arrays are described by a digest of every byte, declared values as they are, and the user's functions by their traced
+operations. If an upgrade or another mesh may be what changed those operations, the functions' constants are compared
+instead. What tracing cannot see is left to `checks.py`.
+"""
+
+import dataclasses
+import functools
+import importlib.metadata
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+
+from gradx.core import Stage
+from gradx.core.module import Module, rebuilt
+from gradx.core.opacity import opaque_parts
+from gradx.drivers import privacy
+from gradx.drivers.leaves import as_arrays, digest, host_array, is_trainable, leaf_name, shapes_of
+from gradx.drivers.models import Weights
+from gradx.drivers.problem import Problem
+from gradx.drivers.tracing import Contents, Parameter, Unhashable, contents, trace
+from gradx.rules.privacy import differentially_private_aggregate
+
+_LIBRARIES = "equinox", "flax", "gradx", "numpy", "optax"
+# Parameters of an operation that say where it runs. A callback's `repr` may show its state, which changes.
+_IGNORED = re.compile("sharding|mesh|layout|callback")
+# Libraries add and drop these from one version to the next.
+_COMMON_NUMBERS = {"0", "-0", "1", "-1", "inf", "-inf", "nan"}
+_LONGEST_TEXT = 80
+
+
+class Comparison(NamedTuple):
+    """What differs, as text; and the names of the functions whose operations cannot show that they are the same."""
+
+    differences: list[str]
+    unproven: list[str]
+
+
+def compare(saved: dict[str, Any], current: dict[str, Any]) -> Comparison:
+    """Only what both describe is compared, so a later version may describe more."""
+    is_moved = saved.get("environment") != current.get("environment")
+    found = Comparison([], [])
+
+    def visit(name: str, was: Any, now: Any) -> None:
+        if not (isinstance(was, dict) and isinstance(now, dict)):
+            if was != now:
+                is_short = not isinstance(was, list | dict) and not isinstance(now, list | dict)
+                found.differences.append(f"{name} ({was} there, {now} here)" if is_short else name)
+        elif "operations" not in now:
+            for part in filter(was.__contains__, now):
+                visit(f"{name}'s {part}", was[part], now[part])
+        elif was["operations"] != now["operations"]:
+            if is_moved and (was["numbers"], was["arrays"]) == (now["numbers"], now["arrays"]):
+                found.unproven.append(name)
+            else:
+                found.differences.append(name + changed_numbers(was["numbers"], now["numbers"]))
+        elif now["calls back"]:
+            found.unproven.append(name)
+
+    for name in current:
+        if name in saved and name != "environment":
+            visit(name, saved[name], current[name])
+    return found
+
+
+def changed_numbers(saved: list[str], current: list[str]) -> str:
+    """A remark on the numbers that only one version of a function has, if there are any."""
+    sides = {"there": set(saved) - set(current), "here": set(current) - set(saved)}
+    parts = [f"{' and '.join(sorted(own)[:3])} only {side}" for side, own in sides.items() if own]
+    return f" (it has {', '.join(parts)})" if parts else ""
+
+
+def numbers_text(numbers: Iterable[Any]) -> list[str]:
+    return sorted({f"{float(np.float32(number)):.7g}" for number in numbers} - _COMMON_NUMBERS)
+
+
+def environment() -> dict[str, str]:
+    """What may trace the same function to other operations."""
+    mesh = str(jax.sharding.get_abstract_mesh().shape_tuple)
+    return {"jax": jax.__version__, **_versions(), "backend": jax.default_backend(), "mesh": mesh}
+
+
+def of_arrays(tree: Any) -> list[str]:
+    parts: list[Any] = []
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        parts += [f"{leaf_name(path)}: {leaf.dtype}{list(leaf.shape)}", host_array(leaf)]
+    return [digest(*parts)]
+
+
+def of_problem(
+    problem_at: Callable[[Any], Problem], inputs: Any, weights: Weights, batch: Any
+) -> dict[str, Any]:
+    """The loss with its gradient, `batch_weight` and the optimizer of `problem_at(inputs)`, for any such inputs."""
+    inputs, weights, batch = jax.eval_shape(lambda *trees: trees, inputs, weights, batch)
+
+    def loss(inputs: Any, weights: Weights, batch: Any, step: Any) -> Any:
+        def at(params: Any) -> Any:
+            return problem_at(inputs).loss(weights._replace(params=params), batch, step)
+
+        results, grads = jax.value_and_grad(at, has_aux=True, allow_int=True)(weights.params)
+        metric_names.extend(leaf_name(path) for path, _ in jax.tree.leaves_with_path(results[1][0]))
+        return results, list(filter(is_trainable, jax.tree.leaves(grads)))
+
+    def batch_weight(inputs: Any, batch: Any) -> Any:
+        function = problem_at(inputs).batch_weight
+        return None if function is None else function(batch)
+
+    def optimizer(inputs: Any, params: Any) -> Any:
+        """gradx's own stages are known by their arguments. Anyone else's code has to be traced."""
+        tx = problem_at(inputs).tx
+        _declare(tx, "", declared)
+        swept = [leaf for leaf in jax.tree.leaves(tx) if isinstance(leaf, jax.core.Tracer)]
+        return swept, _one_update(rebuilt(tx, _without_secrets), params) if opaque_parts(tx) else None
+
+    metric_names: list[str] = []
+    declared: dict[str, str] = {}
+    code = of_function(optimizer, inputs, weights.params)
+    return {
+        "loss_fn": of_function(loss, inputs, weights, batch, np.int32(0)),
+        "the names of the metrics": metric_names,
+        "batch_weight": of_function(batch_weight, inputs, batch),
+        "the optimizer": declared | {"code": code},
+    }
+
+
+def of_function(function: Callable[..., Any], *examples: Any) -> dict[str, Any]:
+    """The canonical form of its operations, in terms that mean the same in another process."""
+    traced = trace(function, *examples)
+    numbers, arrays, primitives = list[Any](), set[str](), set[str]()
+    seen: dict[int, str] = {}
+
+    def text(part: Any) -> str:
+        if isinstance(part, Contents):
+            if isinstance(part.data, str) or part.dtype.kind == "c":
+                arrays.add(repr(part.data))
+            else:
+                numbers.extend(np.frombuffer(part.data, part.dtype))
+            return repr(tuple(part))
+        if isinstance(part, Parameter):
+            return "" if _IGNORED.search(part.name) else f"{part.name}={text(part.value)}"
+        if isinstance(part, tuple):
+            if id(part) not in seen:
+                seen[id(part)] = digest(" ".join(map(text, part)))
+            return seen[id(part)]
+        if isinstance(part, Primitive):
+            primitives.add(part.name)
+        return _plain_text(part.value if isinstance(part, Unhashable) else part)
+
+    return {
+        "operations": text((traced.program.canonical, *map(contents, traced.constants))),
+        "numbers": numbers_text(numbers),
+        "arrays": digest(*sorted(arrays)),
+        "calls back": not primitives.isdisjoint({"pure_callback", "io_callback"}),
+    }
+
+
+def _plain_text(value: Any) -> str:
+    if isinstance(value, jax.core.ShapedArray):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(_plain_text, value)))
+    if isinstance(value, np.ndarray | jax.Array):
+        return "swept" if isinstance(value, jax.core.Tracer) else repr(host_array(value).tolist())
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def _declare(value: Any, name: str, declared: dict[str, str]) -> None:
+    """Enters the arguments of each stage and schedule under their public names, in the order that they come."""
+    if dataclasses.is_dataclass(value) and (isinstance(value, Module) or not opaque_parts(type(value))):
+        declared["stages"] = digest(declared.get("stages", ""), type(value).__name__)
+        for field in dataclasses.fields(value):
+            public = value.public_name(field.name) if isinstance(value, Module) else name
+            _declare(getattr(value, field.name), public, declared)
+    elif isinstance(value, tuple | list | dict):
+        for member in value.items() if isinstance(value, dict) else value:
+            _declare(member, name, declared)
+    elif isinstance(value, np.ndarray | jax.Array) or not opaque_parts(value):
+        text = "" if isinstance(value, jax.sharding.Mesh) else _plain_text(value)
+        text = f"{declared[name]}, {text}" if name in declared else text
+        declared[name] = text if len(text) <= _LONGEST_TEXT else digest(text)
+
+
+def _without_secrets(stage: Any) -> Any:
+    """A key that is drawn anew at each `init` is no part of a study. The saved state has the one in use."""
+    is_secret = isinstance(stage, differentially_private_aggregate) and stage.key is None
+    return stage.unchecked(key=np.int32(0)) if is_secret else stage
+
+
+def _one_update(tx: Stage, params: Any) -> Any:
+    """Every input of `update` must be unknown, so that a trace keeps all that is done with it."""
+    state = as_arrays(tx.init(params))
+    number = next(filter(is_trainable, jax.tree.leaves(params))).real.sum().astype(float)
+    extra = {"value": number, "grad": params, "value_fn": lambda _: number, "weight": number, "check_every": 1}
+    grads = jax.tree.map(lambda leaf: leaf[None], params) if privacy.PER_EXAMPLE in tx.needs else params
+    needed = {name: value for name, value in extra.items() if name in tx.needs}
+    return tx.update(grads, jax.lax.optimization_barrier(state), params, **needed)
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {name: found.version for name in _LIBRARIES for found in importlib.metadata.distributions(name=name)}
