@@ -4,11 +4,11 @@ import os
 import warnings
 from typing import Any, Literal
 
+from gradx.checkpoint.folder import read_snapshot
+from gradx.checkpoint.template import Template
 from gradx.core.ranges import check_choice
-from gradx.drivers.examples import Example
-from gradx.drivers.folder import read_snapshot
-from gradx.sweeps import stored
-from gradx.training import snapshots
+from gradx.sweeps import snapshots as sweep_snapshots
+from gradx.training import snapshots as fit_snapshots
 
 __all__ = ["load"]
 
@@ -33,11 +33,11 @@ def load(
         model_state: Like `like`, for a model state of a class of its own, such as Equinox's `State`.
     """
     check_choice(which, ("last", "previous", "best"), "load: which")
-    example = Example(like, model_state)
-    kind, arrays = read_snapshot(folder, which)
+    template = Template(like, model_state)
+    kind, snapshot = read_snapshot(folder, which, template.weights)
     if kind == "sweep":
-        return stored.as_result(arrays, example)
-    run = snapshots.as_run(arrays, example)
+        return sweep_snapshots.as_result(snapshot, template)
+    run = fit_snapshots.as_run(snapshot, template)
     if run.eval_params is None:
         warnings.warn(
             "This folder is older than format 3, and does not say which weights to use, so eval_params is None. "

@@ -295,8 +295,8 @@ class Folder:
             yield trees.read(io.BytesIO(records.read(length)))
 
 
-def read_snapshot(path: Any, which: str, examples: Any) -> tuple[Folder, Snapshot]:
-    """A folder and one of its snapshots. It takes no lock, so a run may save meanwhile."""
+def read_snapshot(path: Any, which: str, examples: Any) -> tuple[str | None, Snapshot]:
+    """The kind of a folder and one of its snapshots. It takes no lock, so a run may save meanwhile."""
     folder = Folder(path, None)
     if not (folder.path / _MANIFEST).is_file():
         fault = f"has no {_MANIFEST}" if folder.path.is_dir() else "is not a folder"
@@ -310,7 +310,7 @@ def read_snapshot(path: Any, which: str, examples: Any) -> tuple[Folder, Snapsho
                 f"holds no {which!r} snapshot, only {' and '.join(map(repr, folder.snapshots))}"
             )
         try:
-            return folder, folder.read(which, examples)
+            return folder.kind, folder.read(which, examples)
         except CheckpointError:
             if folder._read_manifest() == manifest:
                 raise

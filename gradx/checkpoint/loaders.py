@@ -16,11 +16,18 @@ from gradx.drivers.data import as_tree, is_array
 _WATCHED_PASSES, _WATCHED_BATCHES, _MOST_SHAPES = 4, 8, 32
 
 
+def watched(source: Iterable[Any]) -> Iterable[Any]:
+    """What to read in place of `source`. A list needs no watching, since all of it can be compared."""
+    if isinstance(source, list):
+        return source
+    return _WatchedIterator(source) if isinstance(source, Iterator) else WatchedLoader(source)
+
+
 class WatchedLoader:
-    """Yields what `source` does."""
+    """Yields what `source` does, and has yielded `count` batches."""
 
     def __init__(self, source: Iterable[Any]) -> None:
-        self._source = source
+        self._source, self.count = source, 0
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
         self._first_shapes: tuple[tuple[int, ...], ...] = ()
         self._first_batch: list[str] = []
@@ -43,6 +50,7 @@ class WatchedLoader:
                     order = None
             if len(self._shapes) < _MOST_SHAPES:
                 self._shapes.add(shapes)
+            self.count += 1
             yield batch
         if order:
             self._orders.append(order)
@@ -70,6 +78,18 @@ class WatchedLoader:
             self._repeated = saved["first batch"] is not None
             self._shapes.update(tuple(map(tuple, shapes)) for shapes in saved["shapes"])
         return found
+
+
+class _WatchedIterator(WatchedLoader):
+    def __init__(self, source: Iterator[Any]) -> None:
+        super().__init__(source)
+        self._only_pass = super().__iter__()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._only_pass)
 
 
 def _could_be_among(shapes: tuple[tuple[int, ...], ...], seen: list[list[list[int]]]) -> bool:

@@ -5,13 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradx.drivers import format_1
-from gradx.drivers.folder import CheckpointError
-from gradx.drivers.leaves import Flat, as_arrays
+from gradx.checkpoint.folder import CheckpointError
+from gradx.drivers.leaves import Mismatch, as_arrays, filled
 from gradx.drivers.models import Skeleton, Weights, split_model
 
 
-class Example:
+class Template:
     """The `like` and `model_state` of `gradx.load`. Without them, weights stay in plain containers."""
 
     def __init__(self, like: Any, model_state: Any) -> None:
@@ -37,21 +36,12 @@ class Example:
 
     def _like(self, argument: str, saved: dict[str, Any], wanted: dict[str, Any], hint: str = "") -> Any:
         saved = {name: saved.get(name) for name in wanted}
-        theirs = Flat(saved)
         try:
-            untrained = self._skeleton.untrained if self._skeleton else ()
-            return jax.device_put(format_1.transplant(theirs.by_name(saved), wanted, untrained))
-        except KeyError as error:
-            there, here = (
-                next(
-                    (text.rpartition(": ")[2] for text in side if text.startswith(f"{error.args[0]}: ")),
-                    "nothing",
-                )
-                for side in (theirs.describe(), Flat(wanted).describe())
-            )
+            return jax.device_put(filled(wanted, saved, self._skeleton.untrained if self._skeleton else ()))
+        except Mismatch as error:
             raise CheckpointError(
-                f"{argument} is not like what was saved: at {error}, the folder has {there} and {argument} has "
-                f"{here}. Pass one made as the trained one was.{hint}"
+                f"{argument} is not like what was saved: at {error.path!r}, the folder has {error.there} and "
+                f"{argument} has {error.here}. Pass one made as the trained one was.{hint}"
             ) from None
 
 

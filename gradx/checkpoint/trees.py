@@ -7,14 +7,14 @@ In an outline, a node has a "type", "keys" and "children". A leaf is either a pl
 import collections
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.drivers.leaves import Flat, host_array, is_key, leaf_name
+from gradx.drivers.leaves import host_array, is_key, leaf_name
 
 _PLAIN_NODES = {"builtins.list": list, "builtins.tuple": tuple}
 _PLAIN_LEAVES = bool, int, float, str
@@ -23,18 +23,6 @@ _PLAIN_LEAVES = bool, int, float, str
 class Encoded(NamedTuple):
     outline: Any
     arrays: list[np.ndarray]
-
-
-class Mismatch(Exception):
-    """Saved arrays do not fit a tree. `there` and `here` describe what each has at `path`."""
-
-    def __init__(self, path: str, there: Any, here: Any) -> None:
-        super().__init__(path)
-        self.path, self.there, self.here = path, _shape_text(there), _shape_text(here)
-
-
-def _shape_text(leaf: Any) -> str:
-    return "nothing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
 
 
 def encode(tree: Any) -> Encoded:
@@ -106,33 +94,6 @@ def as_bytes(value: Any) -> np.ndarray:
 
 def from_bytes(array: np.ndarray) -> Any:
     return json.loads(array.tobytes())
-
-
-def filled(like: Any, saved: Any, untrained: Sequence[str] = ()) -> Any:
-    """A tree `like` this one, with the leaves that the tree `saved` has at the same paths.
-
-    `saved` may have been made for a whole model, of which the paths in `untrained` are no params. Then buffers are
-    found among its params, and the optimizer's slots for them are dropped. Master weights may be missing: from zero,
-    they catch up with their 16-bit params at the next step.
-    """
-    theirs, ours = Flat(saved), Flat(like)
-    found = collections.defaultdict(list)
-    for name, leaf in zip(theirs.names, theirs.flatten(saved), strict=True):
-        found[name].append(leaf)
-    leaves = []
-    for name, shape in zip(ours.names, ours.shapes, strict=True):
-        candidates = found[name] or found[name.replace("buffers/", "params/", 1)]
-        leaf = candidates.pop(0) if candidates else None
-        if leaf is None and "opt_state/carry" in name:
-            leaf = np.zeros(shape.shape, shape.dtype)
-        if leaf is None or (leaf.shape, leaf.dtype) != (shape.shape, shape.dtype):
-            raise Mismatch(name, leaf, shape)
-        leaves.append(leaf)
-    dropped = tuple(f"/{name}" for name in untrained)
-    for name, left_over in found.items():
-        if left_over and not name.endswith(dropped):
-            raise Mismatch(name, left_over[0], None)
-    return ours.unflatten(leaves)
 
 
 def _opened(node: Any) -> tuple[str, list[Any], list[Any], Any] | None:

@@ -1,209 +1,265 @@
 """Describing a `fit` to its folder, and carrying on from what that holds."""
 
-import collections
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from gradx.drivers import descriptions, fingerprints, format_1, outlines
+from gradx.checkpoint import checks, identity, migrations
+from gradx.checkpoint.folder import Folder, Snapshot
+from gradx.checkpoint.loaders import WatchedLoader
 from gradx.drivers.arguments import key_words
-from gradx.drivers.data import Dataset, as_tree, shape_of
-from gradx.drivers.folder import CheckpointError, Folder
-from gradx.drivers.jaxprs import coarsest_precision
-from gradx.drivers.leaves import Flat, digest, is_key
+from gradx.drivers.data import Dataset, as_tree
+from gradx.drivers.leaves import Mismatch, filled, is_trainable, leaf_name
+from gradx.drivers.loop import INTERRUPTED, Best, History, TrainState
 from gradx.drivers.models import Weights
-from gradx.drivers.objective import Carry
-from gradx.drivers.scoring import Goal
+from gradx.drivers.scoring import Goal, Scores
 from gradx.training import snapshots
-from gradx.training.evaluation import weights_of
-from gradx.training.logbook import Log, Logbook
-from gradx.training.plan import Point, Scored
-from gradx.training.run import Best
-from gradx.training.trainer import Trainer
-
-_REPLAYED_STEPS = 8
+from gradx.training.host_loop import ENDLESS, HostLoop
+from gradx.training.saving import Evaluated, Saver
 
 
-def resume(
-    trainer: Trainer, folder: Folder, data: Any, batch_size: int | None, key: jax.Array, end: int
-) -> None:
-    """Saves to `folder` from now on, and carries on from what it holds. `data` is a Dataset or an iterable."""
-    plan, (first, carry, _, _) = trainer.plan, trainer.at
-    if plan.periods.evaluate:
-        trainer.at = trainer.at._replace(scored=Scored(np.float64(np.nan), carry.weights))
-    options = {
-        "key": key_words(key).tolist(),
-        "batch_size": batch_size,
-        "the first step": first,
-        "evaluate_every": plan.periods.evaluate,
-        "patience": plan.stopping and plan.stopping.patience,
-        "min_delta": [float(plan.stopping.min_delta if plan.stopping else 0)],
-        **vars(plan.goal),
-    }
-    folder.assume(vars(Goal()))
-    study = _describe(trainer, data, key, folder.saved_study) | options
-    old = options | _describe_as_format_1(trainer, data, folder.saved_study) if folder.version == 1 else None
-    status = None
-    if (arrays := folder.load(study, old)) is not None:
-        like = snapshots.as_tree(trainer.at, trainer.history.until(first))
-        named = outlines.named(arrays)
-        saved = _from_format_1(trainer, folder, dict(named), like, data) if old else _by_name(named, like)
-        at, history = _restored(saved, like, first)
-        if at.step > end:
-            raise CheckpointError(
-                f"checkpoint_dir {str(folder.path)!r} holds a run of {at.step - first} steps, but steps is "
-                f"{end - first}. It has been left untouched. Raise steps, or pass another folder."
-            )
-        _require_same_evaluate(trainer, folder, at)
-        if at.step < end or trainer.refreshes:
-            trainer.loop.skip(at.step - first)
-        trainer.resume(at, history)
-        status = (outlines.notes_in(arrays) or {}).get("status")
-    trainer.keeper = snapshots.Keeper(folder, trainer.snapshot, (trainer.at.step, status))
+@contextlib.contextmanager
+def checkpointing(
+    loop: HostLoop, data: Any, validation: Any, is_continued: bool, path: Any, every: int | None, anyway: bool
+) -> Iterator[None]:
+    """Resumes the loop from the folder at `path`, and saves it there. `is_continued` says that it got a `state`."""
+    with Folder(path, "fit") as folder:
+        folder.private = loop.problem.is_private
+        snapshot = folder.read() if folder.snapshots else None
+        differences = _of_a_loader(data, folder.study)
+        batch = _recorded_batch(loop, data, None if differences else snapshot)
+        study = _describe(loop, data, validation, batch, is_continued)
+
+        def describe() -> dict[str, Any]:
+            return study | {"loader": data.describe() if isinstance(data, WatchedLoader) else None}
+
+        loss_at = checks.loss_on(loop.problem, loop.first.weights, batch)
+        stored = None if isinstance(data, Dataset) else jax.tree.leaves(batch)
+        saver = functools.partial(Saver, loop, folder, every, describe, stored, loss_at)
+        if snapshot is None:
+            folder.claim(describe())
+            loop.checkpointer = saver()
+        else:
+            resumption = _Resumption(loop, folder, snapshot, data, study)
+            differences += resumption.differences(loss_at)
+            folder.require_same(differences, anyway)
+            loop.checkpointer = resumption.resume(saver, was_overruled=bool(differences))
+        yield
 
 
-def _by_name(named: list[tuple[str, np.ndarray]], like: dict[str, Any]) -> dict[str, Any]:
-    """The saved arrays in a tree `like` this. Only the folder knows the names of the scores."""
-    found = collections.defaultdict[str, Any](collections.deque)
-    for name, array in named:
-        found[name].append(array)
-    prefix = "evaluations/"
-    scores = {name.removeprefix(prefix): 0.0 for name in found if name.startswith(prefix)}
-    layout = Flat(like | {"readings": {}, "evaluations": jax.tree.map(np.float32, scores or 0.0)})
-    saved = layout.unflatten([found[name].popleft() for name in layout.names])
-    return saved | {
-        "readings": {
-            name: found[f"readings/{name}"][0] for name in like["readings"] if f"readings/{name}" in found
-        }
-    }
+def _of_a_loader(data: Any, saved: dict[str, Any]) -> list[str]:
+    if isinstance(data, WatchedLoader) and saved.get("loader"):
+        return data.differences(saved["loader"])
+    return []
 
 
-def _describe(trainer: Trainer, data: Any, key: jax.Array, saved: dict[str, Any]) -> dict[str, Any]:
-    plan, (first, carry, _, _), batch = trainer.plan, trainer.at, trainer.loop.first_batch()
-    described: dict[str, Any] = {}
-    if not isinstance(data, Dataset):
-        # A loader may shuffle, so the loss is tried on a made-up batch, of the shapes that were saved.
-        structure: Any
-        leaves, structure = jax.tree.flatten(jax.tree.map(shape_of, batch))
-        described["batch"] = [{"axes": leaf.ndim, "type": str(leaf.dtype)} for leaf in leaves]
-        is_alike = saved.get("batch") == described["batch"]
-        shapes = described["batch shapes"] = (
-            saved["batch shapes"] if is_alike else [[*x.shape] for x in leaves]
-        )
-        ones = [
-            (jnp.zeros if is_key(leaf) else np.ones)(shape, leaf.dtype)
-            for shape, leaf in zip(shapes, leaves, strict=True)
-        ]
-        batch = fingerprints.displaced(structure.unflatten(ones), relative=0.2)
-    inputs = [(None, weights, batch, key) for weights in descriptions.at_two_points(carry.weights)]
-    return described | {
-        "loss_fn": descriptions.of_loss(lambda _: plan.objective, inputs),
-        "the optimizer": descriptions.of_optimizer(lambda _: plan.tx, [None], carry.params, plan.tx),
-        "the first params": fingerprints.of_arrays(carry.weights),
-        "the first state": fingerprints.of_arrays(carry.opt_state) if first else [],
-        "the shapes of the params and state": Flat(carry).describe(),
+def _recorded_batch(loop: HostLoop, data: Any, snapshot: Snapshot | None) -> Any:
+    """The batch that the loss is traced and checked on. A loader may shuffle, so the folder keeps its first."""
+    if isinstance(data, Dataset):
+        size = loop.problem.batch_size
+        return loop.problem.data if size is None else data.take(slice(size))
+    first = loop.stepper.batch_at(loop.first.step)
+    assert first is not None
+    leaves, structure = jax.tree.flatten(first.arrays)
+    saved = snapshot.records[0].get("batch") if snapshot else None
+    if saved is None or [(leaf.dtype, leaf.ndim) for leaf in saved] != [(leaf.dtype, leaf.ndim) for leaf in leaves]:
+        return first.arrays
+    return jax.tree.unflatten(structure, saved)
+
+
+def _describe(loop: HostLoop, data: Any, validation: Any, batch: Any, is_continued: bool) -> dict[str, Any]:
+    problem, first = loop.problem, loop.first
+    return {
+        "environment": identity.environment(),
+        **identity.of_problem(lambda key: problem.but(key=key), problem.key, first.weights, batch),
+        "the first params": identity.of_arrays(first.weights),
+        "state": identity.of_arrays((first.opt_state, first.best)) if is_continued else None,
         "data": _of_data(data),
+        # An evaluation that is made only at the end has changed nothing, and is made again.
+        "validation": _of_data(validation) if problem.evaluates_on_the_way else None,
+        "key": key_words(problem.key).tolist(),
+        "batch_size": problem.batch_size,
+        "the first step": first.step,
+        "has_step": problem.has_step,
+        "evaluate_every": problem.evaluate_every,
+        "evaluate_at": list(problem.evaluate_at),
+        "patience": problem.patience,
+        "min_delta": float(problem.min_delta),
+        "monitor": problem.goal.monitor,
+        "maximize": problem.goal.maximize,
     }
 
 
 def _of_data(data: Any) -> Any:
     if isinstance(data, Dataset):
-        return descriptions.of_dataset(data)
-    if not isinstance(data, list):
-        return "an iterable"
-    batches = [jax.tree.leaves(as_tree("A batch of data", batch)) for batch in data]
-    columns = (np.concatenate(column, axis=None) for column in zip(*batches, strict=False))
-    shapes = str([[leaf.shape for leaf in batch] for batch in batches])
-    return [digest(shapes), *map(fingerprints.of_arrays, columns)]
+        return identity.of_arrays(data.arrays)
+    if isinstance(data, list):
+        return identity.of_arrays([as_tree("A batch of data", batch) for batch in data])
+    return None if data is None else ["a loader"]
 
 
-def _restored(saved: dict[str, Any], like: dict[str, Any], first: int) -> tuple[Point, Logbook]:
-    names = "carry", "best", "scored"
-    carry, best, scored = jax.tree.map(
-        _place_like, *([tree[name] for name in names] for tree in (saved, like))
-    )
-    # An older folder has no readings.
-    unknown = {
-        name: np.full(len(saved["losses"]), np.nan, like.dtype) for name, like in like["readings"].items()
-    }
-    history = Logbook(first, Log(saved["losses"], saved["metrics"], unknown | saved["readings"]))
-    for place, step in enumerate(saved["evaluation_steps"].tolist()):
-        history.add_evaluation(
-            step, jax.tree.map(lambda column, place=place: float(column[place]), saved["evaluations"])
+class _Resumption:
+    """A snapshot in the terms of a loop that has yet to start."""
+
+    def __init__(self, loop: HostLoop, folder: Folder, snapshot: Snapshot, data: Any, study: dict[str, Any]) -> None:
+        self._loop, self._folder, self._tree, self._data = loop, folder, snapshot.tree, data
+        self._history, self._evaluations = snapshots.history_in(snapshot)
+        self._older = migrations.examine(folder.study, study, loop.problem, loop.first.weights, data)
+        self._study = study
+        self._state: TrainState
+        self._evaluated: Evaluated | None = None
+
+    def differences(self, loss_at: Callable[[Weights, int], Any]) -> list[str]:
+        """What shows this to be another study. If the saved work cannot be continued at all, it raises."""
+        loop, saved, tree = self._loop, self._folder.study, self._tree
+        found = identity.compare(saved, _as_far_as(tree["step"], self._study, saved))
+        differences = found.differences + self._older.differences
+        if saved["the first step"] != loop.first.step:
+            raise self._folder.misfit(differences)
+        try:
+            self._restore()
+        except Mismatch as error:
+            shapes = f"{error.path!r} ({error.there} there, {error.here} here)"
+            raise self._folder.misfit([*differences, shapes]) from None
+        if tree["step"] > loop.end:
+            raise self._too_long(f"steps is {loop.end - loop.first.step}")
+        if not differences and tree["loss"] is not None:
+            differences = checks.differences(
+                "loss_fn", tree["loss"], lambda weights: loss_at(weights, tree["step"]), self._state.weights, saved
+            )
+        return differences or self._of_scores() or self._of_a_replay(found.unproven + self._older.unproven)
+
+    def resume(self, make_saver: Callable[[], Saver], was_overruled: bool) -> Saver:
+        loop, state = self._loop, self._state
+        if was_overruled or not self._older.scored_alike:
+            state = self._scored_anew(state)
+        if state.step < loop.end or loop.problem.needs_refresh(state):
+            loop.stepper.skip(state.step - loop.first.step)
+        is_open_ended = loop.end == ENDLESS and isinstance(self._data, WatchedLoader)
+        if is_open_ended and self._data.count < state.step - loop.first.step:
+            raise self._too_long(f"data ends after {self._data.count}")
+        loop.resume(state, _in_columns_of(loop.stretches[0], self._history), self._evaluations)
+        saver = make_saver()
+        saver.evaluated = self._evaluated
+        if was_overruled:
+            self._folder.restart_history()  # It may have other columns from now on.
+            saver.save(INTERRUPTED)
+        elif self._folder.has_history:
+            saver.saved = self._tree["step"], self._tree["result"]
+        return saver
+
+    def _too_long(self, limit: str) -> Exception:
+        steps = self._tree["step"] - self._loop.first.step
+        return self._folder.refusal(
+            f"holds a run of {steps} steps, but {limit}", "Ask for as many, or pass another folder."
         )
-    scored = scored and Scored(scored["evaluation"], Weights(**scored["weights"]))
-    return Point(int(saved["step"]), Carry(**carry), best and Best(**best), scored), history
+
+    def _restore(self) -> None:
+        tree, first = self._tree, self._loop.first
+        untrained = self._loop.problem.skeleton.untrained
+
+        def like(ours: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+            found = filled(ours, {name: saved.get(name) for name in ours}, untrained)
+            return jax.tree.map(_placed_like, found, ours)
+
+        def weights_in(saved: dict[str, Any]) -> Weights:
+            return Weights(**like(first.weights._asdict(), saved))
+
+        weights, best, saw_finite_loss = weights_in(tree["state"]), first.best, first.saw_finite_loss
+        opt_state = like({"opt_state": first.opt_state}, tree["state"])["opt_state"]
+        if best is not None and tree["best"] is not None:
+            best = Best(**jax.tree.map(snapshots.scalar_if_0d, tree["best"]) | weights_in(tree["best"])._asdict())
+        if saw_finite_loss is not None:
+            saw_finite_loss = saw_finite_loss | np.isfinite(self._history.losses).any()
+        self._state = TrainState(tree["step"], weights, opt_state, best, saw_finite_loss)
+        if tree["evaluated"] is not None:
+            self._evaluated = Evaluated(**tree["evaluated"] | {"weights": weights_in(tree["evaluated"]["weights"])})
+
+    def _of_scores(self) -> list[str]:
+        """`evaluate` is any Python function, so it is known by what it gives for weights that it has scored."""
+        loop, last, best, found = self._loop, self._evaluated, self._state.best, list[str]()
+        name = "evaluate" if loop.problem.evaluate_fn else "validation"
+        if last is not None:
+            scores = functools.partial(loop.scores, step=last.step)
+            found = checks.differences(name, last.scores, scores, last.weights, self._folder.study)
+        if found or best is None or best.step in (-1, last and last.step) or not self._older.scored_alike:
+            return found
+        score = functools.partial(self._watched_score, step=int(best.step))
+        return checks.differences(name, best.evaluation, score, best.weights, self._folder.study)
+
+    def _watched_score(self, weights: Weights, step: int) -> np.float64:
+        return np.float64(self._loop.problem.goal.required(self._loop.scores(weights, step)))
+
+    def _of_a_replay(self, unproven: list[str]) -> list[str]:
+        """Where the functions' operations prove nothing, the run's first losses must come again."""
+        loop, first, problem = self._loop, self._loop.first, self._loop.problem
+        if isinstance(self._data, WatchedLoader) and not self._data.describe()["first batch"]:
+            return []
+        steps = min(checks.steps_to_replay(problem, first.weights), self._older.comparable_steps)
+        stop = min(first.step + steps, self._state.step)
+        if "check_every" in problem.tx.needs:  # An evaluation would change the optimizer's state.
+            stop = int(min(stop, problem.next_evaluation(first.step + 1)))
+        if not unproven or stop == first.step or (stretch := loop.stepper.advance(first, stop)) is None:
+            return []
+        again = stretch[1].losses
+        return checks.replay_differences(unproven, self._history.losses[: len(again)], again, first.weights)
+
+    def _scored_anew(self, state: TrainState) -> TrainState:
+        """Later scores are compared with the best and the last, so those two are made again under this call."""
+        loop, goal, last, best = self._loop, self._loop.problem.goal, self._evaluated, state.best
+        if loop.validate is None and loop.problem.evaluate_fn is None:
+            self._evaluated = None
+        elif last is not None:
+            scores = loop.scores(last.weights, last.step)
+            self._evaluated = last._replace(scores=scores)
+            self._evaluations = {at: _with_names_of(scores, one, goal) for at, one in self._evaluations.items()}
+            is_alike = goal.watched(_with_names_of(scores, last.scores, goal)) == goal.watched(scores)
+            if not is_alike or self._tree["result"]["maximize"] != goal.maximize:
+                self._folder.snapshots.get("best", {}).pop("cost", None)
+        if best is None or best.step < 0:
+            return state._replace(best=loop.first.best)
+        if (score := self._watched_score(best.weights, int(best.step))) == best.evaluation:
+            return state
+        return state._replace(best=best._replace(evaluation=score, to_beat=score))
 
 
-def _place_like(saved: Any, like: Any) -> Any:
-    if not isinstance(like, jax.Array):
-        return saved[()]
+def _as_far_as(step: int, study: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """`study`, with the saved values in place of changes that cannot alter the steps up to this one."""
+    study = dict(study)
+    if None not in (study["patience"], saved["patience"]) and study["patience"] > saved["patience"]:
+        study["patience"] = saved["patience"]
+    was, now = ([one for one in side["evaluate_at"] if one <= step] for side in (saved, study))
+    if was == now and bool(saved["evaluate_at"]) == bool(study["evaluate_at"]):
+        study["evaluate_at"] = saved["evaluate_at"]
+    return study
+
+
+def _placed_like(saved: Any, like: jax.Array) -> jax.Array:
     return jax.device_put(saved, like.sharding if like.committed else None)
 
 
-def _require_same_evaluate(trainer: Trainer, folder: Folder, at: Point) -> None:
-    """`evaluate` is any Python function, so it is known by what it gives for weights that it has scored before."""
+def _in_columns_of(empty: History, saved: History) -> History:
+    """The saved history, with NaN or 0 in each column that it lacks, and without those that are logged no more."""
+    columns = {leaf_name(path): column for path, column in jax.tree.leaves_with_path(saved)}
 
-    def total(weights: Weights) -> float:
-        return np.sum(jax.tree.leaves(trainer.scores(weights)))
+    def column(path: tuple, like: np.ndarray) -> np.ndarray:
+        found = columns.get(leaf_name(path))
+        if found is not None and found.shape[1:] == like.shape[1:]:
+            return found.astype(like.dtype, copy=False)
+        return np.full((len(saved.losses), *like.shape[1:]), np.nan if is_trainable(like) else 0, like.dtype)
 
-    def monitored(weights: Weights) -> float:
-        return trainer.plan.goal.required(trainer.scores(weights))
-
-    known = {at.scored.evaluation: (total, at.scored.weights)} if at.scored else {}
-    if at.best:
-        known[at.best.evaluation] = monitored, weights_of(at.best)
-    # An accelerator multiplies matrices with fewer digits.
-    moved = folder.saved_study["loss_fn"].get("backend") != jax.default_backend()
-    for saved, (score, weights) in known.items():
-        precision = coarsest_precision(leaf.dtype for leaf in jax.tree.leaves(weights))
-        slack = max(2e-3 if moved else 3e-5, 4 * precision) * abs(saved)
-        if not np.isfinite(saved) or abs((now := score(weights)) - saved) <= slack:
-            continue
-        shaken = score(
-            weights._replace(params=fingerprints.displaced(weights.params, relative=10 * precision))
-        )
-        # One that draws random numbers or keeps a state cannot be compared.
-        if score(weights) == now and not abs(now - saved) <= 4 * abs(shaken - now):
-            folder.require_same(["evaluate"])
+    return jax.tree.map_with_path(column, empty)
 
 
-def _describe_as_format_1(trainer: Trainer, data: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "the optimizer": format_1.of_optimizer(trainer.plan.tx, saved["the optimizer"]),
-        "data": format_1.digest_of_arrays(data.arrays) if isinstance(data, Dataset) else "an iterable",
-    }
-
-
-def _from_format_1(
-    trainer: Trainer, folder: Folder, named: dict[str, np.ndarray], like: dict[str, Any], data: Any
-) -> dict[str, Any]:
-    """Its description of a function held for one version of JAX and gradx. The run's first losses stand in for it."""
-    plan, (first, carry, _, _) = trainer.plan, trainer.at
-    if like["best"]:
-        named["best/to_beat"] = named["best/evaluation"]
-    saved: dict[str, Any] = (
-        like
-        | {"readings": {}}
-        | {name: named.pop(name) for name in ("step", "losses", "evaluations", "evaluation_steps")}
-    )
-    metrics = Flat({"metrics": like["metrics"]})
-    try:
-        saved |= metrics.unflatten([named.pop(name) for name in metrics.names])
-        saved |= format_1.transplant(
-            named, {name: like[name] for name in ("carry", "best")}, plan.objective.skeleton.untrained
-        )
-    except KeyError as error:
-        raise folder.refusal(f"holds a different study: only one of them has {error}") from None
-
-    repeats = format_1.repeats(plan.tx, plan.objective, carry)
-    steps = min(int(saved["step"]) - first, _REPLAYED_STEPS if repeats else 1)
-    if isinstance(data, Dataset | list) and (again := trainer.loop.advance(carry, first, first + steps)):
-        is_same = format_1.is_close(saved["losses"][: len(again.log.losses)], again.log.losses, carry)
-        folder.require_same([] if is_same else ["loss_fn, the optimizer, the data or the first params"])
-    if (best := saved["best"]) and best["step"] >= 0 and not format_1.scores_alike(plan.objective, carry):
-        evaluation = np.float64(plan.goal.required(trainer.scores(jax.device_put(weights_of(Best(**best))))))
-        saved["best"] = best | {"evaluation": evaluation, "to_beat": evaluation}
-    return saved
+def _with_names_of(scores: Scores, saved: Scores, goal: Goal) -> Scores:
+    """A saved evaluation, with NaN for each of these scores that it lacks. A score without a name is the watched one."""
+    if not isinstance(scores, dict):
+        return saved.get("loss", math.nan) if isinstance(saved, dict) else saved
+    named = saved if isinstance(saved, dict) else {goal.name_in(scores): saved}
+    missing = {name: np.full(np.shape(score), np.nan)[()] for name, score in scores.items()}
+    return missing | {name: one for name, one in named.items() if name in scores and np.shape(one) == np.shape(scores[name])}

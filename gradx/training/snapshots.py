@@ -1,131 +1,99 @@
-"""The snapshots in a folder of `fit`: the last, the one before it and the best, each of which is a whole `Run`."""
+"""What the folder of a `fit` holds: snapshots, each of which is a whole `Run`, and the records of its history."""
 
-import math
-from collections.abc import Callable
+import itertools
 from typing import Any
 
 import jax
 import numpy as np
 
-from gradx.drivers import outlines
-from gradx.drivers.examples import Example
-from gradx.drivers.folder import Folder
-from gradx.drivers.leaves import size_in_bytes
-from gradx.drivers.models import Weights
-from gradx.drivers.scoring import Goal
-from gradx.training.plan import Point
-from gradx.training.run import ENDINGS, Best, Ending, FitState, Run
-
-Arrays = dict[str, np.ndarray]
-# A larger state is never held on the device just to be saved later.
-_HELD_BYTES = 2**28
+from gradx.checkpoint.folder import Snapshot
+from gradx.checkpoint.template import Template
+from gradx.drivers.loop import ENDINGS, Best, History, TrainState
+from gradx.drivers.scoring import Goal, Scores
+from gradx.training.history import joined
+from gradx.training.host_loop import HostLoop
+from gradx.training.run import FitState, Run, metrics_and_readings, stacked
 
 
-def as_tree(at: Point, history: dict[str, Any]) -> dict[str, Any]:
-    """What a run needs to carry on. It is all dicts, so that the format names none of the drivers' classes."""
-    best = at.best and at.best._asdict()
-    scored = at.scored and {"evaluation": at.scored.evaluation, "weights": at.scored.weights._asdict()}
-    return {"step": np.int64(at.step), "carry": at.carry._asdict(), "best": best, "scored": scored, **history}
-
-
-def as_arrays(at: Point, history: dict[str, Any], run: Run, weights: Weights) -> Arrays:
-    """`run` is the result at this point, and `weights` are those that it says to use."""
-    tree = as_tree(at, history)
-    held = {
-        "carry": at.carry.weights,
-        "best": at.best and at.best[3:6],
-        "scored": at.scored and at.scored.weights,
+def as_tree(loop: HostLoop, state: TrainState, status: int) -> dict[str, Any]:
+    """A state and the result there. It is all dicts, so that the format names none of the drivers' classes."""
+    return {
+        "step": int(state.step),
+        "state": {**state.weights._asdict(), "opt_state": state.opt_state},
+        "best": None if state.best is None else state.best._asdict(),
+        "weights_to_use": loop.weights_to_use(state)._asdict(),
+        "result": result_notes(loop, state, status),
     }
-    same = next((name for name, other in held.items() if other and _is_same(other, weights)), None)
-    tree["result"] = {
-        "weights": None if same else weights._asdict(),
-        "evaluations": run.evaluations,
-        "evaluation_steps": run.evaluation_steps,
+
+
+def result_notes(loop: HostLoop, state: TrainState, status: int) -> dict[str, Any]:
+    """The fields of the result that neither the state nor the history gives."""
+    best, problem = loop.best_at(state), loop.problem
+    return {
+        "status": ENDINGS[status],
+        "end_evaluation": loop.end_evaluation.get(state.step),
+        "best_step": int(best.step) if best else None,
+        "best_evaluation": float(best.evaluation) if best else None,
+        "diagnosis": loop.diagnosis if state is loop.state else None,
+        "sampling_rate": problem.sampling_rate,
+        "monitor": problem.goal.monitor,
+        "maximize": problem.goal.maximize,
     }
-    notes = {name: getattr(run, name) for name in ("status", "diagnosis", "best_step", "best_evaluation")}
-    return outlines.to_arrays(
-        tree, weights=same, monitor=run.goal.monitor, maximize=run.goal.maximize, **notes
+
+
+def as_record(loop: HostLoop, start: int, evaluations_before: int) -> dict[str, Any]:
+    """The history from step `start` on, and the evaluations after the first so many. The rest is not touched."""
+    begins = loop.first.step + sum(len(stretch.losses) for stretch in loop.stretches)
+    pieces: list[History] = []
+    for stretch in reversed(loop.stretches):
+        begins -= len(stretch.losses)
+        pieces.append(jax.tree.map(lambda column, cut=max(0, start - begins): column[cut:], stretch))
+        if begins <= start:
+            break
+    steps = sorted(itertools.islice(reversed(loop.evaluations), len(loop.evaluations) - evaluations_before))
+    return {
+        "start": start,
+        "history": joined(pieces[::-1]).head(loop.state.step - start)._asdict(),
+        "evaluation_steps": np.array(steps, np.int64),
+        "evaluations": stacked([loop.evaluations[step] for step in steps], np.float64),
+    }
+
+
+def history_in(snapshot: Snapshot) -> tuple[History, dict[int, Scores]]:
+    """The history and the evaluations up to the snapshot's step. After Ctrl-C, two records may overlap."""
+    records, last = snapshot.records, snapshot.tree["step"]
+    stops = [*(record["start"] for record in records[1:]), last]
+    pieces, evaluations = [], {}
+    for record, stop in zip(records, stops, strict=True):
+        pieces.append(History(**record["history"]).head(max(0, min(stop, last) - record["start"])))
+        for place, step in enumerate(record["evaluation_steps"].tolist()):
+            if step <= last:
+                evaluations[step] = jax.tree.map(lambda column, place=place: column[place], record["evaluations"])
+    return joined(pieces), evaluations
+
+
+def as_run(snapshot: Snapshot, template: Template) -> Run:
+    tree, (history, evaluations) = snapshot.tree, history_in(snapshot)
+    step, state, to_use, notes = tree["step"], tree["state"], tree["weights_to_use"], tree["result"]
+    if notes["end_evaluation"] is not None:
+        evaluations[step] = notes["end_evaluation"]
+    best = None if tree["best"] is None else Best(**jax.tree.map(scalar_if_0d, tree["best"]))
+    return Run(
+        params=template.model(state),
+        state=FitState(np.int32(step), jax.device_put(state["opt_state"]), template.model_state(state), best),
+        eval_params=None if to_use is None else template.model(to_use, inference=True),
+        model_state=None if to_use is None else template.model_state(to_use),
+        losses=history.losses,
+        metrics=metrics_and_readings(history),
+        readings=history.readings,
+        evaluations=stacked(list(evaluations.values()), history.losses.dtype),
+        evaluation_steps=np.array(list(evaluations), np.int64),
+        first_step=step - len(history.losses),
+        ending=ENDINGS.index(notes["status"]),
+        goal=Goal(notes["monitor"], notes["maximize"]),
+        **{name: notes[name] for name in ("best_step", "best_evaluation", "diagnosis", "sampling_rate")},
     )
 
 
-def _is_same(first: Any, second: Any) -> bool:
-    return all(a is b for a, b in zip(*map(jax.tree.leaves, (first, second)), strict=True))
-
-
-def as_run(arrays: Arrays, example: Example) -> Run:
-    """The run that a snapshot holds. Before format 3 it had no outline, no status and no weights to use."""
-    notes = outlines.notes_in(arrays) or {}
-    tree = outlines.from_arrays(arrays, example.weights) if notes else outlines.from_names(arrays)
-    step, carry, best, scored = int(tree["step"]), tree["carry"], tree.get("best"), tree.get("scored")
-    result = tree.get("result", {})
-    if notes:
-        sources = {
-            None: result["weights"],
-            "carry": carry,
-            "best": best,
-            "scored": scored and scored["weights"],
-        }
-        weights = sources[notes["weights"]]
-    elif best and best["step"] >= 0:
-        weights, notes = best, {"best_step": int(best["step"]), "best_evaluation": float(best["evaluation"])}
-    else:
-        weights = scored["weights"] if scored and step in tree["evaluation_steps"] else None
-    if best:
-        best = Best(**{"model_state": None} | jax.tree.map(lambda x: x[()], best))
-    history = {"metrics": None, "readings": {}} | tree | result
-    return Run.of(
-        history,
-        Goal(notes.get("monitor"), notes.get("maximize", False)),
-        params=example.model(carry),
-        state=FitState(np.int32(step), jax.device_put(carry["opt_state"]), example.model_state(carry), best),
-        eval_params=weights and example.model(weights, inference=True),
-        model_state=weights and example.model_state(weights),
-        first_step=step - len(tree["losses"]),
-        ending=ENDINGS.index(notes.get("status", "interrupted")),
-        **{name: notes.get(name) for name in ("best_step", "best_evaluation", "diagnosis")},
-    )
-
-
-class Keeper:
-    """Saves to a folder. `arrays_at(point, status)` makes a snapshot. `saved` is the last one's step and status."""
-
-    def __init__(
-        self, folder: Folder, arrays_at: Callable[[Point, Ending], Arrays], saved: tuple[int, Any]
-    ) -> None:
-        self.folder, self._arrays_at, self._saved = folder, arrays_at, saved
-        self._cost = folder.snapshots.get("best", {}).get("cost", math.inf)
-        self._candidate: tuple[Point, float] | None = None
-
-    def would_keep(self, cost: float) -> bool:
-        return cost < (self._candidate[1] if self._candidate else self._cost)
-
-    def offer(self, at: Point, cost: float) -> None:
-        """Holds this point for the next save, if no other has cost as little."""
-        if math.isfinite(cost) and self.would_keep(cost):
-            self._candidate = at, cost
-
-    def holds_too_much(self) -> bool:
-        return self._candidate is not None and size_in_bytes(self._candidate[0].carry) > _HELD_BYTES
-
-    def let_go(self) -> None:
-        self._candidate = None
-
-    def save(self, at: Point, status: Ending) -> None:
-        is_news = self._saved[0] != at.step or status not in (self._saved[1], "interrupted")
-        if not is_news or (self._saved[0] == at.step and not self.folder.is_writable):
-            return
-        with self.folder.saving() as snapshots:
-            if "last" in snapshots and snapshots["last"]["step"] != at.step:
-                snapshots["previous"] = snapshots["last"]
-            snapshots["last"] = self.folder.write(self._arrays_at(at, status), step=at.step)
-            if self._candidate:
-                point, cost = self._candidate
-                same = [one for one in snapshots.values() if one["step"] == point.step]
-                best = (
-                    same[0]
-                    if same
-                    else self.folder.write(self._arrays_at(point, "interrupted"), step=point.step)
-                )
-                snapshots["best"] = best | {"cost": cost}
-        self._cost = self._candidate[1] if self._candidate else self._cost
-        self._saved, self._candidate = (at.step, status), None
+def scalar_if_0d(leaf: Any) -> Any:
+    return leaf[()] if isinstance(leaf, np.ndarray) else leaf
