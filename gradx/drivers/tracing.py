@@ -7,6 +7,7 @@ that it closes over become arguments, and the operations that remain are the key
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -48,16 +49,24 @@ class Unhashable:
 
 
 class Program:
-    """Operations on some constants and then some arguments. Two programs are equal if they compute the same.
-
-    Attributes:
-        canonical: The jaxpr as nested tuples, without the names of variables or functions.
-    """
+    """Operations on some constants and then some arguments. Two programs are equal if they compute the same."""
 
     def __init__(self, jaxpr: Any, rules: Hashable = ()) -> None:
-        self.jaxpr, self.canonical = jaxpr, _operations(jaxpr, {})
-        self._key = self.canonical, rules
-        self._hash = hash(self._key)
+        self.jaxpr = jaxpr
+        self._rules = rules
+
+    @functools.cached_property
+    def canonical(self) -> Hashable:
+        """The jaxpr as nested tuples, without the names of variables or functions."""
+        return _operations(self.jaxpr, {})
+
+    @property
+    def _key(self) -> Hashable:
+        return self.canonical, self._rules
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
 
     def __call__(self, constants: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr, [], *constants, *leaves)
