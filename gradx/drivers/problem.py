@@ -95,6 +95,11 @@ class Problem:
         return privacy.PER_EXAMPLE in self.tx.needs
 
     @property
+    def sampling_rate(self) -> float | None:
+        """Under DP-SGD on arrays, each row's chance to be in a batch."""
+        return (self.batch_size or self.rows) / self.rows if self.is_private and self.rows else None
+
+    @property
     def shuffles(self) -> bool:
         """Whether steps read their rows from a shuffled order. A private step draws its own."""
         return self.batch_size is not None and not self.is_private

@@ -1,6 +1,6 @@
 """Training one model: `fit`, and the parts of it that sweeps share."""
 
-from gradx.drivers.folder import CheckpointError
+from gradx.checkpoint.folder import CheckpointError
 from gradx.drivers.progress import Interrupted
 from gradx.training.fitting import fit
 from gradx.training.range_test import RangeTest, learning_rate_range_test

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradx.checkpoint import loaders
 from gradx.core import Stage
 from gradx.core.foreign import Foreign
 from gradx.core.ranges import is_staged, is_traced
@@ -239,7 +240,7 @@ def train(
             loop = HostLoop(problem, stepper, state, end, callback, callback_every)
             loop.validate = _validator(loop, validation, put, put_batch)
             if checkpoints is not None and state.step < end:
-                stack.enter_context(resuming.checkpointing(loop, data, validation, *checkpoints))
+                stack.enter_context(resuming.checkpointing(loop, data, validation, bool(earlier), *checkpoints))
             return loop.run(progress)
 
     datasets = [one.arrays for one in (data, validation) if isinstance(one, Dataset)]
@@ -261,6 +262,8 @@ def train(
 
         if not isinstance(data, Dataset):
             refuse_host_options(data=is_traced(state))
+            if checkpoints is not None:
+                data = loaders.watched(data)
             source = streams.passes(data, passes) if steps is None else streams.repeating(data, state.step)
             batches = streams.Prefetcher(source, put_batch, whole("prefetch", prefetch, 0), end - state.step)
             periods = problem.evaluate_every, callback_every, checkpoints and checkpoints[1]

@@ -30,7 +30,7 @@ from gradx.drivers.progress import FIRST_LENGTH, Bar, keeping_work, next_length
 from gradx.drivers.scoring import Scores
 from gradx.training import diagnosis
 from gradx.training.history import Batch, joined, recent_means, relapse_in, rise_in
-from gradx.training.run import FitState, Report, Run, metrics_and_readings
+from gradx.training.run import FitState, Report, Run, metrics_and_readings, stacked
 
 # The last step of a run that goes on until its iterable ends.
 ENDLESS = 2**31 - 1
@@ -105,9 +105,9 @@ class HostLoop:
         self._scored: tuple[int, Weights] | None = None
         # An evaluation of the end that is not on the schedule is the result's alone, so that a run which is
         # continued equals an unbroken one.
-        self._end_evaluation: dict[int, Scores] = {}
+        self.end_evaluation: dict[int, Scores] = {}
         self._end_best: Best | None = None
-        self._diagnosis: str | None = None
+        self.diagnosis: str | None = None
 
     def resume(self, state: TrainState, history: History, evaluations: dict[int, Scores]) -> None:
         self.state, self.stretches, self.evaluations, self._reported = state, [history], evaluations, state.step
@@ -120,7 +120,7 @@ class HostLoop:
                 cause = self._train(bar)
             status = self.problem.status(self.first, self.state, cause == DIVERGED, self.state.step == self.end)
             status = cause if status == FINISHED else status
-            self._diagnosis = self._diagnose(status)
+            self.diagnosis = self._diagnose(status)
             self._evaluate_the_end(status == DIVERGED)
             if status != DIVERGED and self._reported < self.state.step:
                 self._report()
@@ -218,7 +218,7 @@ class HostLoop:
         is_new = step != self.first.step and step not in self.evaluations
         if can_evaluate and is_new and self.problem.evaluates_the_end(has_diverged):
             state, scores = self._evaluate()
-            self._end_best, self._end_evaluation = state.best, {step: scores}
+            self._end_best, self.end_evaluation = state.best, {step: scores}
 
     def _report(self) -> bool:
         """Calls the callback, and returns whether it asked to stop."""
@@ -231,7 +231,7 @@ class HostLoop:
             state.step,
             float(means.losses),
             metrics_and_readings(means),
-            self._end_evaluation.get(state.step, self.evaluations.get(state.step)),
+            self.end_evaluation.get(state.step, self.evaluations.get(state.step)),
             self.problem.skeleton.model(state.weights),
             FitState.of(state),
         )
@@ -253,7 +253,7 @@ class HostLoop:
 
     def best_at(self, state: TrainState) -> Best | None:
         """The best evaluation that the result at this state tells of, if there is one."""
-        best = self._end_best if state.step in self._end_evaluation else state.best
+        best = self._end_best if state.step in self.end_evaluation else state.best
         return best if best is not None and best.step >= 0 else None
 
     def weights_to_use(self, state: TrainState) -> Weights:
@@ -262,23 +262,20 @@ class HostLoop:
     def result(self, state: TrainState, status: int) -> Run:
         """The run as far as this state."""
         history = self.history(state.step)
-        made = {step: one for step, one in (self.evaluations | self._end_evaluation).items() if step <= state.step}
-        evaluations = np.zeros(0, history.losses.dtype)
-        if made:
-            evaluations = jax.tree.map(lambda *column: np.array(column, history.losses.dtype), *made.values())
+        made = {step: one for step, one in (self.evaluations | self.end_evaluation).items() if step <= state.step}
         best = self.best_at(state)
         return Run.of(
             self.problem,
             state,
             self.weights_to_use(state),
             history,
-            evaluations=evaluations,
+            evaluations=stacked(list(made.values()), history.losses.dtype),
             evaluation_steps=np.array(list(made), np.int64),
             first_step=self.first.step,
             ending=status,
             best_step=int(best.step) if best else None,
             best_evaluation=float(best.evaluation) if best else None,
-            diagnosis=self._diagnosis if state is self.state else None,
+            diagnosis=self.diagnosis if state is self.state else None,
         )
 
     def _save(self, status: int) -> None:

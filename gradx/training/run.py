@@ -102,7 +102,6 @@ class Run:
 
     @classmethod
     def of(cls, problem: Problem, state: TrainState, to_use: Weights, history: History, **fields: Any) -> "Run":
-        is_sampled = problem.is_private and problem.rows
         return cls(
             params=problem.skeleton.model(state.weights),
             state=FitState.of(state),
@@ -112,7 +111,7 @@ class Run:
             metrics=metrics_and_readings(history),
             readings=history.readings,
             goal=problem.goal,
-            sampling_rate=(problem.batch_size or problem.rows) / problem.rows if is_sampled else None,
+            sampling_rate=problem.sampling_rate,
             **fields,
         )
 
@@ -273,6 +272,13 @@ def metrics_and_readings(history: History) -> Any:
     if history.readings and (history.metrics is None or type(history.metrics) is dict):
         return history.readings | (history.metrics or {})
     return history.metrics
+
+
+def stacked(evaluations: list[Any], dtype: Any) -> Any:
+    """The scores of several evaluations, as one array for each score."""
+    if not evaluations:
+        return np.zeros(0, dtype)
+    return jax.tree.map(lambda *column: np.array(column, dtype), *evaluations)
 
 
 def _plain(value: Any) -> Any:
