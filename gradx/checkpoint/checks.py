@@ -18,7 +18,6 @@ from gradx.drivers.tracing import trace
 # Another CPU adds in another order, and an accelerator multiplies matrices with fewer digits.
 _SLACK, _SLACK_ACROSS_BACKENDS = 1e-5, 2e-3
 _QUICK_BYTES = 2**22
-_REPLAYED_STEPS = 8
 
 
 def loss_on(problem: Problem, weights: Weights, batch: Any) -> Callable[[Weights, int], np.ndarray]:
@@ -57,7 +56,7 @@ def differences(
     return [f"{name} on the saved weights ({was[first]:.7g} there, {now[first]:.7g} here)"]
 
 
-def steps_to_replay(problem: Problem, weights: Weights) -> int:
+def steps_to_replay(problem: Problem, weights: Weights, most: int) -> int:
     """How many first steps come out the same on any machine. Matrix methods and 16-bit params amplify rounding."""
     if problem.is_private:  # Its samples and its noise may be secret.
         return 0
@@ -65,7 +64,7 @@ def steps_to_replay(problem: Problem, weights: Weights) -> int:
     if not all(stage.traits.ignores_layout or isinstance(stage, Foreign) for stage in stages):
         return 1
     is_narrow = any(precision.is_narrow(leaf.dtype) for leaf in jax.tree.leaves(weights.params))
-    return 1 if is_narrow else _REPLAYED_STEPS
+    return 1 if is_narrow else most
 
 
 def replay_differences(names: list[str], recorded: np.ndarray, again: np.ndarray, weights: Weights) -> list[str]:

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradx.checkpoint import files, migrations, trees
+from gradx.checkpoint import files, identity, migrations, trees
 
 VERSION = 4
 _MANIFEST, _DRAFT = "gradx.json", "gradx.json.tmp"
@@ -102,6 +102,11 @@ class Folder:
         return CheckpointError(
             f"checkpoint_dir {str(self.path)!r} {reason}. It has been left untouched. {remedy}"
         )
+
+    def compare(self, study: dict[str, Any], problem: Any = None, weights: Any = None) -> identity.Comparison:
+        """How a call's `study` differs from the saved one. Its problem and first weights stand in for an old format's."""
+        found = identity.compare(self.study, study)
+        return migrations.compared(found, self.study, study, problem, weights)
 
     def require_same(self, differences: list[str], resume_anyway: bool) -> None:
         """Refuses a study that differs from the saved one, or notes for the next save that the user overruled that."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
@@ -20,7 +21,7 @@ from gradx.core import Stage
 from gradx.core.module import Module, rebuilt
 from gradx.core.opacity import opaque_parts
 from gradx.drivers import privacy
-from gradx.drivers.leaves import as_arrays, digest, host_array, is_trainable, leaf_name, shapes_of
+from gradx.drivers.leaves import Flat, as_arrays, digest, host_array, is_trainable, leaf_name
 from gradx.drivers.models import Weights
 from gradx.drivers.problem import Problem
 from gradx.drivers.tracing import Contents, Parameter, Unhashable, contents, trace
@@ -30,15 +31,22 @@ _LIBRARIES = "equinox", "flax", "gradx", "numpy", "optax"
 # Parameters of an operation that say where it runs. A callback's `repr` may show its state, which changes.
 _IGNORED = re.compile("sharding|mesh|layout|callback")
 # Libraries add and drop these from one version to the next.
-_COMMON_NUMBERS = {"0", "-0", "1", "-1", "inf", "-inf", "nan"}
-_LONGEST_TEXT = 80
+_COMMON_NUMBERS = {"0.0", "-0.0", "1.0", "-1.0", "inf", "-inf", "nan"}
+_LONGEST_TEXT = 60
 
 
 class Comparison(NamedTuple):
-    """What differs, as text; and the names of the functions whose operations cannot show that they are the same."""
+    """Attributes:
+    differences: What differs, as text.
+    unproven: The names of the functions whose operations cannot show that they are the same.
+    steps: The most first steps to take again, in order to try those.
+    scores_alike: Whether the saved scores were taken as today's are.
+    """
 
     differences: list[str]
     unproven: list[str]
+    steps: int = 8
+    scores_alike: bool = True
 
 
 def compare(saved: dict[str, Any], current: dict[str, Any]) -> Comparison:
@@ -49,8 +57,7 @@ def compare(saved: dict[str, Any], current: dict[str, Any]) -> Comparison:
     def visit(name: str, was: Any, now: Any) -> None:
         if not (isinstance(was, dict) and isinstance(now, dict)):
             if was != now:
-                is_short = not isinstance(was, list | dict) and not isinstance(now, list | dict)
-                found.differences.append(f"{name} ({was} there, {now} here)" if is_short else name)
+                found.differences.append(name + _changed_value(was, now))
         elif "operations" not in now:
             for part in filter(was.__contains__, now):
                 visit(f"{name}'s {part}", was[part], now[part])
@@ -68,7 +75,14 @@ def compare(saved: dict[str, Any], current: dict[str, Any]) -> Comparison:
     return found
 
 
-def changed_numbers(saved: list[str], current: list[str]) -> str:
+def _changed_value(was: Any, now: Any) -> str:
+    """Digests and lists come in lists, and say nothing to a reader."""
+    if isinstance(was, list | dict) or isinstance(now, list | dict):
+        return ""
+    return f" ({was} there, {now} here)" if max(len(str(was)), len(str(now))) <= _LONGEST_TEXT else ""
+
+
+def changed_numbers(saved: Iterable[str], current: Iterable[str]) -> str:
     """A remark on the numbers that only one version of a function has, if there are any."""
     sides = {"there": set(saved) - set(current), "here": set(current) - set(saved)}
     parts = [f"{' and '.join(sorted(own)[:3])} only {side}" for side, own in sides.items() if own]
@@ -76,7 +90,8 @@ def changed_numbers(saved: list[str], current: list[str]) -> str:
 
 
 def numbers_text(numbers: Iterable[Any]) -> list[str]:
-    return sorted({f"{float(np.float32(number)):.7g}" for number in numbers} - _COMMON_NUMBERS)
+    with np.errstate(over="ignore"):
+        return sorted({str(np.float32(number)) for number in numbers} - _COMMON_NUMBERS)
 
 
 def environment() -> dict[str, str]:
@@ -86,10 +101,8 @@ def environment() -> dict[str, str]:
 
 
 def of_arrays(tree: Any) -> list[str]:
-    parts: list[Any] = []
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        parts += [f"{leaf_name(path)}: {leaf.dtype}{list(leaf.shape)}", host_array(leaf)]
-    return [digest(*parts)]
+    layout = Flat(tree)
+    return [digest(str(layout.describe()), *map(np.asarray, layout.flatten(tree)))]
 
 
 def of_problem(
@@ -97,14 +110,16 @@ def of_problem(
 ) -> dict[str, Any]:
     """The loss with its gradient, `batch_weight` and the optimizer of `problem_at(inputs)`, for any such inputs."""
     inputs, weights, batch = jax.eval_shape(lambda *trees: trees, inputs, weights, batch)
+    metric_names: list[str] = []
+    declared: dict[str, Any] = {}
 
     def loss(inputs: Any, weights: Weights, batch: Any, step: Any) -> Any:
         def at(params: Any) -> Any:
             return problem_at(inputs).loss(weights._replace(params=params), batch, step)
 
-        results, grads = jax.value_and_grad(at, has_aux=True, allow_int=True)(weights.params)
-        metric_names.extend(leaf_name(path) for path, _ in jax.tree.leaves_with_path(results[1][0]))
-        return results, list(filter(is_trainable, jax.tree.leaves(grads)))
+        (value, (metrics, after)), grads = jax.value_and_grad(at, has_aux=True, allow_int=True)(weights.params)
+        metric_names.extend(leaf_name(path) for path, _ in jax.tree.leaves_with_path(metrics))
+        return value, metrics, after, list(filter(is_trainable, jax.tree.leaves(grads)))
 
     def batch_weight(inputs: Any, batch: Any) -> Any:
         function = problem_at(inputs).batch_weight
@@ -117,8 +132,6 @@ def of_problem(
         swept = [leaf for leaf in jax.tree.leaves(tx) if isinstance(leaf, jax.core.Tracer)]
         return swept, _one_update(rebuilt(tx, _without_secrets), params) if opaque_parts(tx) else None
 
-    metric_names: list[str] = []
-    declared: dict[str, str] = {}
     code = of_function(optimizer, inputs, weights.params)
     return {
         "loss_fn": of_function(loss, inputs, weights, batch, np.int32(0)),
@@ -129,17 +142,22 @@ def of_problem(
 
 
 def of_function(function: Callable[..., Any], *examples: Any) -> dict[str, Any]:
-    """The canonical form of its operations, in terms that mean the same in another process."""
+    """The canonical form of its operations, in terms that mean the same in another process.
+
+    Its constants are also given apart: "numbers" are the real scalars, and "arrays" is a digest of all others.
+    """
     traced = trace(function, *examples)
     numbers, arrays, primitives = list[Any](), set[str](), set[str]()
     seen: dict[int, str] = {}
 
     def text(part: Any) -> str:
         if isinstance(part, Contents):
-            if isinstance(part.data, str) or part.dtype.kind == "c":
-                arrays.add(repr(part.data))
-            else:
+            if isinstance(part.data, str):
+                arrays.add(part.data)
+            elif jnp.issubdtype(part.dtype, jnp.floating):
                 numbers.extend(np.frombuffer(part.data, part.dtype))
+            elif (value := np.frombuffer(part.data, part.dtype).item()) not in (0, 1, -1):
+                arrays.add(repr(value))
             return repr(tuple(part))
         if isinstance(part, Parameter):
             return "" if _IGNORED.search(part.name) else f"{part.name}={text(part.value)}"
@@ -154,7 +172,7 @@ def of_function(function: Callable[..., Any], *examples: Any) -> dict[str, Any]:
     return {
         "operations": text((traced.program.canonical, *map(contents, traced.constants))),
         "numbers": numbers_text(numbers),
-        "arrays": digest(*sorted(arrays)),
+        "arrays": digest(" ".join(sorted(arrays))),
         "calls back": not primitives.isdisjoint({"pure_callback", "io_callback"}),
     }
 
@@ -164,29 +182,33 @@ def _plain_text(value: Any) -> str:
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, set | frozenset):
         return repr(sorted(map(_plain_text, value)))
-    if isinstance(value, np.ndarray | jax.Array):
-        return "swept" if isinstance(value, jax.core.Tracer) else repr(host_array(value).tolist())
+    if isinstance(value, jax.core.Tracer):
+        return "swept"
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return digest(host_array(value)) if value.ndim else str(host_array(value))
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
-def _declare(value: Any, name: str, declared: dict[str, str]) -> None:
+def _declare(value: Any, name: str, declared: dict[str, Any]) -> None:
     """Enters the arguments of each stage and schedule under their public names, in the order that they come."""
     if dataclasses.is_dataclass(value) and (isinstance(value, Module) or not opaque_parts(type(value))):
-        declared["stages"] = digest(declared.get("stages", ""), type(value).__name__)
+        stages = declared.setdefault("stages", [])
+        stages.append(type(value).__name__)
         for field in dataclasses.fields(value):
             public = value.public_name(field.name) if isinstance(value, Module) else name
             _declare(getattr(value, field.name), public, declared)
+        stages.append("end")
     elif isinstance(value, tuple | list | dict):
         for member in value.items() if isinstance(value, dict) else value:
             _declare(member, name, declared)
     elif isinstance(value, np.ndarray | jax.Array) or not opaque_parts(value):
         text = "" if isinstance(value, jax.sharding.Mesh) else _plain_text(value)
-        text = f"{declared[name]}, {text}" if name in declared else text
-        declared[name] = text if len(text) <= _LONGEST_TEXT else digest(text)
+        name = "arguments" if name in ("stages", "code") else name
+        declared[name] = f"{declared[name]}, {text}" if name in declared else text
 
 
 def _without_secrets(stage: Any) -> Any:
-    """A key that is drawn anew at each `init` is no part of a study. The saved state has the one in use."""
+    """A key that is drawn anew at each `init` is no part of a study. That there is none was declared."""
     is_secret = isinstance(stage, differentially_private_aggregate) and stage.key is None
     return stage.unchecked(key=np.int32(0)) if is_secret else stage
 
@@ -194,7 +216,7 @@ def _without_secrets(stage: Any) -> Any:
 def _one_update(tx: Stage, params: Any) -> Any:
     """Every input of `update` must be unknown, so that a trace keeps all that is done with it."""
     state = as_arrays(tx.init(params))
-    number = next(filter(is_trainable, jax.tree.leaves(params))).real.sum().astype(float)
+    number = next(filter(is_trainable, jax.tree.leaves(params))).real.astype(float).sum()
     extra = {"value": number, "grad": params, "value_fn": lambda _: number, "weight": number, "check_every": 1}
     grads = jax.tree.map(lambda leaf: leaf[None], params) if privacy.PER_EXAMPLE in tx.needs else params
     needed = {name: value for name, value in extra.items() if name in tx.needs}

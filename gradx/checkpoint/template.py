@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from gradx.checkpoint.folder import CheckpointError
-from gradx.drivers.leaves import Mismatch, as_arrays, filled
+from gradx.checkpoint.trees import Mismatch, filled
+from gradx.drivers.leaves import as_arrays
 from gradx.drivers.models import Skeleton, Weights, split_model
 
 

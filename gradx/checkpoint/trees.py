@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.drivers.leaves import host_array, is_key, leaf_name
+from gradx.drivers.leaves import Flat, host_array, is_key, leaf_name, matched_by_name
 
 _PLAIN_NODES = {"builtins.list": list, "builtins.tuple": tuple}
 _PLAIN_LEAVES = bool, int, float, str
@@ -23,6 +23,14 @@ _PLAIN_LEAVES = bool, int, float, str
 class Encoded(NamedTuple):
     outline: Any
     arrays: list[np.ndarray]
+
+
+class Mismatch(Exception):
+    """Saved arrays do not fit a tree. `there` and `here` say what each has at `path`."""
+
+    def __init__(self, path: str, there: str, here: str) -> None:
+        super().__init__(f"{path!r} ({there} there, {here} here)")
+        self.path, self.there, self.here = path, there, here
 
 
 def encode(tree: Any) -> Encoded:
@@ -94,6 +102,23 @@ def as_bytes(value: Any) -> np.ndarray:
 
 def from_bytes(array: np.ndarray) -> Any:
     return json.loads(array.tobytes())
+
+
+def filled(like: Any, saved: Any, untrained: tuple[str, ...] = ()) -> Any:
+    """A tree `like` this one, with the leaves that the tree `saved` has at the same paths."""
+    theirs, ours = Flat(saved), Flat(like)
+    if theirs.describe() == ours.describe():
+        return ours.unflatten(theirs.flatten(saved))
+    try:
+        return matched_by_name(theirs.by_name(saved), like, untrained)
+    except KeyError as error:
+        (path,) = error.args
+        raise Mismatch(path, _type_at(path, theirs), _type_at(path, ours)) from None
+
+
+def _type_at(path: str, layout: Flat) -> str:
+    leaf = dict(zip(layout.names, layout.shapes, strict=True)).get(path)
+    return "nothing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
 
 
 def _opened(node: Any) -> tuple[str, list[Any], list[Any], Any] | None:

@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradx.checkpoint import checks, identity, migrations
+from gradx.checkpoint import checks, identity
 from gradx.checkpoint.folder import Folder, Snapshot
 from gradx.checkpoint.loaders import WatchedLoader
+from gradx.checkpoint.trees import Mismatch, filled
 from gradx.drivers.arguments import key_words
 from gradx.drivers.data import Dataset, as_tree
-from gradx.drivers.leaves import Mismatch, filled, is_trainable, leaf_name
+from gradx.drivers.leaves import is_trainable, leaf_name
 from gradx.drivers.loop import INTERRUPTED, Best, History, TrainState
 from gradx.drivers.models import Weights
 from gradx.drivers.scoring import Goal, Scores
@@ -39,7 +40,7 @@ def checkpointing(
             return study | {"loader": data.describe() if isinstance(data, WatchedLoader) else None}
 
         loss_at = checks.loss_on(loop.problem, loop.first.weights, batch)
-        stored = None if isinstance(data, Dataset) else jax.tree.leaves(batch)
+        stored = jax.tree.leaves(batch) if isinstance(data, WatchedLoader) else None
         saver = functools.partial(Saver, loop, folder, every, describe, stored, loss_at)
         if snapshot is None:
             folder.claim(describe())
@@ -66,9 +67,10 @@ def _recorded_batch(loop: HostLoop, data: Any, snapshot: Snapshot | None) -> Any
     first = loop.stepper.batch_at(loop.first.step)
     assert first is not None
     leaves, structure = jax.tree.flatten(first.arrays)
-    saved = snapshot.records[0].get("batch") if snapshot else None
+    saved = snapshot.records[0].get("batch") if snapshot and isinstance(data, WatchedLoader) else None
     if saved is None or [(leaf.dtype, leaf.ndim) for leaf in saved] != [(leaf.dtype, leaf.ndim) for leaf in leaves]:
-        return first.arrays
+        # No row of private data may be written down.
+        saved = list(map(np.zeros_like, leaves)) if loop.problem.is_private else leaves
     return jax.tree.unflatten(structure, saved)
 
 
@@ -109,34 +111,32 @@ class _Resumption:
     def __init__(self, loop: HostLoop, folder: Folder, snapshot: Snapshot, data: Any, study: dict[str, Any]) -> None:
         self._loop, self._folder, self._tree, self._data = loop, folder, snapshot.tree, data
         self._history, self._evaluations = snapshots.history_in(snapshot)
-        self._older = migrations.examine(folder.study, study, loop.problem, loop.first.weights, data)
-        self._study = study
+        study = _as_far_as(self._tree["step"], study, folder.study)
+        self._comparison = folder.compare(study, loop.problem, loop.first.weights)
         self._state: TrainState
         self._evaluated: Evaluated | None = None
 
     def differences(self, loss_at: Callable[[Weights, int], Any]) -> list[str]:
         """What shows this to be another study. If the saved work cannot be continued at all, it raises."""
         loop, saved, tree = self._loop, self._folder.study, self._tree
-        found = identity.compare(saved, _as_far_as(tree["step"], self._study, saved))
-        differences = found.differences + self._older.differences
+        differences = self._comparison.differences
         if saved["the first step"] != loop.first.step:
             raise self._folder.misfit(differences)
         try:
             self._restore()
         except Mismatch as error:
-            shapes = f"{error.path!r} ({error.there} there, {error.here} here)"
-            raise self._folder.misfit([*differences, shapes]) from None
+            raise self._folder.misfit([*differences, str(error)]) from None
         if tree["step"] > loop.end:
             raise self._too_long(f"steps is {loop.end - loop.first.step}")
         if not differences and tree["loss"] is not None:
             differences = checks.differences(
                 "loss_fn", tree["loss"], lambda weights: loss_at(weights, tree["step"]), self._state.weights, saved
             )
-        return differences or self._of_scores() or self._of_a_replay(found.unproven + self._older.unproven)
+        return differences or self._of_scores() or self._of_a_replay(self._comparison.unproven)
 
     def resume(self, make_saver: Callable[[], Saver], was_overruled: bool) -> Saver:
         loop, state = self._loop, self._state
-        if was_overruled or not self._older.scored_alike:
+        if was_overruled or not self._comparison.scores_alike:
             state = self._scored_anew(state)
         if state.step < loop.end or loop.problem.needs_refresh(state):
             loop.stepper.skip(state.step - loop.first.step)
@@ -187,7 +187,7 @@ class _Resumption:
         if last is not None:
             scores = functools.partial(loop.scores, step=last.step)
             found = checks.differences(name, last.scores, scores, last.weights, self._folder.study)
-        if found or best is None or best.step in (-1, last and last.step) or not self._older.scored_alike:
+        if found or best is None or best.step in (-1, last and last.step) or not self._comparison.scores_alike:
             return found
         score = functools.partial(self._watched_score, step=int(best.step))
         return checks.differences(name, best.evaluation, score, best.weights, self._folder.study)
@@ -200,7 +200,7 @@ class _Resumption:
         loop, first, problem = self._loop, self._loop.first, self._loop.problem
         if isinstance(self._data, WatchedLoader) and not self._data.describe()["first batch"]:
             return []
-        steps = min(checks.steps_to_replay(problem, first.weights), self._older.comparable_steps)
+        steps = checks.steps_to_replay(problem, first.weights, self._comparison.steps)
         stop = min(first.step + steps, self._state.step)
         if "check_every" in problem.tx.needs:  # An evaluation would change the optimizer's state.
             stop = int(min(stop, problem.next_evaluation(first.step + 1)))
