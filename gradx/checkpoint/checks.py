@@ -92,7 +92,9 @@ def _in_last_digits(params: Any, seed: int) -> Any:
     def moved(leaf: Any) -> Any:
         if not is_trainable(leaf):
             return leaf
-        factors = 1 + 2 * float(jnp.finfo(leaf.dtype).eps) * generator.choice([-1, 1], leaf.shape)
+        # Sums of narrow numbers are taken in float32, so they add no error of their own.
+        share = float(jnp.finfo(leaf.dtype).eps) * (1 if precision.is_narrow(leaf.dtype) else 8)
+        factors = 1 + share * generator.choice([-1, 1], leaf.shape)
         return leaf * factors.astype(leaf.dtype)
 
     return jax.tree.map(moved, params)

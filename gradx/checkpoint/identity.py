@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
-from gradx.core import Stage
+from gradx.core import Stage, precision
 from gradx.core.module import Module, rebuilt
 from gradx.core.opacity import opaque_parts
 from gradx.drivers import privacy
@@ -215,8 +215,10 @@ def _without_secrets(stage: Any) -> Any:
 
 def _one_update(tx: Stage, params: Any) -> Any:
     """Every input of `update` must be unknown, so that a trace keeps all that is done with it."""
+    # How gradx steps 16-bit params is no part of a study.
+    params = jax.tree.map(lambda leaf: leaf.astype(precision.wide(leaf.dtype)) if is_trainable(leaf) else leaf, params)
     state = as_arrays(tx.init(params))
-    number = next(filter(is_trainable, jax.tree.leaves(params))).real.astype(float).sum()
+    number = next(filter(is_trainable, jax.tree.leaves(params))).real.sum()
     extra = {"value": number, "grad": params, "value_fn": lambda _: number, "weight": number, "check_every": 1}
     grads = jax.tree.map(lambda leaf: leaf[None], params) if privacy.PER_EXAMPLE in tx.needs else params
     needed = {name: value for name, value in extra.items() if name in tx.needs}

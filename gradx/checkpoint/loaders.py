@@ -38,26 +38,24 @@ class WatchedLoader:
         return 0 if isinstance(self._source, Iterator) else operator.length_hint(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        order: list[list[str]] | None = [] if len(self._orders) < _WATCHED_PASSES else None
+        order: list[list[str]] = []
+        is_watched = len(self._orders) < _WATCHED_PASSES
+        if is_watched:
+            self._orders.append(order)
         for batch in self._source:
             shapes = tuple(map(np.shape, jax.tree.leaves(batch, is_leaf=is_array)))
-            if order is not None:
+            if is_watched and len(order) < _WATCHED_BATCHES:
                 order.append(of_arrays(as_tree("A batch of data", batch)))
                 if not self._first_batch:
                     self._first_batch, self._first_shapes = order[0], shapes
-                if len(order) == _WATCHED_BATCHES:
-                    self._orders.append(order)
-                    order = None
             if len(self._shapes) < _MOST_SHAPES:
                 self._shapes.add(shapes)
             self.count += 1
             yield batch
-        if order:
-            self._orders.append(order)
 
     def describe(self) -> dict[str, Any]:
         """What has been seen of it so far."""
-        orders = list(self._orders)
+        orders = [list(order) for order in self._orders if len(order) == len(self._orders[0])]
         repeats = orders.count(orders[0]) == len(orders) if len(orders) > 1 else self._repeated
         return {
             "length": self.__length_hint__(),

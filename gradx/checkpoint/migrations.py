@@ -4,8 +4,7 @@ Their descriptions of a function cannot be made again. So its numbers are compar
 as unproven, which has the study's first steps taken again.
 """
 
-import contextlib
-import json
+import ast
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradx.checkpoint import files, identity, trees
-from gradx.core import precision
+from gradx.core import Stage, hyperparams, precision
 from gradx.core.extras import require
 from gradx.drivers.leaves import digest, host_array, is_trainable
 from gradx.drivers.models import Weights
@@ -65,7 +64,8 @@ def compared(
     """`found`, and what else an older description of a `saved` study can tell."""
     if (written := saved.get(_AS_WRITTEN)) is None:
         return found
-    differences = found.differences + _of_the_optimizer(written["the optimizer"], study["the optimizer"])
+    code = study["the optimizer"]["code"]
+    differences = found.differences + _of_the_optimizer(written["the optimizer"], problem.tx, code)
     if problem.is_private:
         differences.append("DP-SGD's batches, which were shuffled there and are Poisson samples here")
     if problem.batch_weight is not None:
@@ -93,17 +93,21 @@ def _numbers_read(function: dict[str, Any]) -> list[str]:
     return identity.numbers_text(numbers)
 
 
-def _of_the_optimizer(written: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """Each value that it had must still be one of its own, and anyone else's code may read no new number."""
-    values = [json.loads(one) if isinstance(one, str) else one for one in written["values"].values()]
-    declared = []
-    for text in ", ".join(one for one in current.values() if isinstance(one, str)).split(", "):
-        with contextlib.suppress(ValueError):
-            declared.append(float(text))
-    was, code = set(identity.numbers_text(jax.tree.leaves(values))), set(current["code"]["numbers"])
-    now = set(identity.numbers_text(declared)) | code
-    new = code - was - set(_numbers_read(written["steps"])) if "steps" in written else set()
-    return ["the optimizer" + identity.changed_numbers(was - now, new)] if was - now or new else []
+def _of_the_optimizer(written: dict[str, Any], tx: Stage, code: dict[str, Any]) -> list[str]:
+    """Its arguments must have the same values, and anyone else's code may read no new number."""
+    new: set[str] = set()
+    if "steps" in written:  # Format 3.
+        was, now = written["values"], dict(hyperparams(tx, None))
+        new = set(code["numbers"]) - set(_numbers_read(written["steps"]))
+    else:
+        was, now = [ast.literal_eval(text.replace("inf", "0")) for text in written["values"].values()], tx
+    there, here = (
+        identity.numbers_text(number for leaf in jax.tree.leaves(tree) for number in np.ravel(leaf))
+        for tree in (was, now)
+    )
+    if there == here and not new:
+        return []
+    return ["the optimizer" + identity.changed_numbers(there, [*here, *new])]
 
 
 def _may_be(written: Any, data: Any) -> bool:

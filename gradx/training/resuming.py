@@ -126,8 +126,6 @@ class _Resumption:
             self._restore()
         except Mismatch as error:
             raise self._folder.misfit([*differences, str(error)]) from None
-        if tree["step"] > loop.end:
-            raise self._too_long(f"steps is {loop.end - loop.first.step}")
         if not differences and tree["loss"] is not None:
             differences = checks.differences(
                 "loss_fn", tree["loss"], lambda weights: loss_at(weights, tree["step"]), self._state.weights, saved
@@ -136,6 +134,8 @@ class _Resumption:
 
     def resume(self, make_saver: Callable[[], Saver], was_overruled: bool) -> Saver:
         loop, state = self._loop, self._state
+        if state.step > loop.end:
+            raise self._too_long(f"steps is {loop.end - loop.first.step}")
         if was_overruled or not self._comparison.scores_alike:
             state = self._scored_anew(state)
         if state.step < loop.end or loop.problem.needs_refresh(state):
@@ -198,10 +198,11 @@ class _Resumption:
     def _of_a_replay(self, unproven: list[str]) -> list[str]:
         """Where the functions' operations prove nothing, the run's first losses must come again."""
         loop, first, problem = self._loop, self._loop.first, self._loop.problem
-        if isinstance(self._data, WatchedLoader) and not self._data.describe()["first batch"]:
+        may_shuffle = isinstance(self._data, WatchedLoader) and not self._data.describe()["first batch"]
+        if may_shuffle or self._folder.overruled:  # Then those steps were another study's.
             return []
         steps = checks.steps_to_replay(problem, first.weights, self._comparison.steps)
-        stop = min(first.step + steps, self._state.step)
+        stop = min(first.step + steps, self._state.step, loop.end)
         if "check_every" in problem.tx.needs:  # An evaluation would change the optimizer's state.
             stop = int(min(stop, problem.next_evaluation(first.step + 1)))
         if not unproven or stop == first.step or (stretch := loop.stepper.advance(first, stop)) is None:

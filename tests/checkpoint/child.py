@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import gradx
-from gradx.drivers.folder import Folder
+from gradx.checkpoint.folder import Folder
 from gradx.sweeps.ledger import Ledger
 from tests.sweeps.problems import WIDE, sweep
 from tests.training.problems import evaluate, fit

@@ -33,13 +33,14 @@ def test_a_run_resumes_and_can_be_made_longer(folder):
     assert_same(vars(run), vars(fit(**OPTIONS)))
     manifest = json.loads((folder / "gradx.json").read_text())
     kept = {f"snapshot-{one['number']}.npz" for one in (manifest["snapshot"], *manifest["kept"].values())}
-    assert {path.name for path in folder.iterdir()} == {".gradx.lock", "gradx.json", *kept}
+    assert {path.name for path in folder.iterdir()} == {".gradx.lock", "gradx.json", "history-1.log", *kept}
 
 
 def test_a_fresh_iterator_is_wound_forward_and_odd_leaves_come_back(tmp_path):
     params = PARAMS | {
         "w": jnp.zeros(3, jnp.bfloat16),
         "key": jax.random.key(2),
+        "small": jnp.ones(2, jnp.float8_e5m2),
         "none": np.zeros(0, np.float32),
     }
 
@@ -70,7 +71,10 @@ def refused(folder, message, **change):
         ({"loss_fn": lambda params, batch: 1.0001 * loss(params, batch)}, "differs in loss_fn"),
         ({"params": PARAMS | {"b": 1.0}, "batch_size": 4}, r"first params, batch_size \(8 there, 4 here\)"),
         ({"maximize": True}, r"maximize \(False there, True here\)"),
-        ({"validation": DATA}, "differs in evaluate"),
+        ({"validation": DATA}, "differs in validation"),
+        ({"evaluate": lambda params: 2 * evaluate(params)}, "differs in evaluate on the saved weights"),
+        ({"evaluate_at": [3]}, "differs in evaluate_at"),
+        ({"batch_weight": lambda batch: batch[1].size}, "differs in batch_weight"),
         ({"steps": 5}, "a run of 10 steps"),
     ],
 )
@@ -84,20 +88,39 @@ def test_a_rate_hidden_in_a_closure_counts_too(tmp_path):
 
 
 def test_damage_is_refused(folder):
-    manifest, snapshot = folder / "gradx.json", folder / "snapshot-1.npz"
+    manifest = folder / "gradx.json"
     text = manifest.read_text()
     for damaged, message in [
         (text[:50], "cannot be read"),
         (text.replace('"batch_size": 8', '"batch_size": 9'), "does not match its checksum"),
-        (json.dumps(json.loads(text) | {"version": 4}), "format version 4"),
+        (json.dumps(json.loads(text) | {"version": 5}), "format version 5"),
     ]:
         manifest.write_text(damaged)
         refused(folder, message)
     manifest.write_text(text)
-    snapshot.write_bytes(snapshot.read_bytes()[:-200])
-    refused(folder, "is damaged")
+    history = folder / "history-1.log"
+    history.write_bytes(history.read_bytes()[:-1] + b"?")
+    refused(folder, "is damaged: history-1.log")
     manifest.unlink()
     refused(folder, "no gradx.json")
+
+
+def test_a_damaged_last_snapshot_names_the_previous_one_which_opens(folder):
+    fit(checkpoint_dir=folder, checkpoint_every=8, **OPTIONS)
+    number = json.loads((folder / "gradx.json").read_text())["snapshot"]["number"]
+    snapshot = folder / f"snapshot-{number}.npz"
+    snapshot.write_bytes(snapshot.read_bytes()[:-200])
+    refused(folder, "is damaged.*which='previous'")
+    with pytest.raises(gradx.CheckpointError, match="which='previous'"):
+        gradx.load(folder)
+    assert_same(gradx.load(folder, which="previous").params, fit(steps=16).params)
+
+
+def test_a_plateau_inside_an_accumulation_runs_with_a_folder(tmp_path):
+    tx = gradx.MultiSteps(gradx.chain(gradx.adam(0.1), gradx.reduce_on_plateau(patience=1)), 2)
+    options = {"validation": (X[32:], -Y[32:]), "evaluate_every": 2}
+    fit(tx, steps=10, checkpoint_dir=tmp_path, **options)
+    assert_same(fit(tx, checkpoint_dir=tmp_path, **options), fit(tx, **options))
 
 
 def test_a_folder_in_use_is_refused(folder):

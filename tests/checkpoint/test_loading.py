@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gradx
-from gradx.training import snapshots
+from gradx.training import saving
 from tests.drivers.test_models import nnx_loss, nnx_model, numbers
 from tests.sweeps.problems import CONDITIONAL, by_method, sweep
 from tests.training.problems import DATA, PARAMS, VALIDATION, X, assert_same, contents, evaluate, fit
@@ -44,10 +44,9 @@ def test_the_previous_and_the_best_are_the_runs_that_stopped_there(tmp_path):
         steps=23,
         checkpoint_dir=tmp_path,
         checkpoint_every=5,
-        callback_every=21,
         callback=lambda _: seen.append(gradx.load(tmp_path)),
     )
-    assert (seen[0].step, seen[0].status) == (20, "interrupted")
+    assert (seen[-1].step, seen[-1].status) == (20, "interrupted")
     for which, steps in {"last": 23, "previous": 20, "best": 6}.items():
         loaded, run = gradx.load(tmp_path, 0.0, which=which), walk(0.0, steps=steps)
         assert_same(*((one.params, one.state, one.losses, one.evaluations) for one in (loaded, run)))
@@ -55,15 +54,14 @@ def test_the_previous_and_the_best_are_the_runs_that_stopped_there(tmp_path):
 
 
 def test_a_large_state_is_saved_at_its_best_rather_than_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "_HELD_BYTES", 0)
+    monkeypatch.setattr(saving, "_HELD_BYTES", 0)
     seen = []
     options = {
         "evaluate": lambda x: abs(x + 6),
         "evaluate_every": 2,
         "checkpoint_every": 99,
-        "callback_every": 9,
     }
-    options["callback"] = lambda _: seen.append(gradx.load(tmp_path, which="best").params)
+    options["callback"] = lambda report: report.step > 8 and seen.append(gradx.load(tmp_path, which="best").params)
     gradx.fit(lambda x: x, 0.0, gradx.sgd(1.0), steps=12, checkpoint_dir=tmp_path, **options)
     assert seen == [-6, -6]
 

@@ -97,11 +97,16 @@ def test_each_step_of_a_save_is_on_the_disk_before_the_next(tmp_path, monkeypatc
         events.append("folder" if stat.S_ISDIR(os.fstat(handle).st_mode) else "file")
         fsync(handle)
 
+    def removed(path, missing_ok=False):
+        if path.exists():
+            events.append(path.name)
+        unlink(path, missing_ok)
+
     monkeypatch.setattr(os, "fsync", synced)
     monkeypatch.setattr(os, "replace", lambda *paths: events.append("commit") or replace(*paths))
-    monkeypatch.setattr(Path, "unlink", lambda path: events.append(path.name) or unlink(path))
+    monkeypatch.setattr(Path, "unlink", removed)
     fit(checkpoint_every=99, **options)
-    assert events == ["file", "folder", "file", "commit", "folder", "snapshot-2.npz"]
+    assert events == ["file", "file", "folder", "file", "commit", "folder", "snapshot-3.npz"]
 
 
 @pytest.mark.parametrize("name", ["widths=[64, 64]/run", "a*b?/{c}", "lr=1e-3: ü#%20 "])
