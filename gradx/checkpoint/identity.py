@@ -24,7 +24,7 @@ from gradx.drivers import privacy
 from gradx.drivers.leaves import Flat, as_arrays, digest, host_array, is_trainable, leaf_name
 from gradx.drivers.models import Weights
 from gradx.drivers.problem import Problem
-from gradx.drivers.tracing import Contents, Parameter, Unhashable, contents, trace
+from gradx.drivers.tracing import Contents, Parameter, Unhashable, canonical_form, contents, trace
 from gradx.rules.privacy import differentially_private_aggregate
 
 _LIBRARIES = "equinox", "flax", "gradx", "numpy", "optax"
@@ -114,12 +114,16 @@ def of_problem(
     declared: dict[str, Any] = {}
 
     def loss(inputs: Any, weights: Weights, batch: Any, step: Any) -> Any:
-        def at(params: Any) -> Any:
-            return problem_at(inputs).loss(weights._replace(params=params), batch, step)
+        value, (metrics, after) = problem_at(inputs).loss(weights, batch, step)
+        metric_names[:] = [leaf_name(path) for path, _ in jax.tree.leaves_with_path(metrics)]
+        return value, (metrics, after)
 
-        (value, (metrics, after)), grads = jax.value_and_grad(at, has_aux=True, allow_int=True)(weights.params)
-        metric_names.extend(leaf_name(path) for path, _ in jax.tree.leaves_with_path(metrics))
-        return value, metrics, after, list(filter(is_trainable, jax.tree.leaves(grads)))
+    def gradient(inputs: Any, weights: Weights, batch: Any, step: Any) -> Any:
+        def at(params: Any) -> Any:
+            return loss(inputs, weights._replace(params=params), batch, step)
+
+        results, grads = jax.value_and_grad(at, has_aux=True, allow_int=True)(weights.params)
+        return results, list(filter(is_trainable, jax.tree.leaves(grads)))
 
     def batch_weight(inputs: Any, batch: Any) -> Any:
         function = problem_at(inputs).batch_weight
@@ -133,8 +137,10 @@ def of_problem(
         return swept, _one_update(rebuilt(tx, _without_secrets), params) if opaque_parts(tx) else None
 
     code = of_function(optimizer, inputs, weights.params)
+    # The gradient shows custom derivatives. Its constants are mostly JAX's own, which change with the version.
+    forward, backward = (of_function(one, inputs, weights, batch, np.int32(0)) for one in (loss, gradient))
     return {
-        "loss_fn": of_function(loss, inputs, weights, batch, np.int32(0)),
+        "loss_fn": forward | {"operations": backward["operations"], "gradient's numbers": backward["numbers"]},
         "the names of the metrics": metric_names,
         "batch_weight": of_function(batch_weight, inputs, batch),
         "the optimizer": declared | {"code": code},
@@ -148,7 +154,7 @@ def of_function(function: Callable[..., Any], *examples: Any) -> dict[str, Any]:
     """
     traced = trace(function, *examples)
     numbers, arrays, primitives = list[Any](), set[str](), set[str]()
-    seen: dict[int, str] = {}
+    seen: dict[int, tuple[Any, str]] = {}
 
     def text(part: Any) -> str:
         if isinstance(part, Contents):
@@ -163,11 +169,15 @@ def of_function(function: Callable[..., Any], *examples: Any) -> dict[str, Any]:
             return "" if _IGNORED.search(part.name) else f"{part.name}={text(part.value)}"
         if isinstance(part, tuple):
             if id(part) not in seen:
-                seen[id(part)] = digest(" ".join(map(text, part)))
-            return seen[id(part)]
+                seen[id(part)] = part, digest(" ".join(map(text, part)))
+            return seen[id(part)][1]
+        if isinstance(own := getattr(part, "params", None), dict):  # An operation that is an object.
+            return text(tuple(Parameter(name, canonical_form(value, {})) for name, value in own.items()))
+        if isinstance(part, Unhashable):
+            return text(part.value)
         if isinstance(part, Primitive):
             primitives.add(part.name)
-        return _plain_text(part.value if isinstance(part, Unhashable) else part)
+        return _plain_text(part)
 
     return {
         "operations": text((traced.program.canonical, *map(contents, traced.constants))),

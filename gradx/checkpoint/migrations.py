@@ -76,9 +76,11 @@ def compared(
         is_alike = not problem.skeleton.untrained and "check_every" not in problem.tx.needs
         steps = found.steps if is_alike else 1
         return identity.Comparison(differences, unproven, steps, not _has_modes(problem, weights))
-    was, now = _numbers_read(written["loss_fn"]), study["loss_fn"]["numbers"]
-    if was != now:
-        differences.append("loss_fn" + identity.changed_numbers(was, now))
+    was, now = set(_numbers_read(written["loss_fn"])), study["loss_fn"]
+    # JAX has written the slope at a tie both as a half and as a division by two.
+    gone, new = was - {*now["gradient's numbers"], "0.5", "2.0"}, set(now["numbers"]) - was
+    if gone or new:
+        differences.append("loss_fn" + identity.changed_numbers(gone, new))
     if problem.rows and not _may_be(written["data"], problem.data):
         differences.append("data")
     return identity.Comparison(differences, unproven)

@@ -202,20 +202,20 @@ def _operations(jaxpr: Any, seen: dict[int, Hashable]) -> Hashable:
             step.primitive,
             step.ctx,
             *map(name, (*step.invars, *step.outvars)),
-            *(Parameter(key, _key(value, seen)) for key, value in parameters(step)),
+            *(Parameter(key, canonical_form(value, seen)) for key, value in parameters(step)),
         )
         for step in jaxpr.eqns
     )
     return inputs, steps, tuple(map(name, jaxpr.outvars))
 
 
-def _key(value: Any, seen: dict[int, Hashable]) -> Any:
+def canonical_form(value: Any, seen: dict[int, Hashable]) -> Any:
     if is_jaxpr(value):
         if id(value) not in seen:
             seen[id(value)] = _operations(opened(value), seen), *map(contents, getattr(value, "consts", ()))
         return seen[id(value)]
     if isinstance(value, tuple | list):
-        return type(value), *(_key(member, seen) for member in value)
+        return type(value), *(canonical_form(member, seen) for member in value)
     if isinstance(value, np.ndarray | jax.Array):
         return contents(value)
     try:
