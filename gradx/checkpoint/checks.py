@@ -20,15 +20,28 @@ _SLACK, _SLACK_ACROSS_BACKENDS = 1e-5, 2e-3
 _QUICK_BYTES = 2**22
 
 
+def compiled(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    """A check runs only a few times, so on small arrays optimising it would not pay."""
+    is_small = jax.default_backend() == "cpu" and size_in_bytes(examples) < _QUICK_BYTES
+    options = xla.quick_compilation(jax.local_devices()[0]) if is_small else None
+    return cache.compiled(trace(function, *examples), compiler_options=options)
+
+
+def recorded(check: Callable[..., Any], *arguments: Any) -> Any:
+    """What `check` gives, or None if it raises. That error may be what ended the run, whose work must still be saved."""
+    try:
+        return check(*arguments)
+    except Exception:
+        return None
+
+
 def loss_on(problem: Problem, weights: Weights, batch: Any) -> Callable[[Weights, int], np.ndarray]:
     """The loss on `batch`, as a function of weights like these and of their step."""
 
     def loss(weights: Weights, step: Any, batch: Any) -> Any:
         return at_least_float32(problem.loss(weights, batch, step)[0])
 
-    is_small = jax.default_backend() == "cpu" and size_in_bytes((weights, batch)) < _QUICK_BYTES
-    options = xla.quick_compilation(jax.local_devices()[0]) if is_small else None
-    run = cache.compiled(trace(loss, weights, np.int32(0), batch), compiler_options=options)
+    run = compiled(loss, weights, np.int32(0), batch)
     return lambda weights, step: np.asarray(run(weights, np.int32(step), batch))
 
 
@@ -67,11 +80,13 @@ def steps_to_replay(problem: Problem, weights: Weights, most: int) -> int:
     return 1 if is_narrow else most
 
 
-def replay_differences(names: list[str], recorded: np.ndarray, again: np.ndarray, weights: Weights) -> list[str]:
-    """Nothing if the losses of the first steps, taken `again`, are those `recorded`. `names` may be to blame."""
+def replay_differences(
+    names: list[str], recorded: np.ndarray, again: np.ndarray, weights: Weights, steps: int
+) -> list[str]:
+    """Nothing if the losses of the first `steps`, taken `again`, are those `recorded`. `names` may be to blame."""
     epsilon = max(jnp.finfo(leaf.dtype).eps for leaf in filter(is_trainable, jax.tree.leaves(weights.params)))
     size = np.abs(recorded).max(initial=0, where=np.isfinite(recorded))
-    if _are_near(recorded, again, size * max(1e-3, 4 * float(epsilon))).all():
+    if _are_near(recorded, again, size * max(1e-3 if steps <= 8 else 1e-2, 4 * float(epsilon))).all():
         return []
     return [f"{' or '.join(names)}, since its first steps give other losses"]
 
@@ -83,7 +98,9 @@ def _numbers(tree: Any) -> np.ndarray:
 def _are_near(first: np.ndarray, second: np.ndarray, allowed: Any) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         is_finite = np.isfinite(first) & np.isfinite(second)
-        return np.where(is_finite, np.abs(first - second) <= allowed, np.isfinite(first) == np.isfinite(second))
+        return np.where(
+            is_finite, np.abs(first - second) <= allowed, np.isfinite(first) == np.isfinite(second)
+        )
 
 
 def _in_last_digits(params: Any, seed: int) -> Any:

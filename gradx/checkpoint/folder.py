@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradx.checkpoint import files, identity, migrations, trees
+from gradx.checkpoint import files, identity, migrations, tables, trees
 
 VERSION = 4
 _MANIFEST, _DRAFT = "gradx.json", "gradx.json.tmp"
@@ -103,10 +103,14 @@ class Folder:
             f"checkpoint_dir {str(self.path)!r} {reason}. It has been left untouched. {remedy}"
         )
 
-    def compare(self, study: dict[str, Any], problem: Any = None, weights: Any = None) -> identity.Comparison:
-        """How a call's `study` differs from the saved one. Its problem and first weights stand in for an old format's."""
-        found = identity.compare(self.study, study)
-        return migrations.compared(found, self.study, study, problem, weights)
+    @staticmethod
+    def compare(saved: dict[str, Any], study: dict[str, Any], *trial: Any) -> identity.Comparison:
+        """How a call differs from a `saved` part of a folder's study. An old format also needs a problem and weights."""
+        return migrations.compare(saved, study, *trial)
+
+    def complete(self, saved: tables.Tables, packed: tables.Tables, *call: Any) -> None:
+        """Adds to a sweep's tables and rows what an old format left to the `call` that wrote it."""
+        migrations.complete(self.study, saved, packed, *call)
 
     def require_same(self, differences: list[str], resume_anyway: bool) -> None:
         """Refuses a study that differs from the saved one, or notes for the next save that the user overruled that."""
@@ -195,7 +199,12 @@ class Folder:
     def write(self, tree: dict[str, Any], **notes: Any) -> dict[str, Any]:
         """Writes a snapshot's file, after at least one `append`, and returns its entry."""
         encoded = trees.encode(tree)
-        entry = {"number": self._next_number(), "crc32": _checksum(encoded), "history": self._history, **notes}
+        entry = {
+            "number": self._next_number(),
+            "crc32": _checksum(encoded),
+            "history": self._history,
+            **notes,
+        }
         file = self._snapshot_file(entry)
         with files.writing(file, self.private) as stream:
             trees.write(stream, encoded)
@@ -237,7 +246,9 @@ class Folder:
 
     def _look(self) -> dict[str, Any] | None:
         if (manifest := self._read_manifest()) and manifest["snapshot"]:
-            self.kind, self.study, self.overruled = (manifest[name] for name in ("kind", "study", "overruled"))
+            self.kind, self.study, self.overruled = (
+                manifest[name] for name in ("kind", "study", "overruled")
+            )
             self.snapshots = {"last": manifest["snapshot"], **manifest["kept"]}
             self._history = manifest["snapshot"].get("history")
             self._number = max(one["number"] for one in self.snapshots.values())
@@ -275,7 +286,7 @@ class Folder:
         if "history" not in entry:
             with _reading(f"snapshot-{entry['number']}"):
                 arrays = migrations.read_arrays(self.path, entry)
-            return Snapshot(*migrations.snapshot(self.kind, arrays, examples))
+            return Snapshot(*migrations.snapshot(self.kind, self.study, arrays, examples))
         return Snapshot(
             trees.decode(self._read_encoded(entry), examples),
             [trees.decode(record, examples) for record in self._read_records(entry["history"])],

@@ -48,6 +48,14 @@ class Comparison(NamedTuple):
     steps: int = 8
     scores_alike: bool = True
 
+    def joined(self, other: "Comparison") -> "Comparison":
+        return Comparison(
+            list(dict.fromkeys(self.differences + other.differences)),
+            list(dict.fromkeys(self.unproven + other.unproven)),
+            min(self.steps, other.steps),
+            self.scores_alike and other.scores_alike,
+        )
+
 
 def compare(saved: dict[str, Any], current: dict[str, Any]) -> Comparison:
     """Only what both describe is compared, so a later version may describe more."""
@@ -105,6 +113,17 @@ def of_arrays(tree: Any) -> list[str]:
     return [digest(str(layout.describe()), *map(np.asarray, layout.flatten(tree)))]
 
 
+def of_column(name: str, column: np.ndarray, dimension: Any) -> str:
+    """A column of a space, with the bounds of its range if it has any."""
+    if column.dtype == object:
+        data = _plain_text([getattr(value, "__name__", value) for value in column]).encode()
+    else:
+        # In single precision, because another machine's exp may differ in the last bit of a double.
+        data = (column.astype(np.float32) if column.dtype.kind == "f" else column).tobytes()
+    bounds = repr(dataclasses.astuple(dimension)) if dataclasses.is_dataclass(dimension) else ""
+    return f"{name}: {digest(data + bounds.encode())}"
+
+
 def of_problem(
     problem_at: Callable[[Any], Problem], inputs: Any, weights: Weights, batch: Any
 ) -> dict[str, Any]:
@@ -140,7 +159,8 @@ def of_problem(
     # The gradient shows custom derivatives. Its constants are mostly JAX's own, which change with the version.
     forward, backward = (of_function(one, inputs, weights, batch, np.int32(0)) for one in (loss, gradient))
     return {
-        "loss_fn": forward | {"operations": backward["operations"], "gradient's numbers": backward["numbers"]},
+        "loss_fn": forward
+        | {"operations": backward["operations"], "gradient's numbers": backward["numbers"]},
         "the names of the metrics": metric_names,
         "batch_weight": of_function(batch_weight, inputs, batch),
         "the optimizer": declared | {"code": code},
@@ -226,10 +246,18 @@ def _without_secrets(stage: Any) -> Any:
 def _one_update(tx: Stage, params: Any) -> Any:
     """Every input of `update` must be unknown, so that a trace keeps all that is done with it."""
     # How gradx steps 16-bit params is no part of a study.
-    params = jax.tree.map(lambda leaf: leaf.astype(precision.wide(leaf.dtype)) if is_trainable(leaf) else leaf, params)
+    params = jax.tree.map(
+        lambda leaf: leaf.astype(precision.wide(leaf.dtype)) if is_trainable(leaf) else leaf, params
+    )
     state = as_arrays(tx.init(params))
     number = next(filter(is_trainable, jax.tree.leaves(params))).real.sum()
-    extra = {"value": number, "grad": params, "value_fn": lambda _: number, "weight": number, "check_every": 1}
+    extra = {
+        "value": number,
+        "grad": params,
+        "value_fn": lambda _: number,
+        "weight": number,
+        "check_every": 1,
+    }
     grads = jax.tree.map(lambda leaf: leaf[None], params) if privacy.PER_EXAMPLE in tx.needs else params
     needed = {name: value for name, value in extra.items() if name in tx.needs}
     return tx.update(grads, jax.lax.optimization_barrier(state), params, **needed)
@@ -237,4 +265,6 @@ def _one_update(tx: Stage, params: Any) -> Any:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    return {name: found.version for name in _LIBRARIES for found in importlib.metadata.distributions(name=name)}
+    return {
+        name: found.version for name in _LIBRARIES for found in importlib.metadata.distributions(name=name)
+    }

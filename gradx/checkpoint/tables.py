@@ -21,6 +21,11 @@ def replayed(records: Iterable[dict[str, Any]]) -> Tables:
     return tables
 
 
+def under(prefix: str, tables: Tables) -> Tables:
+    """Those whose names begin with `prefix` and a slash, by the rest of their names."""
+    return {name.partition("/")[2]: table for name, table in tables.items() if name.startswith(f"{prefix}/")}
+
+
 def _change(old: np.ndarray | None, new: np.ndarray) -> dict[str, np.ndarray] | None:
     if old is None or (old.dtype, old.ndim) != (new.dtype, new.ndim):
         return {"values": new}

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from gradx.drivers.folder import CheckpointError
+from gradx.checkpoint.folder import CheckpointError
 
 _PIECE_BYTES = 2**24
 
@@ -33,6 +33,15 @@ def gather(message: Any) -> list[Any]:
     padded = np.pad(data, (0, -(-sizes.max() // piece) * piece - len(data)))
     received = np.concatenate([_stack(part) for part in padded.reshape(-1, piece)], axis=1)
     return [pickle.loads(row[:size].tobytes()) for row, size in zip(received, sizes, strict=True)]
+
+
+def require_agreement(driver: str, describe: Callable[[], dict[str, Any]]) -> None:
+    """Raises unless every process gives the same description of its call."""
+    if jax.process_count() == 1:
+        return
+    ours = describe()
+    if names := [name for theirs in gather(ours) for name in ours if theirs[name] != ours[name]]:
+        raise ValueError(f"Every process must make the same call to {driver}, but they differ in {names[0]}.")
 
 
 def from_first(make: Callable[[], Any]) -> Any:

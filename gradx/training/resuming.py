@@ -68,7 +68,9 @@ def _recorded_batch(loop: HostLoop, data: Any, snapshot: Snapshot | None) -> Any
     assert first is not None
     leaves, structure = jax.tree.flatten(first.arrays)
     saved = snapshot.records[0].get("batch") if snapshot and isinstance(data, WatchedLoader) else None
-    if saved is None or [(leaf.dtype, leaf.ndim) for leaf in saved] != [(leaf.dtype, leaf.ndim) for leaf in leaves]:
+    if saved is None or [(leaf.dtype, leaf.ndim) for leaf in saved] != [
+        (leaf.dtype, leaf.ndim) for leaf in leaves
+    ]:
         # No row of private data may be written down.
         saved = list(map(np.zeros_like, leaves)) if loop.problem.is_private else leaves
     return jax.tree.unflatten(structure, saved)
@@ -108,11 +110,13 @@ def _of_data(data: Any) -> Any:
 class _Resumption:
     """A snapshot in the terms of a loop that has yet to start."""
 
-    def __init__(self, loop: HostLoop, folder: Folder, snapshot: Snapshot, data: Any, study: dict[str, Any]) -> None:
+    def __init__(
+        self, loop: HostLoop, folder: Folder, snapshot: Snapshot, data: Any, study: dict[str, Any]
+    ) -> None:
         self._loop, self._folder, self._tree, self._data = loop, folder, snapshot.tree, data
         self._history, self._evaluations = snapshots.history_in(snapshot)
         study = _as_far_as(self._tree["step"], study, folder.study)
-        self._comparison = folder.compare(study, loop.problem, loop.first.weights)
+        self._comparison = folder.compare(folder.study, study, loop.problem, loop.first.weights)
         self._state: TrainState
         self._evaluated: Evaluated | None = None
 
@@ -128,7 +132,11 @@ class _Resumption:
             raise self._folder.misfit([*differences, str(error)]) from None
         if not differences and tree["loss"] is not None:
             differences = checks.differences(
-                "loss_fn", tree["loss"], lambda weights: loss_at(weights, tree["step"]), self._state.weights, saved
+                "loss_fn",
+                tree["loss"],
+                lambda weights: loss_at(weights, tree["step"]),
+                self._state.weights,
+                saved,
             )
         return differences or self._of_scores() or self._of_a_replay(self._comparison.unproven)
 
@@ -173,12 +181,16 @@ class _Resumption:
         weights, best, saw_finite_loss = weights_in(tree["state"]), first.best, first.saw_finite_loss
         opt_state = like({"opt_state": first.opt_state}, tree["state"])["opt_state"]
         if best is not None and tree["best"] is not None:
-            best = Best(**jax.tree.map(snapshots.scalar_if_0d, tree["best"]) | weights_in(tree["best"])._asdict())
+            best = Best(
+                **jax.tree.map(snapshots.scalar_if_0d, tree["best"]) | weights_in(tree["best"])._asdict()
+            )
         if saw_finite_loss is not None:
             saw_finite_loss = saw_finite_loss | np.isfinite(self._history.losses).any()
         self._state = TrainState(tree["step"], weights, opt_state, best, saw_finite_loss)
         if tree["evaluated"] is not None:
-            self._evaluated = Evaluated(**tree["evaluated"] | {"weights": weights_in(tree["evaluated"]["weights"])})
+            self._evaluated = Evaluated(
+                **tree["evaluated"] | {"weights": weights_in(tree["evaluated"]["weights"])}
+            )
 
     def _of_scores(self) -> list[str]:
         """`evaluate` is any Python function, so it is known by what it gives for weights that it has scored."""
@@ -187,7 +199,12 @@ class _Resumption:
         if last is not None:
             scores = functools.partial(loop.scores, step=last.step)
             found = checks.differences(name, last.scores, scores, last.weights, self._folder.study)
-        if found or best is None or best.step in (-1, last and last.step) or not self._comparison.scores_alike:
+        if (
+            found
+            or best is None
+            or best.step in (-1, last and last.step)
+            or not self._comparison.scores_alike
+        ):
             return found
         score = functools.partial(self._watched_score, step=int(best.step))
         return checks.differences(name, best.evaluation, score, best.weights, self._folder.study)
@@ -208,7 +225,9 @@ class _Resumption:
         if not unproven or stop == first.step or (stretch := loop.stepper.advance(first, stop)) is None:
             return []
         again = stretch[1].losses
-        return checks.replay_differences(unproven, self._history.losses[: len(again)], again, first.weights)
+        return checks.replay_differences(
+            unproven, self._history.losses[: len(again)], again, first.weights, len(again)
+        )
 
     def _scored_anew(self, state: TrainState) -> TrainState:
         """Later scores are compared with the best and the last, so those two are made again under this call."""
@@ -218,7 +237,9 @@ class _Resumption:
         elif last is not None:
             scores = loop.scores(last.weights, last.step)
             self._evaluated = last._replace(scores=scores)
-            self._evaluations = {at: _with_names_of(scores, one, goal) for at, one in self._evaluations.items()}
+            self._evaluations = {
+                at: _with_names_of(scores, one, goal) for at, one in self._evaluations.items()
+            }
             is_alike = goal.watched(_with_names_of(scores, last.scores, goal)) == goal.watched(scores)
             if not is_alike or self._tree["result"]["maximize"] != goal.maximize:
                 self._folder.snapshots.get("best", {}).pop("cost", None)
@@ -263,4 +284,6 @@ def _with_names_of(scores: Scores, saved: Scores, goal: Goal) -> Scores:
         return saved.get("loss", math.nan) if isinstance(saved, dict) else saved
     named = saved if isinstance(saved, dict) else {goal.name_in(scores): saved}
     missing = {name: np.full(np.shape(score), np.nan)[()] for name, score in scores.items()}
-    return missing | {name: one for name, one in named.items() if name in scores and np.shape(one) == np.shape(scores[name])}
+    return missing | {
+        name: one for name, one in named.items() if name in scores and np.shape(one) == np.shape(scores[name])
+    }

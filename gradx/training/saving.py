@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gradx.checkpoint import checks
 from gradx.checkpoint.folder import Folder
 from gradx.drivers.leaves import size_in_bytes
 from gradx.drivers.loop import INTERRUPTED, TrainState
@@ -83,7 +84,9 @@ class Saver:
             self._recorded = state.step, len(loop.evaluations)
             if "last" in kept and kept["last"].get("step", state.step) != state.step:
                 kept["previous"] = kept["last"]
-            kept["last"] = folder.write(snapshots.as_tree(loop, state, status) | self._checks(), step=state.step)
+            kept["last"] = folder.write(
+                snapshots.as_tree(loop, state, status) | self._checks(), step=state.step
+            )
             if self._candidate:
                 best, cost = self._candidate
                 entry = next((one for one in kept.values() if one.get("step") == best.step), None)
@@ -109,14 +112,16 @@ class Saver:
         state, evaluated = self._loop.state, None
         if self.evaluated:
             evaluated = self.evaluated._asdict() | {"weights": self.evaluated.weights._asdict()}
-        return {"loss": self._loss_at(state.weights, state.step), "evaluated": evaluated}
+        return {"loss": checks.recorded(self._loss_at, state.weights, state.step), "evaluated": evaluated}
 
     def _look(self) -> None:
         """Notes the weights of a new evaluation, and holds the state for the next save if it is the best so far."""
         loop, goal = self._loop, self._loop.problem.goal
         for state in (loop.first, loop.state):
             if state.step in loop.evaluations and (not self.evaluated or self.evaluated.step < state.step):
-                self.evaluated = Evaluated(state.step, loop.weights_to_score(state), loop.evaluations[state.step])
+                self.evaluated = Evaluated(
+                    state.step, loop.weights_to_score(state), loop.evaluations[state.step]
+                )
                 if (score := goal.watched(self.evaluated.scores)) is not None:
                     self._offer(state, float(goal.cost(score)))
         is_unwatched = self.evaluated and goal.watched(self.evaluated.scores) is None

@@ -68,7 +68,9 @@ def history_in(snapshot: Snapshot) -> tuple[History, dict[int, Scores]]:
         pieces.append(History(**record["history"]).head(max(0, min(stop, last) - record["start"])))
         for place, step in enumerate(record["evaluation_steps"].tolist()):
             if step <= last:
-                evaluations[step] = jax.tree.map(lambda column, place=place: column[place], record["evaluations"])
+                evaluations[step] = jax.tree.map(
+                    lambda column, place=place: column[place], record["evaluations"]
+                )
     return joined(pieces), evaluations
 
 

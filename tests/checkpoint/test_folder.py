@@ -40,7 +40,6 @@ def test_a_fresh_iterator_is_wound_forward_and_odd_leaves_come_back(tmp_path):
     params = PARAMS | {
         "w": jnp.zeros(3, jnp.bfloat16),
         "key": jax.random.key(2),
-        "small": jnp.ones(2, jnp.float8_e5m2),
         "none": np.zeros(0, np.float32),
     }
 
@@ -121,6 +120,16 @@ def test_a_plateau_inside_an_accumulation_runs_with_a_folder(tmp_path):
     options = {"validation": (X[32:], -Y[32:]), "evaluate_every": 2}
     fit(tx, steps=10, checkpoint_dir=tmp_path, **options)
     assert_same(fit(tx, checkpoint_dir=tmp_path, **options), fit(tx, **options))
+
+
+def test_a_statistic_of_eight_bits_comes_back(tmp_path):
+    def loss_fn(params, batch, state):
+        return loss(params, batch), (2 * state.astype(float)).astype(state.dtype)
+
+    options = {"model_state": jnp.ones(2, jnp.float8_e5m2), "checkpoint_dir": tmp_path}
+    for steps in (2, 5):
+        run = gradx.fit(loss_fn, PARAMS, gradx.sgd(0.1), DATA, steps, **options)
+    assert run.model_state.dtype == jnp.float8_e5m2 and run.model_state.tolist() == [32, 32]
 
 
 def test_a_folder_in_use_is_refused(folder):

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import gradx
-from gradx.sweeps.runner import Runner
+from gradx.sweeps.scheduler import Scheduler
 from tests.sweeps import problems
 from tests.sweeps.problems import numbers, training
 from tests.training.problems import assert_close, contents
@@ -55,15 +55,15 @@ def test_a_constant_may_become_a_swept_number(tmp_path):
 
 @pytest.mark.parametrize(("points", "seeds", "rounds"), [(32, 1, 9), (16, 2, 9), (32, 2, 1)])
 def test_halving_grows_to_the_choices_of_a_fresh_study(points, seeds, rounds, tmp_path, monkeypatch):
-    select = Runner._select
+    select = Scheduler._select
 
     def stopping(self):
-        if self.ledger.round == rounds:
+        if self.table.round == rounds:
             raise KeyboardInterrupt
         return select(self)
 
     with monkeypatch.context() as patch, training() as first:
-        patch.setattr(Runner, "_select", stopping)
+        patch.setattr(Scheduler, "_select", stopping)
         try:
             sweep(sample(16), strategy=gradx.halving(), checkpoint_dir=tmp_path)
         except gradx.Interrupted:

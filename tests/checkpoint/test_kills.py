@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import gradx
-from gradx.sweeps.ledger import Ledger
-from gradx.sweeps.programs import Program
+from gradx.sweeps.chunk_runner import ChunkRunner
+from gradx.sweeps.trial_table import TrialTable
 from tests.checkpoint.child import STUDIES, summary
 from tests.sweeps.problems import WIDE
 from tests.training.problems import assert_close, assert_same, compilations, contents
@@ -77,23 +77,23 @@ def test_two_unequal_processes_share_a_sweep_and_resume_it_after_one_is_killed(u
 
 
 def test_ctrl_c_saves_even_half_trained_trials_and_no_step_is_repeated(unbroken, tmp_path, monkeypatch):
-    trained, run, record = [], Program.run, Ledger.record
+    trained, run, record = [], ChunkRunner.run, TrialTable.record
 
-    def halting(self, job, stop, space, states, curves, halt, advanced):
-        self._pace.steps = 3
+    def halting(self, job, stop, table, halt, advanced):
+        self._call_length = 3
         if len(trained) == 15:
             halt.set()
-        return run(self, job, stop, space, states, curves, halt, advanced)
+        return run(self, job, stop, table, halt, advanced)
 
     def counting(self, job, outcome):
         record(self, job, outcome)
         trained.append((outcome.step - job.start) * len(job.points) * len(job.seeds))
         if len(trained) == 16:
-            assert outcome.scores is None
+            assert outcome.costs is None
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Program, "run", halting)
-    monkeypatch.setattr(Ledger, "record", counting)
+    monkeypatch.setattr(ChunkRunner, "run", halting)
+    monkeypatch.setattr(TrialTable, "record", counting)
     with pytest.raises(gradx.Interrupted):
         STUDIES["halving"](checkpoint_dir=tmp_path, workers=1)
     assert_close(summary(STUDIES["halving"](checkpoint_dir=tmp_path, chunk_size=54)), unbroken["halving"])

@@ -61,7 +61,9 @@ def test_a_large_state_is_saved_at_its_best_rather_than_held(tmp_path, monkeypat
         "evaluate_every": 2,
         "checkpoint_every": 99,
     }
-    options["callback"] = lambda report: report.step > 8 and seen.append(gradx.load(tmp_path, which="best").params)
+    options["callback"] = lambda report: (
+        report.step > 8 and seen.append(gradx.load(tmp_path, which="best").params)
+    )
     gradx.fit(lambda x: x, 0.0, gradx.sgd(1.0), steps=12, checkpoint_dir=tmp_path, **options)
     assert seen == [-6, -6]
 

@@ -35,7 +35,7 @@ def numbers_in(file):
 
 
 def model_of(name):
-    return STUDIES[name].args[1]()  if "fit" in name else STUDIES[name].args[1](None)
+    return STUDIES[name].args[1]() if "fit" in name else STUDIES[name].args[1](None)
 
 
 @pytest.mark.parametrize("name", STUDIES)

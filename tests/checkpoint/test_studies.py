@@ -273,7 +273,9 @@ def test_a_factory_that_differs_only_at_some_points_is_refused(tmp_path):
 
 class Loader:
     def __init__(self, size=8, sign=1, seed=None, has_length=True):
-        self.batches = [(X[start : start + size], sign * Y[start : start + size]) for start in range(0, 40, size)]
+        self.batches = [
+            (X[start : start + size], sign * Y[start : start + size]) for start in range(0, 40, size)
+        ]
         self.chance, self.length = seed and random.Random(seed), len(self.batches) * has_length
 
     def __length_hint__(self):
