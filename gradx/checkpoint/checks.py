@@ -28,7 +28,7 @@ def compiled(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]
 
 
 def recorded(check: Callable[..., Any], *arguments: Any) -> Any:
-    """What `check` gives, or None if it raises. That error may be what ended the run, whose work must still be saved."""
+    """What `check` gives, or None if it raises. That error may have ended the run, whose work must still be saved."""
     try:
         return check(*arguments)
     except Exception:

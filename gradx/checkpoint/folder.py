@@ -105,7 +105,7 @@ class Folder:
 
     @staticmethod
     def compare(saved: dict[str, Any], study: dict[str, Any], *trial: Any) -> identity.Comparison:
-        """How a call differs from a `saved` part of a folder's study. An old format also needs a problem and weights."""
+        """How a call differs from a `saved` part of a folder's study. Old formats also need a problem and weights."""
         return migrations.compare(saved, study, *trial)
 
     def complete(self, saved: tables.Tables, packed: tables.Tables, *call: Any) -> None:

@@ -3,6 +3,7 @@
 The loader is only watched as the run reads it. Reading it once more would change the order of one that shuffles.
 """
 
+import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -92,7 +93,7 @@ class _WatchedIterator(WatchedLoader):
 
 def _could_be_among(shapes: tuple[tuple[int, ...], ...], seen: list[list[list[int]]]) -> bool:
     """An axis has one length, or two if a pass ends in a short batch. One that was seen with more may have any."""
-    alike = [sum(one, []) for one in seen if list(map(len, one)) == list(map(len, shapes))]
+    alike = [itertools.chain(*one) for one in seen if list(map(len, one)) == list(map(len, shapes))]
     lengths = map(set, zip(*alike, strict=True))
-    pairs = zip(sum(shapes, ()), lengths, strict=False)
+    pairs = zip(itertools.chain(*shapes), lengths, strict=False)
     return bool(alike) and all(length in known or len(known) > 2 for length, known in pairs)

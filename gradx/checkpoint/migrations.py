@@ -70,7 +70,7 @@ def _sweep_study(written: dict[str, Any]) -> dict[str, Any]:
     for number, probe in enumerate(written.get("structures", [])):
         functions = {name: written[name][number] for name in ("loss_fn", "the optimizer")}
         functions |= {"version": 3, "data": written["data"]}
-        study["structures"].append(probe | {"functions": {_AS_WRITTEN: functions}})
+        study["structures"].append(probe | {"point": probe["points"][0], "functions": {_AS_WRITTEN: functions}})
     return study
 
 
@@ -444,7 +444,7 @@ def complete(
         optimizer = written["the optimizer"]["0"] if number == saved["structures"][0] else None
         functions = {_AS_WRITTEN: {"version": 1, "the optimizer": optimizer}}
         study["structures"].append(
-            {"traced": list(structure.traced_names), "types": {}, "functions": functions}
+            {"point": 0, "traced": list(structure.traced_names), "types": {}, "functions": functions}
         )
     saved["layouts"] = trees.as_bytes(layouts)
     for name in ("best/labels", "candidates/labels"):

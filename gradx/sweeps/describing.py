@@ -54,7 +54,7 @@ class Description:
             row, shapes = int(structure.points[0]), structure.traced.values
             types = {name: type(value).__name__ for name, value in self._points.space[row].items()}
             types |= {name: "float" for name, one in shapes.items() if one.dtype.kind == "f" and not one.ndim}
-            where = {"traced": sorted(shapes), "types": types}
+            where = {"point": row, "traced": sorted(shapes), "types": types}
             structures.append(where | {"functions": self._functions(row, types, sorted(shapes))})
         return (
             self.settings() | self._data | {"environment": identity.environment(), "structures": structures}
@@ -73,16 +73,17 @@ class Description:
         return {"data": identity.of_arrays(study.dataset.arrays), "validation": validation}
 
     def compare(
-        self, folder: Folder, allowed: dict[str, Any], moved: dict[int, list[int]]
+        self, folder: Folder, allowed: dict[str, Any], moved: dict[int, dict[int, int]]
     ) -> identity.Comparison:
         """How it differs from the folder's study, apart from the `allowed` saved values.
 
-        `moved` has, for each saved structure, the rows that its points now have.
+        `moved` has, for each saved structure, the row that each of its points now has.
         """
         saved, environment = folder.study, {"environment": identity.environment()}
         found = identity.compare(saved, self.settings() | self._data | allowed)
-        for number, shared in moved.items():
-            structure = saved["structures"][number]
+        for number, rows in moved.items():
+            structure, shared = saved["structures"][number], list(rows.values())
+            row = rows.get(structure["point"], shared[0])
             # A function in the space is known only by its name, so the points that shared one must still do so.
             objects = [name for name, kind in structure["types"].items() if kind not in _NUMBERS]
             if any(
@@ -90,9 +91,9 @@ class Description:
                 for name in set(objects) - set(structure["traced"])
             ):
                 found.differences.append("space")
-            point = self._values(shared[0], structure["types"])
+            point = self._values(row, structure["types"])
             try:
-                now = self._functions(shared[0], structure["types"], structure["traced"]) | environment
+                now = self._functions(row, structure["types"], structure["traced"]) | environment
                 problem, weights = self._problem(point, 0)
             except INVALID:
                 found.differences.append(f"what the functions make of {point}")
@@ -177,9 +178,10 @@ class Description:
             every_score = functions["scores"]
             functions["scores"] = lambda weights: study.goal.required(every_score(weights))
         for part, name in {"loss": "loss_fn", "scores": scorer}.items():
-            if recorded[part] is not None and (part == "loss" or found.scores_alike):
-                if differences := checks.differences(name, recorded[part], functions[part], weights, saved):
-                    return differences
+            if recorded[part] is None or (part == "scores" and not found.scores_alike):
+                continue
+            if differences := checks.differences(name, recorded[part], functions[part], weights, saved):
+                return differences
         return self._replay(witness, weights, found) if found.unproven else []
 
     def _measures(self, witness: Witness) -> tuple[Weights, dict[str, Callable[[Weights], Any]]]:

@@ -54,11 +54,11 @@ class SavedTrials:
         self._place = {point: place for place, point in enumerate(self._entries["points"].tolist())}
         self._written = trees.from_bytes(saved["layouts"])
         self._layouts: dict[int, rows.Layout] = {}
-        # For each saved structure, the rows that its points now have.
-        self.structures: dict[int, list[int]] = {}
+        # For each saved structure, the row that each of its points now has.
+        self.structures: dict[int, dict[int, int]] = {}
         for point, row in moved.items():
             if (number := int(saved["structures"][self._place[point]])) >= 0:
-                self.structures.setdefault(number, []).append(row)
+                self.structures.setdefault(number, {})[point] = row
 
     @property
     def is_whole(self) -> bool:
@@ -124,7 +124,8 @@ class SavedTrials:
         first = first_row(self._entries)
         if first is None or began_as not in self._moved or (found := self._structures_of(*first)) is None:
             return None
-        (name, label, row), (point, seed) = first, trial_of(*first[:2])
+        name, label, row = first
+        point, seed = trial_of(name, label)
         trial = self._place[point], seed
         steps = min(last_step, self._entries["reached"][trial], self._entries["ended_at"][trial])
         curve = self._entries["curves"][trial][: steps // self._points.study.curve_stride]
@@ -143,12 +144,13 @@ class SavedTrials:
             was = label[3]
         if point not in self._moved or was not in self.structures:
             return None
-        now = int(self._points.structure_of[self._moved[point] if was == own else self.structures[was][0]])
+        member = self.structures[was].get(point, next(iter(self.structures[was].values())))
+        now = int(self._points.structure_of[member])
         return (was, now) if now >= 0 else None
 
     def _layout(self, number: int) -> rows.Layout:
         if number not in self._layouts:
-            valid = next(row for row in self.structures[number] if self._points.structure_of[row] >= 0)
+            valid = next(row for row in self.structures[number].values() if self._points.structure_of[row] >= 0)
             self._layouts[number] = rows.unpacked(self._written[number], self._model_at(valid)[0].params)
         return self._layouts[number]
 

@@ -279,7 +279,7 @@ def _in_columns_of(empty: History, saved: History) -> History:
 
 
 def _with_names_of(scores: Scores, saved: Scores, goal: Goal) -> Scores:
-    """A saved evaluation, with NaN for each of these scores that it lacks. A score without a name is the watched one."""
+    """A saved evaluation, with NaN for each of these scores that it lacks. One without a name is the watched one."""
     if not isinstance(scores, dict):
         return saved.get("loss", math.nan) if isinstance(saved, dict) else saved
     named = saved if isinstance(saved, dict) else {goal.name_in(scores): saved}

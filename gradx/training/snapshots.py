@@ -1,6 +1,7 @@
 """What the folder of a `fit` holds: snapshots, each of which is a whole `Run`, and the records of its history."""
 
 import itertools
+import operator
 from typing import Any
 
 import jax
@@ -47,7 +48,7 @@ def as_record(loop: HostLoop, start: int, evaluations_before: int) -> dict[str, 
     pieces: list[History] = []
     for stretch in reversed(loop.stretches):
         begins -= len(stretch.losses)
-        pieces.append(jax.tree.map(lambda column, cut=max(0, start - begins): column[cut:], stretch))
+        pieces.append(jax.tree.map(operator.itemgetter(slice(max(0, start - begins), None)), stretch))
         if begins <= start:
             break
     steps = sorted(itertools.islice(reversed(loop.evaluations), len(loop.evaluations) - evaluations_before))

@@ -1,6 +1,7 @@
 """A save writes what is new since the last one."""
 
 import contextlib
+import itertools
 
 import numpy as np
 import pytest
@@ -67,6 +68,6 @@ def test_tables_come_back_from_their_changes(seed):
         versions.append(
             {"table": table, "count": np.array(seed // 3), str(generator.integers(2)): np.zeros(0)}
         )
-    records = [tables.changes(*pair) for pair in zip(versions, versions[1:], strict=False)]
+    records = [tables.changes(*pair) for pair in itertools.pairwise(versions)]
     assert_same(tables.replayed(records), versions[-1])
     assert tables.changes(versions[-1], versions[-1]) == dict.fromkeys(versions[-1])

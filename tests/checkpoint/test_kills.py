@@ -44,7 +44,10 @@ def wait_for_saves(process, count):
     return [float(next(saves).split()[1]) for _ in range(count)][-1]
 
 
-@pytest.mark.parametrize("kind", ["fit", "population"])
+@pytest.mark.parametrize(
+    "kind",
+    ["fit", "population", *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("halving", "search"))],
+)
 def test_a_run_killed_at_a_random_moment_resumes_to_the_same_result(kind, unbroken, tmp_path):
     chance = random.Random(kind)
     with child(tmp_path, kind) as process:
@@ -108,10 +111,11 @@ def test_a_different_sweep_is_refused(tmp_path):
     before = contents(tmp_path)
     other = dict(WIDE.columns, momentum=WIDE["momentum"][::-1])
     for start, message in [
-        (lambda **where: STUDIES["halving"](**where), r"seeds \(1 there, 2 here\), strategy"),
+        (lambda **where: STUDIES["halving"](**where), "strategy.*even with resume_anyway"),
+        (lambda **where: STUDIES["population"](steps=9, **where), r"steps \(45 there, 9 here\)"),
         (
-            lambda **where: STUDIES["population"].func(other, steps=9, evaluate=None, **where),
-            "steps.*space.*evaluate",
+            lambda **where: STUDIES["population"].func(other, evaluate=None, strategy=gradx.population(15), **where),
+            "evaluate, space",
         ),
         (STUDIES["fit"], "a sweep, not a fit"),
     ]:

@@ -115,7 +115,10 @@ def test_a_sweep_comes_back_whole(options, tmp_path):
         result.trial(1),
     )
     assert loaded.to_dataframe().equals(result.to_dataframe())
-    assert_same(*((one.curves, one.evaluations, one.best.params) for one in (loaded, result)))
+    assert_same(loaded.best.params, result.best.params)
+    for name, value in vars(result).items():
+        if name not in ("space", "lineage", "goal", "_ended", "_seeds", "_folds", "_winner", "_repeat"):
+            assert_same(getattr(loaded, name), value)
     with pytest.raises(gradx.CheckpointError, match="no 'best' snapshot"):
         gradx.load(tmp_path, which="best")
 

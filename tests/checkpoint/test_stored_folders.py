@@ -18,7 +18,7 @@ from tests.sweeps.problems import training
 from tests.training.problems import assert_close, contents
 
 STUDIES = record.STUDIES | SINCE_FORMAT_3
-NAMES = {1: list(record.STUDIES), 3: list(STUDIES)}
+NAMES = {1: list(record.STUDIES), 3: list(STUDIES), 4: list(SINCE_FORMAT_3)}
 
 
 @pytest.fixture(scope="module")

@@ -231,6 +231,10 @@ def test_a_public_key_does_not_pass_for_a_secret_one_whose_files_are_private(tmp
         with pytest.raises(gradx.CheckpointError, match="the optimizer's key"):
             train("public", **key)
     assert_same(train("secret").losses, train("secret", steps=4).losses[:2])
+    assert gradx.load(tmp_path / "secret").sampling_rate == 0.25
+    # Two continuations of one folder must not share their noise.
+    shutil.copytree(tmp_path / "secret", tmp_path / "copy")
+    assert train("secret", steps=5).params["b"] != train("copy", steps=5).params["b"]
     assert {path.stat().st_mode & 0o077 for path in (tmp_path / "secret").glob("[!.]*")} == {0}
 
 
