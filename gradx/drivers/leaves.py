@@ -34,7 +34,11 @@ def shapes_of(tree: Any) -> Any:
 
 
 def all_finite(tree: Any) -> Array:
-    return norms.all_finite([leaf for leaf in jax.tree.leaves(tree) if is_trainable(leaf)])
+    leaves = filter(is_trainable, jax.tree.leaves(tree))
+    # JAX never promotes a float of 8 bits by itself.
+    return norms.all_finite(
+        [leaf.astype(np.float32) if leaf.dtype.itemsize == 1 else leaf for leaf in leaves]
+    )
 
 
 def host_array(leaf: Any) -> np.ndarray:

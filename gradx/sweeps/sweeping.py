@@ -17,6 +17,7 @@ from gradx.drivers.models import split_model
 from gradx.drivers.progress import keeping_work
 from gradx.drivers.scoring import Goal
 from gradx.sweeps import routing
+from gradx.sweeps.describing import Description
 from gradx.sweeps.dimensions import Choice, Interval, identity
 from gradx.sweeps.machines import Machine
 from gradx.sweeps.points import Points
@@ -345,7 +346,9 @@ def _checkpoints(
     if seconds is not None and (folder is None or not seconds >= 0):
         raise ValueError("checkpoint_seconds must be at least 0, and needs checkpoint_dir.")
     arguments.require_companion("checkpoint_dir", folder is not None, resume_anyway=anyway)
-    return None if folder is None else Checkpoints(points, strategy, seconds, bool(anyway))
+    return (
+        None if folder is None else Checkpoints(points, strategy, Description(points), seconds, bool(anyway))
+    )
 
 
 def _first_table(points: Points, strategy: Strategy, began: list[Round]) -> TrialTable:

@@ -7,10 +7,10 @@ import time
 
 import jax
 import numpy as np
-from gradx.sweeps.ledger import Ledger
 
 import gradx
-from gradx.drivers.folder import Folder
+from gradx.checkpoint.folder import Folder
+from gradx.sweeps.trial_table import TrialTable
 from tests.sweeps.problems import WIDE, sweep
 from tests.training.problems import evaluate, fit
 
@@ -39,7 +39,7 @@ def main(folder, kinds, port=None, index=None):
         address = f"127.0.0.1:{port}"
         options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
         jax.distributed.initialize(address, 2, int(index), **options)
-    saving, record, steps = Folder.saving, Ledger.record, []
+    saving, record, steps = Folder.saving, TrialTable.record, []
 
     @contextlib.contextmanager
     def announced(self):
@@ -52,7 +52,7 @@ def main(folder, kinds, port=None, index=None):
         steps.append((outcome.step - job.start) * len(job.points) * len(job.seeds))
         record(self, job, outcome)
 
-    Folder.saving, Ledger.record = announced, counted
+    Folder.saving, TrialTable.record = announced, counted
     for kind in kinds.split(","):
         often = {"checkpoint_every": 10} if kind == "fit" else {"checkpoint_seconds": 0}
         result = STUDIES[kind](checkpoint_dir=f"{folder}/{kind}", **often)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gradx.sweeps.ledger import Ledger
-from gradx.sweeps.programs import Program
 
 import gradx
-from tests.sweeps.child import STUDIES, summary
+from gradx.sweeps.chunk_runner import ChunkRunner
+from gradx.sweeps.trial_table import TrialTable
+from tests.checkpoint.child import STUDIES, summary
 from tests.sweeps.problems import WIDE
 from tests.training.problems import assert_close, assert_same, compilations, contents
 
@@ -28,7 +28,7 @@ def unbroken():
 
 @contextlib.contextmanager
 def child(*arguments, devices=1):
-    command = [sys.executable, "-m", "tests.sweeps.child", *map(str, arguments)]
+    command = [sys.executable, "-m", "tests.checkpoint.child", *map(str, arguments)]
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     environment |= {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:
@@ -44,7 +44,10 @@ def wait_for_saves(process, count):
     return [float(next(saves).split()[1]) for _ in range(count)][-1]
 
 
-@pytest.mark.parametrize("kind", ["fit", "population"])
+@pytest.mark.parametrize(
+    "kind",
+    ["fit", "population", *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("halving", "search"))],
+)
 def test_a_run_killed_at_a_random_moment_resumes_to_the_same_result(kind, unbroken, tmp_path):
     chance = random.Random(kind)
     with child(tmp_path, kind) as process:
@@ -77,23 +80,23 @@ def test_two_unequal_processes_share_a_sweep_and_resume_it_after_one_is_killed(u
 
 
 def test_ctrl_c_saves_even_half_trained_trials_and_no_step_is_repeated(unbroken, tmp_path, monkeypatch):
-    trained, run, record = [], Program.run, Ledger.record
+    trained, run, record = [], ChunkRunner.run, TrialTable.record
 
-    def halting(self, job, stop, space, states, curves, halt, advanced):
-        self._pace.steps = 3
+    def halting(self, job, stop, table, halt, advanced):
+        self._call_length = 3
         if len(trained) == 15:
             halt.set()
-        return run(self, job, stop, space, states, curves, halt, advanced)
+        return run(self, job, stop, table, halt, advanced)
 
     def counting(self, job, outcome):
         record(self, job, outcome)
         trained.append((outcome.step - job.start) * len(job.points) * len(job.seeds))
         if len(trained) == 16:
-            assert outcome.scores is None
+            assert outcome.costs is None
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Program, "run", halting)
-    monkeypatch.setattr(Ledger, "record", counting)
+    monkeypatch.setattr(ChunkRunner, "run", halting)
+    monkeypatch.setattr(TrialTable, "record", counting)
     with pytest.raises(gradx.Interrupted):
         STUDIES["halving"](checkpoint_dir=tmp_path, workers=1)
     assert_close(summary(STUDIES["halving"](checkpoint_dir=tmp_path, chunk_size=54)), unbroken["halving"])
@@ -108,10 +111,11 @@ def test_a_different_sweep_is_refused(tmp_path):
     before = contents(tmp_path)
     other = dict(WIDE.columns, momentum=WIDE["momentum"][::-1])
     for start, message in [
-        (lambda **where: STUDIES["halving"](**where), r"seeds \(1 there, 2 here\), strategy"),
+        (lambda **where: STUDIES["halving"](**where), "strategy.*even with resume_anyway"),
+        (lambda **where: STUDIES["population"](steps=9, **where), r"steps \(45 there, 9 here\)"),
         (
-            lambda **where: STUDIES["population"].func(other, steps=9, evaluate=None, **where),
-            "steps.*space.*evaluate",
+            lambda **where: STUDIES["population"].func(other, evaluate=None, strategy=gradx.population(15), **where),
+            "evaluate, space",
         ),
         (STUDIES["fit"], "a sweep, not a fit"),
     ]:
