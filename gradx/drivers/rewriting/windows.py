@@ -1,0 +1,70 @@
+"""A sliding window, as a pad and some slices."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+
+class Axis(NamedTuple):
+    """How a window slides along one axis. In the padded input, it reads `position * stride + tap * dilation`."""
+
+    size: int
+    """The input's length before padding."""
+    input_dilation: int
+    low_padding: int
+    positions: int
+    stride: int
+    taps: int
+    dilation: int
+
+    @property
+    def padding(self) -> tuple[int, int, int]:
+        """As `lax.pad` takes it. The padded input ends with the last window."""
+        reach = self.at(self.taps - 1).stop
+        high = reach - self.low_padding - (self.size - 1) * self.input_dilation - 1
+        return self.low_padding, high, self.input_dilation - 1
+
+    def at(self, tap: int) -> slice:
+        """That tap of every window, in the padded input."""
+        start = tap * self.dilation
+        return slice(start, start + (self.positions - 1) * self.stride + 1, self.stride)
+
+    def swapped(self) -> "Axis":
+        """The axis that reads the same entries, with taps and positions in each other's roles."""
+        return self._replace(
+            positions=self.taps, stride=self.dilation, taps=self.positions, dilation=self.stride
+        )
+
+    def transposed(self) -> "Axis":
+        """The axis that leads from the output back to the input. Its taps are in reverse order."""
+        return self._replace(
+            size=self.positions,
+            input_dilation=self.stride,
+            low_padding=(self.taps - 1) * self.dilation - self.low_padding,
+            positions=self.size,
+            stride=self.input_dilation,
+        )
+
+
+def tap_slices(axes: Sequence[Axis]) -> Iterator[tuple[slice, ...]]:
+    """For each tap of the window in row-major order, its place in every window."""
+    return itertools.product(*([axis.at(tap) for tap in range(axis.taps)] for axis in axes))
+
+
+def padded(x: Array, axes: Sequence[Axis], first_axis: int = 0, value: float = 0.0) -> Array:
+    """`x`, padded with `value` along the axes from `first_axis` on."""
+    widths = [(0, 0, 0)] * x.ndim
+    widths[first_axis : first_axis + len(axes)] = [axis.padding for axis in axes]
+    return jax.lax.pad(x, np.asarray(value, x.dtype), widths)
+
+
+def sliced(x: Array, slices: Sequence[slice], first_axis: int = 0) -> Array:
+    """`x`, sliced along the axes from `first_axis` on. Indexing with a step could become a gather."""
+    starts, stops, steps = [0] * x.ndim, list(x.shape), [1] * x.ndim
+    for axis, part in enumerate(slices, first_axis):
+        starts[axis], stops[axis], steps[axis] = part.start, part.stop, part.step
+    return jax.lax.slice(x, starts, stops, steps)
