@@ -160,11 +160,29 @@ def slow_operations(function, *operands):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "result"), [(jnp.bfloat16, np.float32), (np.int8, np.int32), (np.complex64, None)]
+    ("dtype", "result"),
+    [(jnp.bfloat16, np.float32), (jnp.float8_e4m3fn, np.float32), (np.int8, np.int32), (np.complex64, None)],
 )
 def test_other_types(dtype, result):
     function, operands = functools.partial(convolve, preferred_element_type=result), small_operands(dtype)
     np.testing.assert_array_equal(jax.jit(for_cpu(function))(*operands), function(*operands), strict=True)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_strict_settings_and_a_manual_mesh(groups):
+    def function(x, kernel):
+        x = convolve(x, kernel[:, :, : 2 // groups], feature_group_count=groups)
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "SAME")
+
+    def slopes(function, x, kernel):
+        return jax.grad(lambda kernel: function(x, kernel).sum())(kernel)
+
+    specs = {"in_specs": (jax.P("rows"), jax.P()), "out_specs": jax.P()}
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ["rows"])
+    ours = jax.jit(jax.shard_map(functools.partial(slopes, for_cpu(function)), mesh=mesh, **specs))
+    operands = small_operands(jnp.bfloat16)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert_same(ours(*operands), jax.jit(functools.partial(slopes, function))(*operands))
 
 
 def test_an_empty_batch():

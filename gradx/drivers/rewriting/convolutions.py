@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from gradx.core.xla import opaque
-from gradx.drivers.rewriting.windows import Axis, padded, sliced, tap_slices
+from gradx.drivers.rewriting.windows import Axis, padded, sliced, tap_slices, widened
 
 # With more channels than this, XLA's own kernel is as quick as patches.
 _MOST_CHANNELS = 16
@@ -48,9 +48,8 @@ def convolve(
     if not window_strides:
         return None
     lhs_spec, rhs_spec, out_spec = dimension_numbers
-    dtype = jnp.result_type(jnp.float32, lhs.dtype, result.dtype)
-    x = lhs.astype(dtype).transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
-    kernel = rhs.astype(dtype).transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
+    x = widened(lhs, result).transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
+    kernel = widened(rhs, result).transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
     lows, positions = [low for low, _ in padding], [result.shape[axis] for axis in out_spec[2:]]
     axes = list(
         map(Axis, x.shape[1:-1], lhs_dilation, lows, positions, window_strides, kernel.shape, rhs_dilation)
@@ -135,6 +134,7 @@ def _channels_last(axes: Sequence[Axis], x: Array, kernel: Array) -> Array:
         dimension_numbers=jax.lax.ConvDimensionNumbers(
             image_spec, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), image_spec
         ),
+        precision="highest",
     )
     return opaque(out)
 
@@ -144,7 +144,7 @@ def _by_input_patches(axes: Sequence[Axis], x: Array, kernel: Array) -> Array:
     x = padded(x, axes, 1)
     for number, axis in reversed(list(enumerate(axes, 1))):
         x = opaque(jnp.concatenate([sliced(x, tap, number) for tap in tap_slices([axis])], -1))
-    out = x.reshape(-1, x.shape[-1]) @ kernel.reshape(x.shape[-1], -1)
+    out = jax.lax.dot(x.reshape(-1, x.shape[-1]), kernel.reshape(x.shape[-1], -1), precision="highest")
     return out.reshape(*x.shape[:-1], -1)
 
 
@@ -166,7 +166,7 @@ def _kernel_gradient(form: Form, layer: Sequence[Axis], x: Array, cotangent: Arr
 def _depthwise(axes: Sequence[Axis], xs: Array, kernels: Array) -> Array:
     """A sum of shifted products, with the groups last."""
     x = opaque(padded(jnp.moveaxis(xs[..., 0], 0, -1), axes, 1))
-    weights = kernels.reshape(len(kernels), -1).T
+    weights = kernels.reshape(len(kernels), -1).T.reshape(-1, *[1] * (x.ndim - 1), len(kernels))
     products = (sliced(x, tap, 1) * weights[number] for number, tap in enumerate(tap_slices(axes)))
     return jnp.moveaxis(opaque(functools.reduce(jnp.add, products)), -1, 0)[..., None]
 

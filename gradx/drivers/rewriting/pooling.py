@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradx.core.xla import opaque
-from gradx.drivers.rewriting.windows import Axis, padded, sliced, tap_slices
+from gradx.drivers.rewriting.windows import Axis, padded, sliced, tap_slices, widened
 
 # A larger window takes long to compile as slices, and gains little.
 _MOST_TAPS = 25
@@ -44,7 +44,7 @@ def pool(
             window_dilation,
         )
     )
-    x = padded(x.astype(jnp.promote_types(x.dtype, jnp.float32)), axes, value=identity)
+    x = padded(widened(x, result), axes, value=identity)
     return functools.reduce(combine, (sliced(x, tap) for tap in tap_slices(axes))).astype(result.dtype)
 
 
@@ -63,9 +63,10 @@ def scatter_to_selected(
         return None
     lows, ones = [low for low, _ in padding], [1] * x.ndim
     axes = list(map(Axis, x.shape, ones, lows, source.shape, window_strides, window_dimensions, ones))
+    x = widened(x, result)
     x = padded(x if select_prim is jax.lax.ge_p else -x, axes, value=-math.inf)
     selected = opaque(_first_largest([sliced(x, tap) for tap in tap_slices(axes)]))
-    source = opaque(source.astype(jnp.promote_types(source.dtype, jnp.float32)))
+    source = opaque(widened(source, result))
 
     parts = []
     for number, tap in enumerate(tap_slices(axes)):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -53,6 +53,11 @@ class Axis(NamedTuple):
 def tap_slices(axes: Sequence[Axis]) -> Iterator[tuple[slice, ...]]:
     """For each tap of the window in row-major order, its place in every window."""
     return itertools.product(*([axis.at(tap) for tap in range(axis.taps)] for axis in axes))
+
+
+def widened(x: Array, result: Any) -> Array:
+    """`x` in the type to compute `result` in, which has at least 32 bits."""
+    return x.astype(np.float64 if np.float64 in (x.dtype, result.dtype) else np.float32)
 
 
 def padded(x: Array, axes: Sequence[Axis], first_axis: int = 0, value: float = 0.0) -> Array:
