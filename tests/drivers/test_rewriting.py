@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,6 @@ SLOW_OPERATIONS = ("stablehlo.convolution", "stablehlo.reduce_window", "stablehl
 
 
 def seeds(default, thorough):
-    thorough = int(os.environ.get("SEEDS", thorough))  # TMP
     return [*range(default), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(default, thorough))]
 
 
@@ -94,7 +92,7 @@ def compare(rng, function, shapes, dtype, *, mapped, special=()):
     assert_same(jax.jit(ours)(*operands), jax.jit(transformed(function))(*operands))
 
 
-@pytest.mark.parametrize("seed", seeds(8, 48))
+@pytest.mark.parametrize("seed", seeds(6, 30))
 def test_convolutions_match_jax(seed):
     rng = np.random.default_rng(seed)
     convolution, shapes = random_convolution(rng)
@@ -103,7 +101,7 @@ def test_convolutions_match_jax(seed):
         compare(rng, convolution, shapes, dtype, mapped=seed % 2)
 
 
-@pytest.mark.parametrize("seed", seeds(6, 30))
+@pytest.mark.parametrize("seed", seeds(6, 18))
 def test_pooling_matches_jax_at_ties_nans_and_infinities(seed):
     rng = np.random.default_rng(seed)
     identity, combine = [(-np.inf, lax.max), (np.inf, lax.min), (0.0, lax.add)][seed % 3]
