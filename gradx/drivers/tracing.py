@@ -26,6 +26,8 @@ _RULES = {
     "custom_vmap_call": ("rule",),
 }
 _LABELS = {"jit": ("name",), "reduce": ("computation",), "remat2": ("policy",), "checkpoint": ("policy",)}
+# Convolutions and pooling. Their gradients never come without one of these.
+_WINDOWED = {"conv_general_dilated", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
 
 
 class Program:
@@ -43,8 +45,17 @@ class Program:
     def _hash(self) -> int:
         return hash(self._key)
 
+    @functools.cached_property
+    def _quickest(self) -> Any:
+        """What is run in place of `jaxpr`. Everything that inspects or compares programs reads the original."""
+        if not any(equation.primitive.name in _WINDOWED for equation in equations(self.jaxpr)):
+            return self.jaxpr
+        from gradx.drivers.rewriting import rewritten  # Few models need it, and it takes time to import.
+
+        return rewritten(self.jaxpr)
+
     def __call__(self, constants: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(self.jaxpr, [], *constants, *leaves)
+        return jax.core.eval_jaxpr(self._quickest, [], *constants, *leaves)
 
     def __hash__(self) -> int:
         return self._hash
