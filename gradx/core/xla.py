@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -35,37 +36,23 @@ def platform_of(device: Any) -> str:
 
 
 def quick_compilation(device: Any) -> dict[str, Any] | None:
-    """Options for a program that runs too briefly to repay its tuning, if this XLA knows them.
-
-    On a CPU they turn LLVM's optimisation off. On a GPU they skip the tuning of matrix products, which is most of a
-    small study's time, and steps are then up to 1.8 times slower. See `drivers.compiling` for when.
-    """
-    return _QUICK.get(device.platform) if _accepts_quick_options(device) else None
+    """Options for a program that runs too briefly to repay LLVM's optimisation. See `drivers.compiling` for when."""
+    return {"xla_backend_optimization_level": 0} if device.platform == "cpu" else None
 
 
-_QUICK: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_backend_optimization_level": 0},
-    "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0},
-}
+def light_optimisation(device: Any) -> dict[str, Any] | None:
+    """Options for a training loop. On a CPU it then compiles sooner and runs as fast. The user's own level is kept."""
+    if device.platform != "cpu" or "xla_backend_optimization_level" in os.environ.get("XLA_FLAGS", ""):
+        return None
+    return {"xla_backend_optimization_level": 1}
+
+
 FEWER_CPU_PASSES = (
     {"xla_cpu_use_fusion_emitters": False, "xla_llvm_disable_expensive_passes": True}
     if jax.__version_info__ < (0, 11)
     else {}
 )
 """Options that compile many small kernels sooner, and cost them little speed."""
-
-
-@functools.cache
-def _accepts_quick_options(device: Any) -> bool:
-    options, here = _QUICK.get(device.platform), jax.sharding.make_single_device_sharding(device)
-    try:
-        with jax.set_mesh(None):
-            jax.jit(lambda x: x, compiler_options=options).lower(
-                jax.ShapeDtypeStruct((), "f", sharding=here)
-            ).compile()
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
 
 
 def cond(go: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from gradx.core import xla
 from gradx.core.ranges import is_staged, is_traced
@@ -11,17 +10,7 @@ from gradx.drivers.jaxprs import equations
 from gradx.drivers.leaves import size_in_bytes
 from gradx.drivers.tracing import Traced
 
-# From a small MLP on an H100: what tuning its products takes, and what that saves for each step and byte of params.
-_TUNING_SECONDS = 2.0
-_SAVED_PER_STEP = 20e-6
-_SAVED_PER_BYTE = 1e-12
 _SMALL_BYTES = 2**22
-
-
-def is_brief(device: Any, steps: float, param_bytes: float) -> bool:
-    """Whether a GPU would spend longer on tuning than that saves. `param_bytes` counts all trials."""
-    saved = steps * (_SAVED_PER_STEP + param_bytes * _SAVED_PER_BYTE)
-    return xla.platform_of(device) == "gpu" and saved < _TUNING_SECONDS
 
 
 def briefly(arguments: Any) -> dict[str, Any] | None:
@@ -29,17 +18,6 @@ def briefly(arguments: Any) -> dict[str, Any] | None:
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if hasattr(leaf, "shape")]
     is_small = jax.default_backend() == "cpu" and size_in_bytes(arrays) < _SMALL_BYTES
     return xla.quick_compilation(jax.local_devices()[0]) if is_small else None
-
-
-def untuned(device: Any, traced: Traced) -> dict[str, Any] | None:
-    """Options for a brief program, unless it cuts arrays of floats: untuned, cuBLAS has crashed on such a slice."""
-    cuts = (
-        var.aval.size > 1 and jnp.issubdtype(var.aval.dtype, jnp.inexact)
-        for equation in equations(traced.program.jaxpr, "cuda")
-        if equation.primitive.name in ("slice", "dynamic_slice", "split")
-        for var in equation.outvars
-    )
-    return None if any(cuts) else xla.quick_compilation(device)
 
 
 def for_solver(function: Traced, variables: int, is_default: bool, *inputs: Any) -> dict[str, Any] | None:

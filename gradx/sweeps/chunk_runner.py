@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from gradx.core import xla
-from gradx.drivers import compiling, scoring
+from gradx.drivers import scoring
 from gradx.drivers.data import rows_at, shuffled, window_length
 from gradx.drivers.leaves import size_in_bytes
 from gradx.drivers.loop import ALL_SKIPPED, DIVERGED, TrainState, take_steps
@@ -64,15 +64,9 @@ class ChunkRunner:
         self._keeps_starts = trial.starts_alike and affordable
         draws = len(study.seeds) * (1 if self._keeps_starts else columns)
         param_bytes = size_in_bytes(trial.state.weights.params)
-        self._options: dict[str, Any] = {}
+        self._options = dict.fromkeys(["advance", "score"], xla.light_optimisation(device))
         if self._on_cpu and draws * param_bytes < _UNOPTIMISED_BYTES:
             self._options["start"] = xla.quick_compilation(device)
-        chunks = columns * -(-len(study.seeds) // chunk.seeds)
-        if compiling.is_brief(
-            device, chunks * study.steps, chunk.seeds * chunk.points_per_device * param_bytes
-        ):
-            traces = {"start": trial.start, "advance": trial.step, "score": trial.score}
-            self._options = {name: compiling.untuned(device, traced) for name, traced in traces.items()}
 
     # Compiling
 

@@ -32,7 +32,6 @@ class Study:
         evaluate_every: As `fit` would have it, so with `epochs` it is one epoch by default.
         is_schedule_given: If not, only trials that act on their evaluations make them before a round ends.
         counts_epochs: Whether batch sizes differ, so that what the sweep calls a step is an epoch of each trial's own.
-        packs: Whether small params share one array while they train.
     """
 
     loss_fn: Callable[..., Any]
@@ -63,7 +62,6 @@ class Study:
     patience: float | None
     min_delta: float
     counts_epochs: bool
-    packs: bool
 
     def settings(self) -> dict[str, Any]:
         """The declared values that decide its results, by the names that a user knows."""

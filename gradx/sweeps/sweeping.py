@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.drivers import arguments, compiling
+from gradx.drivers import arguments
 from gradx.drivers.arguments import optional_whole, require_function, whole
 from gradx.drivers.data import Dataset, is_stream
 from gradx.drivers.leaves import digest
@@ -233,8 +233,6 @@ def sweep(
         patience=arguments.checked_patience(patience, min_delta, bool(evaluate_every or listed_steps)),
         min_delta=min_delta,
         counts_epochs=counts_epochs,
-        # Packed weights are slices, which rule out a quick compilation. A folder is packed, to open on any device.
-        packs=checkpoint_dir is not None or not compiling.is_brief(machine.devices[0], steps, 0),
     )
     _require_comparable(study, space)
     static = {"batch_size", *known_names("static", static, space)}

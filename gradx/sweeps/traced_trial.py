@@ -137,8 +137,7 @@ class TracedTrial:
         if problem.is_private:
             _require_a_public_score(self.study)
             self.secret = os.urandom(16) if privacy.has_secret_key(problem.tx) else b""
-        if self.study.packs:
-            self.skeleton = replace(self.skeleton, packing=Packing.of(weights.params, problem.tx, fewest=3))
+        self.skeleton = replace(self.skeleton, packing=Packing.of(weights.params, problem.tx, fewest=3))
         state = as_arrays(
             problem.init(weights._replace(params=self.skeleton.pack(weights.params)), step=None)
         )

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from gradx.core import xla
-from gradx.drivers import cache, compiling
+from gradx.drivers import cache
 from gradx.drivers.arguments import key_words
 from gradx.drivers.data import Dataset, rows_at, shuffled, window_length
 from gradx.drivers.leaves import size_in_bytes
@@ -38,9 +38,9 @@ class ArrayLoop:
     """Many steps a call, on minibatches gathered from arrays that stay on the device."""
 
     def __init__(
-        self, problem: Problem, dataset: Dataset, step: Traced, steps: int, put: Callable[[Any], Any]
+        self, problem: Problem, dataset: Dataset, step: Traced, put: Callable[[Any], Any]
     ) -> None:
-        self._problem, self._dataset, self._step, self._steps, self._put = problem, dataset, step, steps, put
+        self._problem, self._dataset, self._step, self._put = problem, dataset, step, put
         self._rows = None
         if problem.shuffles and problem.batch_size:
             self._rows = shuffled(tuple(key_words(problem.key).tolist()), problem.rows, problem.batch_size)
@@ -61,9 +61,7 @@ class ArrayLoop:
         fitting = _HISTORY_BYTES // size_in_bytes(record)
         self._window = max(1, min(window_length(self._problem.batch_size), fitting))
         device = next(iter(jax.tree.leaves(state.weights)[0].devices()))
-        on_cpu, options = xla.platform_of(device) == "cpu", None
-        if not on_cpu and compiling.is_brief(device, self._steps, size_in_bytes(state.weights.params)):
-            options = compiling.untuned(device, self._step)
+        on_cpu, options = xla.platform_of(device) == "cpu", xla.light_optimisation(device)
         self._train = cache.jitted(
             train, self._step.program, self._window, not on_cpu, compiler_options=options
         )

@@ -289,7 +289,7 @@ def train(
         step = traced_step(problem, state)
         if not (is_transformed or is_traced(step, state)):
             with contextlib.suppress(TracedScores):
-                return on_host(ArrayLoop(problem, data, step, steps, put))
+                return on_host(ArrayLoop(problem, data, step, put))
         refuse_the_host()
         if problem.is_private and privacy.has_secret_key(problem.tx):
             problem = problem.but(noise_entropy=privacy.secret_entropy((step, state, problem.inputs)))

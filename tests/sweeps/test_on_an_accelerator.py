@@ -1,13 +1,11 @@
 """The drivers, as they run on an accelerator, give what they give on a CPU."""
 
-import jax
-import numpy as np
+import types
+
 import pytest
 
 import gradx
 from gradx.core import xla
-from gradx.drivers import compiling
-from gradx.drivers.tracing import trace
 from gradx.sweeps import stacks
 from tests.sweeps.problems import WIDE, halved, numbers, sweep
 from tests.training.problems import assert_close, fit
@@ -43,16 +41,6 @@ def test_fit_takes_each_step_once_in_blocks(steps):
     assert_close((run.params, run.losses), ((expected := fit(steps=steps)).params, expected.losses))
 
 
-def test_only_brief_programs_without_slices_go_untuned():
-    device, x = jax.devices()[0], np.ones((4, 4), np.float32)
-    with xla.forced_platform("gpu"):
-        assert compiling.is_brief(device, 10_000, 1e5) and not compiling.is_brief(device, 10_000, 1e9)
-    assert compiling.untuned(device, trace(lambda x: x @ x * x[0, 0], x)) == xla.quick_compilation(device)
-    assert compiling.untuned(device, trace(lambda x: x @ x[:, 1:], x)) is None
-
-
-def test_an_option_that_xla_does_not_know_is_left_out(monkeypatch):
-    device = jax.devices()[0]
-    monkeypatch.setitem(xla._QUICK, device.platform, {"xla_no_such_option": True})
-    monkeypatch.setattr(xla, "_accepts_quick_options", xla._accepts_quick_options.__wrapped__)
-    assert xla.quick_compilation(device) is None
+def test_an_accelerator_compiles_with_xlas_own_options():
+    device = types.SimpleNamespace(platform="gpu")
+    assert xla.quick_compilation(device) is None and xla.light_optimisation(device) is None
