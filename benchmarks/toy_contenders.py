@@ -91,7 +91,9 @@ def python_loop(task, model):
 def fit(task, model):
     def run(rate, steps):
         options = {"has_key": task.has_key, "progress": False}
-        return gradx.fit(task.loss, model, gradx.adam(rate), task.data, steps, task.batch_size, **options).losses
+        return gradx.fit(
+            task.loss, model, gradx.adam(rate), task.data, steps, task.batch_size, **options
+        ).losses
 
     return run
 
@@ -115,7 +117,9 @@ def sweep(task, model):
     def run(rate, steps):
         space = gradx.grid(learning_rate=rates_below(rate))
         options = {"has_key": task.has_key, "progress": False}
-        result = gradx.sweep(task.loss, model, gradx.adam, task.data, space, steps, task.batch_size, **options)
+        result = gradx.sweep(
+            task.loss, model, gradx.adam, task.data, space, steps, task.batch_size, **options
+        )
         return np.asarray(result.curves)[:, 0].mean(-1)
 
     return run

@@ -119,7 +119,9 @@ def sweep_row(clock, name):
     steps = task.steps // (25 if task.is_convolutional else 4)
     longer = task.steps // 2
     first, ours, step = in_new_process(first_and_later, clock, name, contenders.sweep, steps, longer)
-    their_first, theirs, their_step = in_new_process(first_and_later, clock, name, contenders.vmap, steps, steps)
+    their_first, theirs, their_step = in_new_process(
+        first_and_later, clock, name, contenders.vmap, steps, steps
+    )
     require_same(task, np.median(ours), np.median(theirs))
     ratios = their_step / step, their_first / first
     step_cells = [f"{1e6 * seconds / contenders.TRIALS:.1f}" for seconds in (step, their_step)]

@@ -1,5 +1,6 @@
 """Checks of the drivers' plain arguments, made before anything is traced."""
 
+import contextlib
 import inspect
 import math
 import operator
@@ -75,7 +76,8 @@ def require_concrete(driver: str, tree: Any) -> None:
 def as_key(key: Any) -> jax.Array:
     """One typed random key, from a key of either kind, an integer seed or None."""
     is_array = isinstance(key, jax.Array | np.ndarray | np.generic)
-    with jax.ensure_compile_time_eval():  # Under an outer `jit`, a key that is known stays so.
+    # Under an outer `jit`, a key that is known stays so. Elsewhere that would only compile the seeding again.
+    with jax.ensure_compile_time_eval() if is_staged() else contextlib.nullcontext():
         if (
             key is None
             or isinstance(key, int)

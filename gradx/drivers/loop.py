@@ -84,13 +84,13 @@ def take_steps(
     steps: Any,
     log: Any = None,
     origin: Any = 0,
-    stride: int = 1,
+    stride: Any = None,
     in_blocks: bool = False,
 ) -> tuple[TrainState, Any]:
     """Runs `state, record = step(state)` this many times, and returns the state and the log.
 
-    Each row of `log` gathers the mean of `stride` records, and its first row begins at step `origin`. Without a
-    `log`, `steps` must be known, and the records come back stacked.
+    Each row of `log` holds one record, or gathers the mean of `stride` of them. Its first row begins at step `origin`.
+    Without a `log`, `steps` must be known, and the records come back stacked.
 
     An accelerator asks the host whether to go on after each turn of a loop, unless it knows the number of turns. So
     it should run `in_blocks` of a fixed length.
@@ -103,15 +103,16 @@ def take_steps(
     def logged_turn(index: Array, loop: tuple[TrainState, Any]) -> tuple[TrainState, Any]:
         carry, record = turn(loop[0], index)
         row: Any = {
-            "index": jax.lax.div(index - origin, np.int32(stride)),
+            "index": index - origin if stride is None else jax.lax.div(index - origin, stride),
             "axis": 0,
             "allow_negative_indices": False,
         }
 
         def write(column: Array, value: Array) -> Array:
             value = value.astype(column.dtype)
-            if stride > 1:
-                value = jax.lax.dynamic_index_in_dim(column, keepdims=False, **row) + value / stride
+            if stride is not None:
+                share = value / stride.astype(column.dtype)
+                value = jax.lax.dynamic_index_in_dim(column, keepdims=False, **row) + share
             return jax.lax.dynamic_update_index_in_dim(column, value, **row)
 
         return carry, jax.tree.map(write, loop[1], record)

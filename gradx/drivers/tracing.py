@@ -115,6 +115,22 @@ def _taking(jaxpr: Any, inputs: list[Any], steps: list[Any]) -> Any:
     )
 
 
+def constant_results(traced: Traced) -> Any:
+    """Its results in NumPy, if all that it does is fill arrays with numbers that it holds. Otherwise None."""
+    jaxpr, values = traced.program.jaxpr, {}
+
+    def value_of(atom: Any) -> Any:
+        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values.get(atom)
+
+    for step in jaxpr.eqns:
+        number = value_of(step.invars[0]) if step.primitive.name == "broadcast_in_dim" else None
+        if number is None or number.ndim:
+            return None
+        values[step.outvars[0]] = np.broadcast_to(number, step.params["shape"])
+    results = list(map(value_of, jaxpr.outvars))
+    return None if any(result is None for result in results) else traced.results.unflatten(results)
+
+
 def with_derivatives(traced: Traced, example: Any) -> Traced:
     """A scalar function of one tree, made fit to be differentiated after it has been looked up in the cache.
 

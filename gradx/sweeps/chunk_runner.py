@@ -25,6 +25,7 @@ from gradx.sweeps.chunks import Chunk, Per
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.stacks import Held, Stack, stacked
 from gradx.sweeps.structures import values_at
+from gradx.sweeps.study import CURVE_POINTS
 from gradx.sweeps.traced_trial import FLAG, INDEX, TracedTrial, Verdict
 from gradx.sweeps.trial_table import RUNNING, Evaluation, Job, Outcome, TrialTable
 
@@ -51,7 +52,7 @@ class ChunkRunner:
         self.trial, self.chunk, self._holds_states = trial, chunk, holds_states
         study, device = trial.study, chunk.devices[0]
         self._on_cpu = xla.platform_of(device) == "cpu"
-        self._window = min(study.steps, window_length(trial.rows_a_step and trial.rows_a_step * chunk.seeds))
+        self._window = window_length(trial.rows_a_step and trial.rows_a_step * chunk.seeds)
         self._arrays, self._scoring_arrays = put(chunk.sharding(Per.CHUNK))
         self._call_length = FIRST_LENGTH
         self._rows = functools.lru_cache(maxsize=64)(self._make_rows)
@@ -104,7 +105,7 @@ class ChunkRunner:
             (Per.TRIAL, trial.layout.shapes),
             (Per.TRIAL, trial.curve),
             (Per.TRIAL, trial.is_running),
-            (Per.CHUNK, (INDEX, INDEX)),
+            (Per.CHUNK, (INDEX, INDEX, INDEX)),
             (Per.POINT, trial.values),
             (Per.SEED, study.seeds.shape),
             (Per.CHUNK, study.dataset.batch_shapes(None)),
@@ -115,7 +116,6 @@ class ChunkRunner:
         def build(counters: list[int]) -> None:
             static = (
                 self.chunk,
-                study.curve_stride,
                 tuple(counters),
                 not self._on_cpu,
                 trial.has_diverged.program,
@@ -178,14 +178,17 @@ class ChunkRunner:
         return True
 
     def _advance(self, lanes: "_Lanes", until: int) -> tuple[np.ndarray, np.ndarray]:
-        step, began = lanes.step, time.perf_counter()
+        study, step, began = self.trial.study, lanes.step, time.perf_counter()
         rows = self._rows(lanes.seeds, step - step % self._window, self._window, self.trial.rows_a_step)
         is_running = self.trial.is_running and lanes.is_running
-        bounds, inputs = (np.int32(step), np.int32(until)), (lanes.values, lanes.words, self._arrays, rows)
+        span = np.int32(step), np.int32(until), np.int32(study.curve_stride)
+        # No shape depends on the number of steps, so a longer study compiles nothing.
+        curves = np.zeros((*lanes.endings.shape, CURVE_POINTS), lanes.curves.dtype)
+        curves[..., : study.curve_length] = lanes.curves
         lanes.leaves, curves, diverged = self._compiled["advance"](
-            lanes.leaves, lanes.curves, is_running, bounds, *inputs, lanes.noise
+            lanes.leaves, curves, is_running, span, lanes.values, lanes.words, self._arrays, rows, lanes.noise
         )
-        curves, diverged = np.asarray(curves), np.asarray(diverged)
+        curves, diverged = np.asarray(curves)[..., : study.curve_length], np.asarray(diverged)
         self._call_length = next_length(self._call_length, until - step, time.perf_counter() - began)
         return curves, diverged
 
@@ -195,12 +198,12 @@ class ChunkRunner:
         study = self.trial.study
         if batch_size is None:
             return None
-        shuffles = (
-            self._shuffle(study.seeds.key_words(seed), study.training_rows, batch_size) for seed in seeds
-        )
-        return jax.device_put(
-            np.stack([rows(first, steps) for rows in shuffles]), self.chunk.sharding(Per.SEED)
-        )
+        table = np.zeros((len(seeds), steps, batch_size), np.int32)
+        read = min(steps, max(study.steps - first, REFRESH_BATCHES))
+        for rows, seed in zip(table, seeds, strict=True):
+            shuffle = self._shuffle(study.seeds.key_words(seed), study.training_rows, batch_size)
+            rows[:read] = shuffle(first, read)
+        return jax.device_put(table, self.chunk.sharding(Per.SEED))
 
     def _evaluate(self, lanes: "_Lanes", is_on_schedule: bool) -> Verdict:
         """The end of a round that is not on the schedule ranks the trials, and leaves their training alone."""
@@ -315,7 +318,6 @@ class _Lanes:
 
 def _advance(
     chunk: Chunk,
-    stride: int,
     counters: Sequence[int],
     in_blocks: bool,
     has_diverged: Callable[..., Any],
@@ -323,10 +325,14 @@ def _advance(
     leaves: list[Array],
     curves: Array,
     is_running: Array | None,
-    bounds: tuple[Array, Array],
+    span: tuple[Array, Array, Array],
     *inputs: Any,
 ) -> tuple[list[Array], Array, Array]:
-    """Trains a device's part of a chunk between two steps. The leaves at `counters` are kept once for all its trials."""
+    """Trains a device's part of a chunk between two steps. The leaves at `counters` are kept once for all its trials.
+
+    `span` is the first step, the step to stop at, and how many steps make one point of a curve.
+    """
+    first, stop, stride = span
 
     def split(leaves: list[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
         own = dict(enumerate(leaves))
@@ -353,9 +359,9 @@ def _advance(
     # The counters of a trial that has stopped may have fallen behind.
     lane = 0 if is_running is None else jnp.argmax(is_running)
     own, shared = split(leaves)
-    start = TrainState(bounds[0], own, {i: leaf.ravel()[lane] for i, leaf in shared.items()})  # type: ignore[arg-type]
+    start = TrainState(first, own, {i: leaf.ravel()[lane] for i, leaf in shared.items()})  # type: ignore[arg-type]
     log = jnp.moveaxis(curves, -1, 0)
-    end, log = take_steps(step, start, bounds[1] - bounds[0], log, stride=stride, in_blocks=in_blocks)
+    end, log = take_steps(step, start, stop - first, log, stride=stride, in_blocks=in_blocks)
     shared = {i: jnp.broadcast_to(leaf, curves.shape[:-1]) for i, leaf in end.opt_state.items()}
     after, curves = join(end.weights, shared), jnp.moveaxis(log, 0, -1)  # type: ignore[arg-type]
     (diverged,) = chunk.vectorize(lambda *trees: tuple(check(*trees)), [Per.TRIAL] * 3, [Per.TRIAL])(

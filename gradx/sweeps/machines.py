@@ -1,8 +1,8 @@
 """What a study runs on, and the chunks that suit it.
 
 One `vmap` over every trial is the slow way to sweep on a CPU: each step drags all of them through the cache.
-A chunk is sized to stay in one core's cache, and each core takes chunks in turn. On an accelerator it is
-sized to memory instead.
+Trials share a chunk only if their kernels cost more to start than to run, and no more of them than stay in one core's
+cache. Each core takes chunks in turn. On an accelerator a chunk is sized to memory instead.
 """
 
 import contextlib
@@ -27,8 +27,13 @@ Result = TypeVar("Result")
 _CACHE_BYTES = 2**21
 # The fixed costs of a step and of a chunk, as the bytes that a step would go through in the same time. The
 # accelerator's come from an H100, where a lone trial's step took 24 µs and a full chunk went through 0.9 TB a second.
-_OVERHEADS = {"cpu": (50_000, 3_000_000), "accelerator": (22_000_000, 1_000_000_000)}
-_COMPILING_VMAP = 2_000_000_000  # With a margin, since batched products run no faster than lone ones.
+_OVERHEADS = {"cpu": (20_000, 10_000_000), "accelerator": (22_000_000, 1_000_000_000)}
+# In the same unit, on a CPU: starting one product, which the trials of a chunk share; and half of what a `vmap` adds
+# to compiling, since a program is often used again.
+_STARTING_A_PRODUCT = 2_000
+_COMPILING_VMAP = 700_000_000
+# Once started, batched products take this many times as long as lone ones.
+_BATCHED_SLOWDOWN = 1.4
 
 
 @dataclass(frozen=True)
@@ -160,11 +165,14 @@ class Machine:
             if height == 1 or width == points
         ] or [(1, widths[0])]
         per_step, per_chunk = _OVERHEADS["cpu" if self.on_cpu else "accelerator"]
+        if self.on_cpu:
+            per_step += _STARTING_A_PRODUCT * footprint.products
 
         def cost(shape: tuple[int, int]) -> float:
-            step = per_step + math.prod(shape) * footprint.hot
+            is_mapped = self.on_cpu and shape != (1, 1)
+            step = per_step + math.prod(shape) * footprint.hot * (_BATCHED_SLOWDOWN if is_mapped else 1)
             chunks = [math.ceil(seeds / shape[0]) * math.ceil(n / shape[1] / len(devices)) for n, _ in rounds]
-            return _COMPILING_VMAP * (self.on_cpu and shape != (1, 1)) + sum(
+            return _COMPILING_VMAP * is_mapped + sum(
                 math.ceil(count / self.workers) * (per_chunk + steps * step)
                 for count, (_, steps) in zip(chunks, rounds, strict=True)
             )

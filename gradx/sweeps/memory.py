@@ -1,10 +1,10 @@
-"""How much memory a trial needs."""
+"""How much memory a trial needs, and how much work its steps are."""
 
 import math
 from typing import Any, NamedTuple
 
 from gradx.core.xla import OWN_VMAP_RULE
-from gradx.drivers.jaxprs import equations
+from gradx.drivers.jaxprs import equations, inner_programs
 from gradx.sweeps.limits import host_memory
 
 # The compiler fuses most results away. These it has to store.
@@ -32,6 +32,8 @@ class Footprint(NamedTuple):
     lapack_batch_work: int = 0
     alone: bool = False
     """Whether it must not share a `vmap` with other trials."""
+    products: int = 15
+    """A step's `count_products`. The default is that of a small network, for where a step cannot be told apart."""
 
 
 def decompositions(*jaxprs: Any) -> tuple[int, int]:
@@ -55,6 +57,19 @@ def intermediates(jaxpr: Any) -> tuple[int, int]:
         stored += sum(sizes) * (equation.primitive.name in _STORED)
         largest = max([largest, *sizes])
     return stored, largest
+
+
+def count_products(jaxpr: Any) -> int:
+    """How many matrix products a program calls, which are the costliest kernels to start on a CPU.
+
+    A turn of a `scan` costs about as much as two. A `while` counts as one turn.
+    """
+    count = 0
+    for equation in jaxpr.eqns:
+        count += equation.primitive.name in ("dot_general", "conv_general_dilated")
+        inside = max((count_products(program) for _, program in inner_programs(equation)), default=0)
+        count += equation.params["length"] * (inside + 2) if equation.primitive.name == "scan" else inside
+    return count
 
 
 def device_memory(device: Any) -> float:

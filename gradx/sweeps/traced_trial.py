@@ -20,7 +20,7 @@ from gradx.drivers.packing import Packing
 from gradx.drivers.problem import REFRESH_BATCHES, Problem, weights_to_use
 from gradx.drivers.scoring import Scores
 from gradx.drivers.tracing import Traced, trace
-from gradx.sweeps.memory import Footprint, decompositions, intermediates
+from gradx.sweeps.memory import Footprint, count_products, decompositions, intermediates
 from gradx.sweeps.study import CURVE_POINTS, Study
 from gradx.sweeps.trials import draws_by_batch, trace_trial
 
@@ -81,7 +81,7 @@ class TracedTrial:
         rows = self.rows_a_step and jax.ShapeDtypeStruct((self.rows_a_step,), np.int32)
         self.noise = privacy.ENTROPY if is_private else None
         self.step = trace_trial(self._step, values, words, leaves, arrays, rows, INDEX, self.noise)
-        self.curve = jax.ShapeDtypeStruct((study.curve_length,), jnp.result_type(float))
+        self.curve = jax.ShapeDtypeStruct((CURVE_POINTS,), jnp.result_type(float))
         self.has_diverged = trace(self._has_diverged, leaves, leaves, self.curve)
 
         self.refresh_table = None
@@ -111,7 +111,8 @@ class TracedTrial:
         hot = self.layout.bytes + stored + largest
         # A call's input and output both exist, and so does a copy on the host.
         peak = hot + 2 * self.layout.bytes + 3 * intermediates(score)[1] + 8 * CURVE_POINTS
-        self.footprint = Footprint(hot, peak, *decompositions(*jaxprs), draws_by_batch(*jaxprs))
+        products = count_products(step) // self.span
+        self.footprint = Footprint(hot, peak, *decompositions(*jaxprs), draws_by_batch(*jaxprs), products)
 
     # The traced functions
 

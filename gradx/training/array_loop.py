@@ -37,9 +37,7 @@ def traced_step(problem: Problem, state: TrainState) -> Traced:
 class ArrayLoop:
     """Many steps a call, on minibatches gathered from arrays that stay on the device."""
 
-    def __init__(
-        self, problem: Problem, dataset: Dataset, step: Traced, put: Callable[[Any], Any]
-    ) -> None:
+    def __init__(self, problem: Problem, dataset: Dataset, step: Traced, put: Callable[[Any], Any]) -> None:
         self._problem, self._dataset, self._step, self._put = problem, dataset, step, put
         self._rows = None
         if problem.shuffles and problem.batch_size:

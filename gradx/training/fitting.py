@@ -22,7 +22,7 @@ from gradx.drivers.loop import TrainState
 from gradx.drivers.models import Weights, split_model
 from gradx.drivers.problem import Problem
 from gradx.drivers.scoring import Goal, Scores
-from gradx.drivers.tracing import trace
+from gradx.drivers.tracing import constant_results, trace
 from gradx.training import resuming, streams, transformed, validating
 from gradx.training.array_loop import ArrayLoop, traced_step
 from gradx.training.continuing import continued
@@ -334,10 +334,21 @@ def _first_state(
     problem: Problem, weights: Weights, earlier: FitState | None, put: Callable[[Any], Any]
 ) -> TrainState:
     # Some of an optimizer's checks need its values, which the compiled call below does not know.
-    shapes = trace(functools.partial(_init, problem.tx), weights.params).shapes
+    init = trace(functools.partial(_init, problem.tx), weights.params)
     if earlier is not None:
-        return continued(problem, weights, earlier, shapes, put)
-    return problem.init(weights, put(cache.call(_init, problem.tx, weights.params)))
+        return continued(problem, weights, earlier, init.shapes, put)
+    # Most states begin as zeros, which are not worth compiling a program for.
+    opt_state = constant_results(init) if _is_on_the_host(weights.params) else None
+    if opt_state is None:
+        opt_state = cache.call(_init, problem.tx, weights.params)
+    return problem.init(weights, put(opt_state))
+
+
+def _is_on_the_host(params: Any) -> bool:
+    """Whether the params are on a CPU, and nobody has chosen a device or a sharding that their state should share."""
+    if is_staged() or is_traced(params) or jax.default_backend() != "cpu":
+        return False
+    return not any(leaf.committed for leaf in jax.tree.leaves(params))
 
 
 def _init(tx: Stage, params: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from gradx.drivers.rewriting import for_cpu, rewritten
+import gradx
+from gradx.drivers import cache
+from gradx.drivers.rewriting import convolutions, for_cpu, rewritten
+from gradx.drivers.tracing import trace
 
 pytestmark = pytest.mark.cpu_only
 CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
@@ -285,3 +289,49 @@ def test_the_function_is_traced_once_and_other_values_pass_through():
     result = for_cpu(function)(x, options={"kernel": kernel, "on": True, "name": "a"})
     assert len(calls) == 1 and (result["name"], result["size"]) == ("a", 3)
     assert_same(result["out"], layer(x, kernel))
+
+
+def image_loss(kernel, x):
+    return jnp.mean(layer(x, kernel) ** 2)
+
+
+def with_fit(kernel, x):
+    return gradx.fit(image_loss, kernel, gradx.sgd(0.01), x, 3).params
+
+
+def with_sweep(kernel, x):
+    space = gradx.grid(learning_rate=[1e-9, 0.01])
+    return gradx.sweep(image_loss, kernel, gradx.sgd, x, space, 3, chunk_size=2).best.params
+
+
+def three_steps(kernel, x, rate=0.01):
+    return lax.fori_loop(0, 3, lambda _, kernel: kernel - rate * jax.grad(image_loss)(kernel, x), kernel)
+
+
+def with_map_trials(kernel, x):
+    return gradx.map_trials(lambda rate: three_steps(kernel, x, rate), gradx.grid(rate=[0.01, 0.02]))[0]
+
+
+def with_minimize(kernel, x):
+    return gradx.minimize(image_loss, kernel, args=(x,), optimizer=gradx.sgd(0.01), max_steps=3).x
+
+
+@pytest.mark.parametrize(
+    "train",
+    [with_fit, jax.jit(with_fit), with_sweep, with_map_trials, with_minimize],
+    ids=["fit", "jit of fit", "sweep", "map_trials", "minimize"],
+)
+def test_each_driver_runs_the_quick_forms(train, monkeypatch):
+    rng, forms = np.random.default_rng(0), mock.Mock(wraps=convolutions._each_group)
+    kernel, x = (rng.normal(size=shape).astype(np.float32) for shape in [(3, 3, 2, 2), (2, 5, 4, 2)])
+    monkeypatch.setattr(convolutions, "_each_group", forms)
+    cache.clear()
+    assert_same(train(kernel, x), three_steps(kernel, x), 1e-4)
+    assert forms.called
+
+
+def test_running_a_program_leaves_what_it_is_known_by():
+    first, second = (trace(layer, *small_operands()) for _ in range(2))
+    assert not slow_operations(first.__call__, *small_operands())
+    assert first.program == second.program
+    assert first.program.jaxpr.eqns[0].primitive is lax.conv_general_dilated_p
