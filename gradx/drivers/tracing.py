@@ -26,6 +26,8 @@ _RULES = {
     "custom_vmap_call": ("rule",),
 }
 _LABELS = {"jit": ("name",), "reduce": ("computation",), "remat2": ("policy",), "checkpoint": ("policy",)}
+# Convolutions and pooling. Their gradients never come without one of these.
+_WINDOWED = {"conv_general_dilated", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
 
 
 class Contents(NamedTuple):
@@ -68,8 +70,17 @@ class Program:
     def _hash(self) -> int:
         return hash(self._key)
 
+    @functools.cached_property
+    def _quickest(self) -> Any:
+        """What is run in place of `jaxpr`. Everything that inspects or compares programs reads the original."""
+        if not any(equation.primitive.name in _WINDOWED for equation in equations(self.jaxpr)):
+            return self.jaxpr
+        from gradx.drivers.rewriting import rewritten  # Few models need it, and it takes time to import.
+
+        return rewritten(self.jaxpr)
+
     def __call__(self, constants: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(self.jaxpr, [], *constants, *leaves)
+        return jax.core.eval_jaxpr(self._quickest, [], *constants, *leaves)
 
     def __hash__(self) -> int:
         return self._hash
@@ -127,6 +138,22 @@ def _taking(jaxpr: Any, inputs: list[Any], steps: list[Any]) -> Any:
     return jaxpr.replace(
         constvars=[], invars=inputs, eqns=steps, debug_info=jaxpr.debug_info._replace(arg_names=None)
     )
+
+
+def constant_results(traced: Traced) -> Any:
+    """Its results in NumPy, if all that it does is fill arrays with numbers that it holds. Otherwise None."""
+    jaxpr, values = traced.program.jaxpr, {}
+
+    def value_of(atom: Any) -> Any:
+        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values.get(atom)
+
+    for step in jaxpr.eqns:
+        number = value_of(step.invars[0]) if step.primitive.name == "broadcast_in_dim" else None
+        if number is None or number.ndim:
+            return None
+        values[step.outvars[0]] = np.broadcast_to(number, step.params["shape"])
+    results = list(map(value_of, jaxpr.outvars))
+    return None if any(result is None for result in results) else traced.results.unflatten(results)
 
 
 def with_derivatives(traced: Traced, example: Any) -> Traced:
