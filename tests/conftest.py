@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 # Test programs are tiny, so nearly all of their time goes to generating code. These flags change only that.
 FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
@@ -14,6 +15,10 @@ if not os.environ.get("GRADX_DEFAULT_XLA_FLAGS"):
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["MPLBACKEND"] = "agg"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin, which starves tests that run side by side.
+# JAX's keys cover its version and the XLA flags, so all runs share one folder. An entry that another
+# process is still writing fails to decompress, and is compiled again. The tests' own subprocesses inherit these.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
 import pytest
