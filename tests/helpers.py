@@ -1,7 +1,5 @@
 """Running a transformation over a given sequence of gradients."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,34 +7,24 @@ import optax
 import pytest
 
 import gradx
-from gradx.core.ranges import is_traced
-from tests.interpreter import uncompiled
 
 # Those that Optax has outside `contrib`. The others have tests of their own, in tests/methods.
 OPTAX_OPTIMIZERS = [name for name in gradx.optimizers.__all__ if name in vars(optax)]
-THOROUGH = bool(os.environ.get("GRADX_THOROUGH"))
 SHAPES = {"gain": (), "bias": (4,), "kernel": (3, 5), "heads": (2, 5, 3), "conv": (2, 1, 3, 4)}
+# Each leaf adds its own kernels to a program, and a rule that treats each entry alone has no use for more shapes.
+TWO_SHAPES = {name: SHAPES[name] for name in ("gain", "kernel")}
 
 
-def a_third_unless_thorough(cases, which=0):
-    return [
-        pytest.param(case, marks=[pytest.mark.thorough] * (index % 3 != which))
-        for index, case in enumerate(cases)
-    ]
+def thorough_except(default, names):
+    """`names` as test parameters, of which those outside `default` run only in a thorough run."""
+    assert set(default) <= set(names), f"There is no case named {set(default) - set(names)}."
+    return [pytest.param(name, marks=[] if name in default else [pytest.mark.thorough]) for name in names]
 
 
 def random_tree(seed, shapes=SHAPES, steps=None):
     rng = np.random.default_rng(seed)
     lead = () if steps is None else (steps,)
     return {name: rng.normal(size=lead + shape).astype(np.float32) for name, shape in shapes.items()}
-
-
-def for_optimizer(tx, function, *arguments):
-    """Optax's optimizers are only references, and are not worth compiling."""
-    is_reference = isinstance(tx, optax.GradientTransformation) and not is_traced(
-        arguments, jax.device_put(0)
-    )
-    return (uncompiled(function) if is_reference else function)(*arguments)
 
 
 def scan(tx, params, grads, state=None, apply=gradx.apply_updates, **extra):
@@ -47,10 +35,11 @@ def scan(tx, params, grads, state=None, apply=gradx.apply_updates, **extra):
         updates, state = tx.update(grad, state, params, **extra)
         return (apply(params, updates), state), updates
 
-    def steps(params, state, grads):
-        return jax.lax.scan(step, (params, tx.init(params) if state is None else state), grads)
-
-    (params, state), updates = for_optimizer(tx, steps, params, state, grads)
+    if state is None:
+        state = tx.init(params)
+    # JAX frees a jitted function's program with the function, but keeps that of an eager scan.
+    steps = jax.jit(lambda carry, grads: jax.lax.scan(step, carry, grads))
+    (params, state), updates = steps((params, state), grads)
     return params, state, updates
 
 
@@ -73,17 +62,17 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
     )
 
 
-def assert_matches_optax(make, steps=50, compiled=True, **extra):
-    """`make(library)` gives the same updates from both libraries, on leaves of 0 to 4 axes.
+def is_elementwise(tx):
+    return all(isinstance(part.stage, gradx.Elementwise) for part in tx.pipeline.parts)
+
+
+def assert_matches_optax(make, steps=50, shapes=SHAPES, **extra):
+    """`make(library)` gives the same updates from both libraries, by default on leaves of 0 to 4 axes.
 
     In float64, so that a tight tolerance separates a different formula from different rounding.
     """
     with jax.enable_x64():
-        params, grads = jax.tree.map(np.float64, (random_tree(0), random_tree(1, steps=steps)))
-
-        def ours(params, grads):
-            return scan(make(gradx), params, grads, **extra)[2]
-
-        found = (ours if compiled else uncompiled(ours))(params, grads)
+        params, grads = jax.tree.map(np.float64, (random_tree(0, shapes), random_tree(1, shapes, steps)))
+        ours = scan(make(gradx), params, grads, **extra)[2]
         theirs = scan(make(optax), params, grads, apply=optax.apply_updates, **extra)[2]
-    assert_close(found, theirs, rtol=2e-6, atol=1e-9)
+    assert_close(ours, theirs, rtol=2e-6, atol=1e-9)

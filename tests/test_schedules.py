@@ -9,7 +9,6 @@ import pytest
 
 import gradx
 from tests.helpers import assert_close
-from tests.interpreter import uncompiled
 
 COUNTS = np.arange(130, dtype=np.int32)
 WARM = {"init_value": 0.1, "peak_value": 2.0, "warmup_steps": 10}
@@ -84,12 +83,12 @@ def test_every_number_can_be_batched_and_differentiated(name, arguments):
 
     with jax.numpy_dtype_promotion("strict"):
         batch = jax.tree.map(lambda *lane: np.array(lane), *lanes)
-        batched = uncompiled(jax.vmap(values, axis_size=len(lanes)))(batch)
+        batched = jax.jit(jax.vmap(values, axis_size=len(lanes)))(batch)
     one_by_one = [
         [getattr(gradx, name)(**arguments | lane)(int(count)) for count in COUNTS[::9]] for lane in lanes
     ]
     assert_close(batched[:, ::9], np.array(one_by_one))
-    chex.assert_tree_all_finite(uncompiled(jax.grad(lambda n: values(n).sum()))(jax.tree.map(float, numbers)))
+    chex.assert_tree_all_finite(jax.jit(jax.grad(lambda n: values(n).sum()))(jax.tree.map(float, numbers)))
 
 
 @pytest.mark.parametrize(("name", "arguments"), CASES[:-1] + STABLE)

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from types import SimpleNamespace
 
 import chex
 import jax
@@ -13,11 +12,11 @@ from jax.flatten_util import ravel_pytree
 
 import gradx
 from gradx.testing import check_transformation
-from tests.catalogue import CATALOGUE
-from tests.helpers import a_third_unless_thorough
-from tests.interpreter import uncompiled
+from tests.catalogue import BY_NAME, CATALOGUE, DEFAULT
+from tests.helpers import assert_close, is_elementwise, thorough_except
 
 every_entry = pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entry.name)
+default_entries = pytest.mark.parametrize("name", thorough_except(DEFAULT, BY_NAME))
 
 PARAMS = {
     "dense": {"kernel": np.random.default_rng(2).normal(size=(4, 3)), "bias": np.array([0.6, 1.3, -0.8])},
@@ -29,8 +28,6 @@ REFUSALS = {
     "differentiation": r"^TypeError: .*have no derivative|^ValueError: Reverse-mode .*lax\.while_loop",
     "odd_leaves": r"^ValueError: .* at 'unused' (has no gradient, but shares|is None\. PyTorch would stop)",
 }
-# These checks are settled by tracing, so they need no program of their own.
-OF_TYPES = {"complex", "float64", "odd_leaves", "types"}
 
 
 def loss(params):
@@ -51,66 +48,64 @@ def train(entry, arguments, params, grads=jax.grad(loss)):  # noqa: B008
     return gradx.eval_params(tx, state, params)
 
 
-def left_out(entry):
+@default_entries
+def test_contract(name):
+    """In one call, so that the checks share their compiled programs."""
+    entry = BY_NAME[name]
+    tx = entry.build()
     # The test of every argument covers these two more strictly.
-    return {"vmap", "differentiation", *entry.refuses, *entry.exempt}
-
-
-@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE), ids=lambda entry: entry.name)
-def test_contract_as_compiled(entry):
-    skip = left_out(entry) | OF_TYPES
+    skip = {"vmap", "differentiation", *entry.refuses, *entry.exempt}
     # An elementwise rule gets float32 from the core whatever the params are, so bfloat16 speaks for both narrow types.
-    is_elementwise = all(isinstance(part.stage, gradx.Elementwise) for part in entry.build().pipeline.parts)
-    if is_elementwise and entry.name not in ("sgd", "adam", "lion"):
-        skip |= {"float16"}
-    # A second leaf doubles the kernels, and shows nothing of a rule that sees only entries.
-    params = {"dense": {"kernel": PARAMS["dense"]["kernel"]}} if entry in FLATTENABLE else None
-    check_transformation(entry.build(), params=params, extra=entry.extra, skip=skip)
-
-
-@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE, 1), ids=lambda entry: entry.name)
-def test_contract_of_types(entry, monkeypatch):
-    monkeypatch.setattr(gradx.testing, "jax", SimpleNamespace(**vars(jax) | {"jit": uncompiled}))
-    check_transformation(entry.build(), extra=entry.extra, only=OF_TYPES, skip=left_out(entry))
+    if is_elementwise(tx) and name not in ("sgd", "adam", "lion"):
+        skip.add("float16")
+    check_transformation(tx, extra=entry.extra, skip=skip)
     for check, reason in entry.refuses.items():
         with pytest.raises(AssertionError) as caught:
-            check_transformation(entry.build(), extra=entry.extra, only=check)
+            check_transformation(tx, extra=entry.extra, only=check)
         error = caught.value.__cause__
         assert re.search(REFUSALS[check], f"{type(error).__name__}: {error}"), reason
 
 
-@every_entry
-def test_every_argument_can_be_batched_and_differentiated(entry, x64):
-    """One program gives the loss and its derivatives for a batch, in which lanes nudge one input each."""
+@default_entries
+def test_every_argument_can_be_batched_and_differentiated(name, x64):
+    """One program gives the params, the loss and its derivatives for a batch, in which lanes nudge one input each.
+
+    Where the drivers would pack the params into one vector, so does this program. The plain run that it is
+    compared with never does, so the same two programs show that packing changes nothing.
+    """
+    entry = BY_NAME[name]
+    start = ravel_pytree(PARAMS)[0] if entry.build().pipeline.sees_only_entries() else PARAMS
     differentiable = "differentiation" not in entry.refuses | entry.exempt
-    jit = uncompiled if differentiable else jax.jit  # A line search amplifies any difference in rounding.
-    smooth = {name: value for name, value in entry.arguments.items() if isinstance(value, float)}
-    counts = {name: value for name, value in entry.arguments.items() if name not in smooth}
+    smooth = {key: value for key, value in entry.arguments.items() if isinstance(value, float)}
+    counts = {key: value for key, value in entry.arguments.items() if key not in smooth}
 
     def final_loss(smooth, shift, counts, gain):
-        params = jax.tree.map(lambda leaf: leaf * (1 + shift), PARAMS)
-        return loss(train(entry, smooth | counts, params, jax.grad(lambda params: gain * loss(params))))
+        params = jax.tree.map(lambda leaf: leaf * (1 + shift), start)
+        params = train(entry, smooth | counts, params, jax.grad(lambda params: gain * loss(params)))
+        return loss(params), ravel_pytree(params)[0]
 
     # Tiny values, such as an eps, have too little effect to difference.
-    nudged = [name for name, value in smooth.items() if abs(value) >= 1e-3 and value != 1]
+    nudged = [key for key, value in smooth.items() if abs(value) >= 1e-3 and value != 1]
     step = 1e-6
-    other = {name: value + 1 for name, value in counts.items()}
+    other = {key: value + 1 for key, value in counts.items()}
     lanes = [(smooth, 0.0, counts, 1.0), (smooth, 0.0, counts, 0.0), (smooth, 0.0, other, 1.0)]
     for sign in (1, -1):
-        lanes += [(smooth | {name: smooth[name] * (1 + sign * step)}, 0.0, counts, 1.0) for name in nudged]
+        lanes += [(smooth | {key: smooth[key] * (1 + sign * step)}, 0.0, counts, 1.0) for key in nudged]
         lanes += [(smooth, sign * step, counts, 1.0)]
-    # Batches of one size share what XLA compiles for them.
-    batch = jax.tree.map(lambda *values: np.resize(values, max(len(lanes), 24)), *lanes)
-    function = jax.value_and_grad(final_loss, (0, 1)) if differentiable else lambda *x: (final_loss(*x), None)
-    losses, derivatives = jax.device_get(jit(jax.vmap(function))(*batch))
+    batch = jax.tree.map(lambda *values: np.array(values), *lanes)
 
-    alone = jit(lambda params: loss(train(entry, smooth | other, params)))(PARAMS)
-    np.testing.assert_allclose(losses[2], alone, rtol=1e-9)
     if differentiable:
+        program = jax.jit(jax.vmap(jax.value_and_grad(final_loss, (0, 1), has_aux=True)))
+        (losses, ends), derivatives = jax.device_get(program(*batch))
         chex.assert_tree_all_finite(derivatives)
-        up, down = losses[3 : len(lanes)].reshape(2, -1)
-        exact = [derivatives[0][name][0] * smooth[name] for name in nudged] + [derivatives[1][0]]
+        up, down = losses[3:].reshape(2, -1)
+        exact = [derivatives[0][key][0] * smooth[key] for key in nudged] + [derivatives[1][0]]
         np.testing.assert_allclose(exact, (up - down) / (2 * step), rtol=1e-4, atol=1e-7)
+    else:
+        _, ends = jax.device_get(jax.jit(jax.vmap(final_loss))(*batch))
+
+    alone = jax.jit(lambda params: ravel_pytree(train(entry, smooth | other, params))[0])(PARAMS)
+    assert_close(ends[2], alone, rtol=1e-9, atol=1e-9)
 
 
 @every_entry
@@ -122,18 +117,6 @@ def test_other_values_share_the_compilation(entry):
     assert list(map(jax.typeof, jax.tree.leaves(first))) == list(map(jax.typeof, jax.tree.leaves(second)))
     assert first == entry.build() and hash(first) == hash(entry.build())
     assert (first != second) == any(changed.values())
-
-
-FLATTENABLE = [entry for entry in CATALOGUE if entry.build().pipeline.sees_only_entries()]
-
-
-@pytest.mark.parametrize("entry", FLATTENABLE, ids=lambda entry: entry.name)
-def test_what_the_drivers_pack_gives_the_same_on_one_vector(entry):
-    vector, _ = ravel_pytree(PARAMS)
-    on_tree, on_vector = uncompiled(lambda *both: [train(entry, entry.arguments, x) for x in both])(
-        PARAMS, vector
-    )
-    np.testing.assert_allclose(ravel_pytree(on_tree)[0], on_vector, rtol=1e-5, atol=1e-6)
 
 
 def public_transformations():
@@ -156,6 +139,7 @@ def public_transformations():
 
 
 def test_the_catalogue_is_complete():
+    assert len(BY_NAME) == len(CATALOGUE), "Two entries have one name."
     listed = {entry.name.partition(":")[0] for entry in CATALOGUE}
     inside = {type(stage) for entry in CATALOGUE for stage in entry.build().pipeline.descendants()}
     # Groupings that leave no stage of their own, and that other entries or the tests on several devices run.

@@ -16,7 +16,6 @@ from flax import serialization
 import gradx
 from tests.catalogue import CATALOGUE
 from tests.helpers import assert_close
-from tests.interpreter import uncompiled
 
 FILE = Path(__file__).with_name("checkpoints") / "format_1.msgpack"
 STORED = serialization.msgpack_restore(FILE.read_bytes()) if FILE.exists() else {}
@@ -28,7 +27,7 @@ def dense(step):
 
 
 def train(entry, params, state, steps):
-    @uncompiled
+    @jax.jit
     def step(params, state, grads):
         updates, state = entry.build().update(
             grads, state, params, **entry.extra(grads, params) if entry.extra else {}
@@ -47,12 +46,16 @@ def key_paths(state):
     )
 
 
+def restored(entry):
+    fresh = jax.eval_shape(lambda params: (params, entry.build().init(params)), dense(9))
+    assert key_paths(fresh[1]) == STORED[entry.name]["paths"].split("\n")
+    return serialization.from_state_dict(fresh, STORED[entry.name]["checkpoint"])
+
+
 @pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entry.name)
 def test_restores_and_continues(entry):
-    stored, fresh = STORED[entry.name], (dense(9), entry.build().init(dense(9)))
-    assert key_paths(fresh[1]) == stored["paths"].split("\n")
-    params, _ = train(entry, *serialization.from_state_dict(fresh, stored["checkpoint"]), range(3, 6))
-    assert_close(params["dense"]["kernel"], stored["continued"], 1e-3, 1e-5)
+    params, _ = train(entry, *restored(entry), range(3, 6))
+    assert_close(params["dense"]["kernel"], STORED[entry.name]["continued"], 1e-3, 1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -64,10 +67,7 @@ def pickled():
 def test_the_same_checkpoints_open_from_a_pickle(pickled):
     assert len(pickled) > 100
     for entry in (entry for entry in CATALOGUE if entry.name in pickled):
-        fresh = jax.eval_shape(lambda params, entry=entry: (params, entry.build().init(params)), dense(9))
-        chex.assert_trees_all_equal(
-            pickled[entry.name], serialization.from_state_dict(fresh, STORED[entry.name]["checkpoint"])
-        )
+        chex.assert_trees_all_equal(pickled[entry.name], restored(entry))
 
 
 def test_no_state_class_moves_again(pickled):

@@ -16,7 +16,6 @@ from hypothesis.extra.numpy import arrays
 import gradx
 from gradx.testing import check_transformation
 from tests.helpers import assert_close, scan
-from tests.interpreter import uncompiled
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 entries = st.integers(-1000, 1000).map(lambda n: n / 64)
@@ -178,9 +177,7 @@ def test_wrappers_nest_in_both_orders(outer, inner):
         grads[4, 1] = np.nan
     (wrap_outer, literal_outer), (wrap_inner, literal_inner) = WRAPPERS[outer], WRAPPERS[inner]
     tx = wrap_outer(wrap_inner(gradx.sgd(gradx.linear_schedule(1, 0, 64), 0.5)))
-    params, state, updates = uncompiled(lambda grads: scan(tx, PARAMS, grads))(
-        {"a": np.zeros((24, 2), np.float32), "b": grads}
-    )
+    params, state, updates = scan(tx, PARAMS, {"a": np.zeros((24, 2), np.float32), "b": grads})
     literal, param = literal_outer(literal_inner(literal_momentum())), PARAMS["b"]
     for grad, update in zip(grads, np.asarray(updates["b"]), strict=True):
         expected = literal(grad, param)

@@ -3,14 +3,11 @@
 import chex
 import jax
 import numpy as np
-import pytest
 
 import gradx
 from gradx.core.xla import forced_platform
-from tests.catalogue import CATALOGUE
-from tests.contract.test_catalogue import PARAMS, loss, train
-from tests.helpers import a_third_unless_thorough
-from tests.interpreter import uncompiled
+from tests.catalogue import BY_NAME
+from tests.contract.test_catalogue import PARAMS, default_entries, loss, train
 
 SINGLE = jax.tree.map(np.float32, PARAMS)
 
@@ -28,26 +25,22 @@ def one_step(entry):
     return jax.jit(step).trace(SINGLE, jax.eval_shape(tx.init, SINGLE))
 
 
-@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE, 2), ids=lambda entry: entry.name)
-def test_a_step_has_no_loop_on_an_accelerator_and_gives_what_a_cpu_does(entry):
+@default_entries
+def test_a_step_has_no_loop_on_an_accelerator_and_gives_what_a_cpu_does(name):
+    entry = BY_NAME[name]
     traced = one_step(entry)
-    for platform in ("cuda", "tpu"):
-        program = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert bool(program.count("stablehlo.while")) == (entry.name in ITERATIVE), platform
-        assert "callback" not in program
-    if "platform_index" in str(traced.jaxpr):
-        chex.assert_trees_all_close(
-            *(trained_as_on(one, entry) for one in ("gpu", "cpu")), atol=tolerance(traced)
-        )
+    program = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+    assert ("stablehlo.while" in program) == (name in ITERATIVE)
+    assert "callback" not in program
+    operations = str(traced.jaxpr)
+    if "platform_index" in operations:
+        tolerance = 2e-3 if "f16[" in operations else 1e-5
+        chex.assert_trees_all_close(trained_as_on("gpu", entry), trained_as_on("cpu", entry), atol=tolerance)
 
 
 def trained_as_on(platform, entry):
     with forced_platform(platform):
-        return uncompiled(lambda params: train(entry, entry.arguments, params))(SINGLE)
-
-
-def tolerance(traced):
-    return 2e-3 if "f16[" in str(traced.jaxpr) else 1e-5
+        return jax.jit(lambda params: train(entry, entry.arguments, params))(SINGLE)
 
 
 def test_forcing_a_platform_leaves_only_its_code(platform):

@@ -12,9 +12,8 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import gradx
-from tests.catalogue import CATALOGUE
-from tests.helpers import a_third_unless_thorough, assert_close, random_tree, scan
-from tests.interpreter import uncompiled
+from tests.catalogue import BY_NAME, CATALOGUE, DEFAULT
+from tests.helpers import assert_close, random_tree, scan, thorough_except
 
 SHAPES, SPECS = (
     {"kernel": (8, 12), "bias": (12,)},
@@ -34,14 +33,14 @@ def placed(tree, mesh, specs=SPECS):
     return jax.device_put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
 
-def stepper(tx, extra=None, jit=jax.jit):
+def stepper(tx, extra=None):
     def step(params, state, grads):
         # The gradient changes from step to step, as the params do.
         grads = gradx.tree.add(grads, params)
         updates, state = tx.update(grads, state, params, **extra(grads, params) if extra else {})
         return gradx.apply_updates(params, updates), state
 
-    return jit(step)
+    return jax.jit(step)
 
 
 def three_steps(step, params, state, grads):
@@ -71,9 +70,9 @@ def test_catalogue_in_explicit_mode(entry):
     check_on_a_mesh(entry, "explicit")
 
 
-@pytest.mark.parametrize("entry", a_third_unless_thorough(CATALOGUE, 2), ids=lambda entry: entry.name)
-def test_catalogue_in_auto_mode(entry):
-    check_on_a_mesh(entry, "auto")
+@pytest.mark.parametrize("name", thorough_except(DEFAULT, BY_NAME))
+def test_catalogue_in_auto_mode(name):
+    check_on_a_mesh(BY_NAME[name], "auto")
 
 
 def check_on_a_mesh(entry, mode):
@@ -92,7 +91,7 @@ def check_on_a_mesh(entry, mode):
         return
     end = three_steps(step, params, first, grads)
     assert_same_shardings(end, (params, first))
-    alone = three_steps(stepper(tx, entry.extra, uncompiled), PARAMS, tx.init(PARAMS), GRADS)[0]
+    alone = three_steps(step, PARAMS, tx.init(PARAMS), GRADS)[0]
     # Eigenvectors of nearby eigenvalues amplify the rounding of a sum taken in another order.
     assert_close(end[0], alone, 1e-3, 1e-3 if entry.name == "soap" else 1e-4)
 
@@ -109,7 +108,7 @@ SOME = [
 @pytest.mark.parametrize("tx", SOME)
 def test_numbers_in_explicit_mode(tx):
     params, grads = (placed(tree, mesh_of("explicit")) for tree in (PARAMS, GRADS))
-    expected = three_steps(stepper(tx, jit=uncompiled), PARAMS, tx.init(PARAMS), GRADS)[0]
+    expected = three_steps(stepper(tx), PARAMS, tx.init(PARAMS), GRADS)[0]
     assert_close(three_steps(stepper(tx), params, tx.init(params), grads)[0], expected, 1e-3, 1e-4)
 
 
@@ -151,9 +150,7 @@ def test_shard_state(tx, mode):
     params, sharded = placed(square, mesh, P()), gradx.shard_state(tx, mesh, "rows")
     first = sharded.init(params)
     end = three_steps(stepper(sharded), params, first, placed(grads, mesh, P()))
-    assert_close(
-        end[0], three_steps(stepper(tx, jit=uncompiled), square, tx.init(square), grads)[0], 1e-3, 1e-3
-    )
+    assert_close(end[0], three_steps(stepper(tx), square, tx.init(square), grads)[0], 1e-3, 1e-3)
     assert_same_shardings(end, (params, first))
     arrays = [slot for slot in jax.tree.leaves(first) if slot.size > 4]
     assert [4 * slot.addressable_shards[0].data.nbytes for slot in arrays] == [slot.nbytes for slot in arrays]

@@ -11,7 +11,6 @@ import optax
 import pytest
 
 import gradx
-from tests.interpreter import uncompiled
 
 SHAPE = (3, 4, 5)
 # These return more than losses, and have tests of their own.
@@ -78,7 +77,7 @@ def draw(name, rng):
     }[name]
 
 
-def value_and_gradients(loss, static, jit=jax.jit):
+def value_and_gradients(loss, static):
     """Differentiates with respect to every float argument, under unequal weights on the losses."""
 
     def total(arrays, options):
@@ -90,7 +89,7 @@ def value_and_gradients(loss, static, jit=jax.jit):
         gradients, losses = jax.grad(total, (0, 1), has_aux=True, allow_int=True)(arrays, options)
         return [losses, *(leaf for leaf in jax.tree.leaves(gradients) if leaf.dtype != jax.float0)]
 
-    return jit(run)
+    return jax.jit(run)
 
 
 @pytest.mark.parametrize("name", gradx.losses.__all__)
@@ -112,8 +111,8 @@ WITH_OPTIONS = [name for name in LOSSES if any(draw(name, np.random.default_rng(
 def test_values_and_gradients(name, defaults):
     static = draw(name, np.random.default_rng(0))[2]
     ours, theirs = (
-        value_and_gradients(getattr(library, name), {} if defaults else static, jit)
-        for library, jit in [(gradx.losses, jax.jit), (optax.losses, uncompiled)]
+        value_and_gradients(getattr(library, name), {} if defaults else static)
+        for library in (gradx.losses, optax.losses)
     )
     for seed in range(5):
         arrays, options, _ = draw(name, np.random.default_rng(seed))

@@ -2,7 +2,6 @@ import jax
 import numpy as np
 
 import gradx
-from tests.helpers import for_optimizer
 
 
 def noise(*shape, seed=0):
@@ -26,7 +25,7 @@ def run(tx, params, grads, gradient=lambda params, grads: grads, extra=lambda pa
         return carry, carry
 
     steps = jax.jit(lambda params, grads: jax.lax.scan(step, (params, tx.init(params)), grads)[1])
-    return for_optimizer(tx, steps, params, grads)
+    return steps(params, grads)
 
 
 def at(index, stacked):

@@ -11,7 +11,7 @@ import gradx
 from gradx.conventions import keras, pytorch, textbook
 from gradx.optimizers.muon import muon_momentum
 from gradx.wrappers.codes import Plan, decode, decode_slots, encode, encode_slots
-from tests.helpers import a_third_unless_thorough, scan
+from tests.helpers import scan, thorough_except
 from tests.methods.running import at, noise, noise_like, run
 
 
@@ -152,7 +152,7 @@ def against_float32(tx, quantized, grads):
     )
 
 
-@pytest.mark.parametrize("name", a_third_unless_thorough(ACCEPTED))
+@pytest.mark.parametrize("name", thorough_except(["adamw", "adagrad", "rmsprop", "ema", "lion"], ACCEPTED))
 def test_what_is_accepted_stays_near_float32(name):
     tx, bits, most = ACCEPTED[name]
     grads = TRIALS if name in SLOW_TO_FORGET else TRIALS[:600]

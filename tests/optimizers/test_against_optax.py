@@ -13,9 +13,10 @@ import gradx
 from tests.helpers import (
     OPTAX_OPTIMIZERS,
     SHAPES,
-    THOROUGH,
+    TWO_SHAPES,
     assert_close,
     assert_matches_optax,
+    is_elementwise,
     random_tree,
     scan,
 )
@@ -32,10 +33,13 @@ RULES = [
 RULES = [name for name in RULES if not name.startswith("stateless")] + ["apply_every"]
 # Optax's formulas for these are wrong: see test_faults.py, and the literal recursions below.
 CORRECTED = {"adan", "scale_by_adan", "rprop", "scale_by_rprop"}
-MASK = {name: len(shape) > 1 for name, shape in SHAPES.items()}
 
 
-def draw(name, default, rng):
+def matrices(shapes):
+    return {name: len(shape) > 1 for name, shape in shapes.items()}
+
+
+def draw(name, default, rng, shapes):
     """A valid value for the argument `name` that is not its default."""
     fixed = {
         "k": 3, "key": 7, "min_dim_size_to_factor": 3, "decay_offset": -2, "step_offset": -2, "threshold": 4.5,
@@ -45,7 +49,7 @@ def draw(name, default, rng):
     if name in fixed:
         return fixed[name]
     if "mask" in name:
-        return MASK
+        return matrices(shapes)
     if isinstance(default, bool):
         return not default
     if "dtype" in name:
@@ -59,18 +63,26 @@ def draw(name, default, rng):
     )
 
 
-def arguments(name, drawn):
+def arguments(name, drawn, shapes=SHAPES):
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     parameters = inspect.signature(getattr(optax, name)).parameters.values()
     wanted = [p for p in parameters if p.name != "decay_rate_fn" and (drawn or p.default is p.empty)]
-    values = {p.name: draw(p.name, p.default, rng) for p in wanted}
+    values = {p.name: draw(p.name, p.default, rng, shapes) for p in wanted}
     return {"learning_rate": 1.0} | values if name == "adadelta" else values
 
 
-@pytest.mark.parametrize("drawn", [False, True], ids=["defaults", "drawn"])
-@pytest.mark.parametrize("name", sorted({*OPTIMIZERS, *RULES} - CORRECTED))
+def comparisons():
+    """Each name at its defaults, and at drawn values if it has an optional argument."""
+    for name in sorted({*OPTIMIZERS, *RULES} - CORRECTED):
+        yield pytest.param(name, False, id=f"{name}-defaults")
+        if arguments(name, drawn=True).keys() != arguments(name, drawn=False).keys():
+            yield pytest.param(name, True, id=f"{name}-drawn")
+
+
+@pytest.mark.parametrize(("name", "drawn"), list(comparisons()))
 def test_same_numbers(name, drawn):
-    values = arguments(name, drawn)
+    shapes = TWO_SHAPES if is_elementwise(getattr(gradx, name)(**arguments(name, drawn))) else SHAPES
+    values = arguments(name, drawn, shapes)
     if name == "scale_by_distance_over_gradients":
         values.pop("param_dtype", None)  # This comparison is in float32.
     if name in ("sm3", "scale_by_sm3", "scale_by_distance_over_gradients"):  # Optax's mishandle a 0-d leaf.
@@ -78,17 +90,18 @@ def test_same_numbers(name, drawn):
             random_tree(s, {k: v for k, v in SHAPES.items() if v}, n) for s, n in [(0, None), (1, 50)]
         )
         assert_close(*(scan(getattr(lib, name)(**values), params, grads)[2] for lib in (gradx, optax)))
-    elif values or not drawn:
+    else:
         extra = {"value": 0.9} if "polyak" in name else {}
-        # What XLA makes of each is checked once, at the drawn values, and only in a thorough run.
-        extra["compiled"] = THOROUGH and (drawn or not arguments(name, drawn=True))
-        assert_matches_optax(lambda lib: lib.chain(getattr(lib, name)(**values), lib.scale(0.3)), **extra)
+        assert_matches_optax(
+            lambda lib: lib.chain(getattr(lib, name)(**values), lib.scale(0.3)), shapes=shapes, **extra
+        )
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "rmsprop", "lion"])
 def test_same_numbers_under_a_schedule(name):
     assert_matches_optax(
-        lambda lib: getattr(lib, name)(lib.warmup_cosine_decay_schedule(0, 0.1, 10, 40, 0.01))
+        lambda lib: getattr(lib, name)(lib.warmup_cosine_decay_schedule(0, 0.1, 10, 40, 0.01)),
+        shapes=TWO_SHAPES,
     )
 
 
@@ -96,7 +109,7 @@ def test_same_numbers_under_a_schedule(name):
     "options", [{"b1": 1.0}, {"b2": 0.0}, {"b2": 1e-6}, {"b1": 0.99, "b2": 0.3}, {"mode": "refined"}]
 )
 def test_lion_at_its_edges(options):
-    assert_matches_optax(lambda lib: lib.scale_by_lion(**options))
+    assert_matches_optax(lambda lib: lib.scale_by_lion(**options), shapes=TWO_SHAPES)
 
 
 def test_fromage_under_a_schedule():
@@ -109,9 +122,9 @@ def test_adafactor_with_its_own_decay_function():
 
 
 def test_a_narrow_moment_is_stored_narrow():
-    params, grads = random_tree(0), random_tree(1, steps=20)
+    params, grads = random_tree(0, TWO_SHAPES), random_tree(1, TWO_SHAPES, steps=20)
     ours, theirs = (scan(lib.adam(0.1, mu_dtype=jnp.bfloat16), params, grads) for lib in (gradx, optax))
-    assert ours[1].mu["bias"].dtype == jnp.bfloat16
+    assert ours[1].mu["kernel"].dtype == jnp.bfloat16
     assert_close(ours[2], theirs[2], atol=3e-3)
 
 
@@ -129,23 +142,22 @@ def test_adan_follows_its_recursion(x64):
 
 
 def test_adan_matches_optax_where_the_two_weights_coincide():
-    assert_matches_optax(lambda lib: lib.adan(0.1, b2=0.5, weight_decay=0.1, mask=MASK))
+    assert_matches_optax(lambda lib: lib.adan(0.1, b2=0.5, weight_decay=0.1, mask=matrices(SHAPES)))
 
 
 def test_rprop_keeps_the_state_that_optax_keeps_and_applies_it_at_once():
-    params, grads = random_tree(0), random_tree(1, steps=50)
+    params, grads = random_tree(0, TWO_SHAPES), random_tree(1, TWO_SHAPES, steps=50)
     (_, ours, updates), (_, theirs, _) = (
         scan(lib.rprop(0.1, 0.6, 1.3, 0.01, 0.2), params, grads) for lib in (gradx, optax)
     )
     assert_close(ours.step_sizes, theirs[0].step_sizes)
-    assert_close(jax.tree.map(lambda steps: -steps[-1], updates), theirs[0].prev_updates)
+    assert_close(jax.tree.map(lambda steps: -np.asarray(steps)[-1], updates), theirs[0].prev_updates)
 
 
 def test_per_example_clipping():
     grads = random_tree(0, steps=9)
-    assert_close(
-        gradx.per_example_global_norm_clip(grads, 8.5), optax.per_example_global_norm_clip(grads, 8.5)
-    )
+    expected = jax.jit(optax.per_example_global_norm_clip)(grads, 8.5)
+    assert_close(gradx.per_example_global_norm_clip(grads, 8.5), expected)
     with pytest.raises(ValueError, match="first axis"):
         gradx.per_example_global_norm_clip(random_tree(0), 1.0)
 

@@ -1,5 +1,6 @@
 """What a run says when it goes wrong, and what it reads off the optimizer."""
 
+import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -8,7 +9,6 @@ import pytest
 
 import gradx
 from gradx.training.readings import readings
-from tests.interpreter import uncompiled
 from tests.training.problems import DATA, PARAMS, X, Y, assert_close, descend, fit, loss
 
 
@@ -141,7 +141,7 @@ def test_the_rate_in_force_is_the_length_of_a_step_of_descent(tx):
     state = tx.init(ones)
     for _ in range(3):
         updates, new = tx.update(ones, state, ones, value=1.0)
-        assert_close(uncompiled(readings)(tx, state, new), {"learning_rate": -updates["w"]})
+        assert_close(jax.jit(readings)(tx, state, new), {"learning_rate": -updates["w"]})
         state = new
 
 

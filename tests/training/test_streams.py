@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 import gradx
-from tests.interpreter import uncompiled
 from tests.training.problems import DATA, PARAMS, X, Y, assert_close, assert_same, descend, loss
 
 # The last batch is short, as a loader's is.
@@ -119,7 +118,7 @@ def test_many_small_leaves_give_the_same_params_and_state_as_a_plain_loop(tx, pa
     def bowl(params, batch):
         return sum(jnp.sum((leaf.astype(float) - batch) ** 2) for leaf in jax.tree.leaves(params))
 
-    @uncompiled
+    @jax.jit
     def step(params, state, batch):
         updates, state = tx.update(jax.grad(bowl, allow_int=True)(params, batch), state, params)
         return gradx.apply_updates(params, updates), state
