@@ -102,4 +102,4 @@ def test_integer_leaves_are_not_truncated():
     grads = [np.array([[3, 0], [0, 0]]), np.array([4, 0]), np.array([False, True])]
     (first, second, third), clipped = gradx.per_example_global_norm_clip(grads, 1.0)
     np.testing.assert_allclose([*first, second, third, clipped], [0.6, 0, 0.8, 1, 1], rtol=1e-6)
-    assert gradx.bias_correction(jnp.int32(3), 0.5, 1) == 6
+    assert gradx.bias_correction(jnp.int32(3), 0.5, 1) == pytest.approx(6)

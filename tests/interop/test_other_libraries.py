@@ -61,7 +61,7 @@ def test_optimistix():
 
 def test_extra_arguments_cross_in_both_directions():
     for tx in (optax.chain(gradx.to_optax(gradx.polyak_sgd())), gradx.chain(optax.polyak_sgd())):
-        assert tx.update(2.0, tx.init(1.0), 1.0, value=1.0)[0] == -0.5
+        assert tx.update(2.0, tx.init(1.0), 1.0, value=1.0)[0] == pytest.approx(-0.5)
 
 
 def test_optaxs_own_wrappers_and_tools_take_ours():

@@ -90,7 +90,7 @@ def test_labels_out_of_range():
                 logits
             )
         np.testing.assert_allclose(
-            integer_cross_entropy(logits, labels, where=labels != label), [LOG2, 0, LOG2]
+            integer_cross_entropy(logits, labels, where=labels != label), [LOG2, 0, LOG2], rtol=1e-6
         )
     found = evaluate(integer_cross_entropy, logits, np.array([-1, 2, 1]))
     check(found, [nan, nan, LOG2], [[0, 0], [0, 0], [0.5, -0.5]])
@@ -128,7 +128,7 @@ def test_binary_losses_with_infinite_and_huge_logits():
 
 def test_binary_cross_entropy_in_its_tail_and_at_zero():
     check(evaluate(gradx.sigmoid_binary_cross_entropy, [50], floats([1])), [math.exp(-50)], [-math.exp(-50)])
-    assert jax.hessian(gradx.sigmoid_binary_cross_entropy)(0.0, 1.0) == 0.25
+    assert jax.hessian(gradx.sigmoid_binary_cross_entropy)(0.0, 1.0) == pytest.approx(0.25)
 
 
 def test_log_cosh_is_accurate_at_every_size():

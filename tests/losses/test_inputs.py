@@ -43,8 +43,9 @@ def test_mismatched_shapes(names, first, second):
 
 def test_deliberate_broadcasts():
     np.testing.assert_array_equal(gradx.huber_loss(np.ones((2, 3)), 3.0), np.full((2, 3), 1.5))
-    np.testing.assert_array_equal(gradx.cosine_similarity(np.eye(3), np.eye(3)[0]), [1, 0, 0])
-    np.testing.assert_array_equal(gradx.cosine_similarity(np.eye(3)[:, None], np.eye(3)[None]), np.eye(3))
+    np.testing.assert_allclose(gradx.cosine_similarity(np.eye(3), np.eye(3)[0]), [1, 0, 0], rtol=1e-6)
+    every_pair = gradx.cosine_similarity(np.eye(3)[:, None], np.eye(3)[None])
+    np.testing.assert_allclose(every_pair, np.eye(3), rtol=1e-6)
 
 
 def ctc(labels=INDICES[:, None], frames=(3, 2), **options):

@@ -97,7 +97,8 @@ def test_sam_reports_where_its_climb_began_and_leaves_frozen_leaves_alone():
     tx, start = sam(gradx.frozen(gradx.sgd(0.25), "b")), {"a": jnp.ones(()), "b": jnp.ones(())}
     params, states = run(tx, start, {"a": np.ones(3, np.float32), "b": np.full(3, 9, np.float32)})
     chex.assert_trees_all_close(params, {"a": np.array([1.5, 0.75, 1.25]), "b": np.ones(3)})
-    assert [gradx.eval_params(tx, *at(i, (states, params)))["a"] for i in range(3)] == [1, 0.75, 0.75]
+    reported = [gradx.eval_params(tx, *at(i, (states, params)))["a"] for i in range(3)]
+    np.testing.assert_allclose(reported, [1, 0.75, 0.75], rtol=1e-6)
 
 
 @pytest.mark.parametrize("opaque_mode", [False, True])

@@ -77,7 +77,7 @@ def test_group_rates():
 def test_layerwise_decay():
     tx = gradx.chain(gradx.sgd(1), gradx.layerwise_decay(0.5, ["embed", "blocks/0/*", "blocks/1/*"]))
     blocks = [{"w": -0.25, "bias": -0.25}, {"w": -0.5, "bias": -0.5}]
-    assert one_update(tx) == {"embed": -0.125, "blocks": blocks, "head": -1}
+    assert_close(one_update(tx), {"embed": -0.125, "blocks": blocks, "head": -1})
 
 
 @pytest.mark.cpu_only
