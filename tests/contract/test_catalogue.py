@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 import gradx
 from gradx.testing import check_transformation
 from tests.catalogue import BY_NAME, CATALOGUE, DEFAULT
-from tests.helpers import assert_close, is_elementwise, thorough_except
+from tests.helpers import assert_close, is_elementwise, random_tree, thorough_except
 
 every_entry = pytest.mark.parametrize("entry", CATALOGUE, ids=lambda entry: entry.name)
 default_entries = pytest.mark.parametrize("name", thorough_except(DEFAULT, BY_NAME))
@@ -21,6 +21,8 @@ default_entries = pytest.mark.parametrize("name", thorough_except(DEFAULT, BY_NA
 PARAMS = {
     "dense": {"kernel": np.random.default_rng(2).normal(size=(4, 3)), "bias": np.array([0.6, 1.3, -0.8])},
 }
+# Leaves of one shape share their kernels, and a second shape shows nothing of a rule that sees only entries.
+ONE_SHAPE = {"dense": random_tree(1, {"kernel": (4, 3), "bias": (4, 3)})}
 
 # What a refusal of each check must say. Any other error is a fault.
 REFUSALS = {
@@ -31,7 +33,8 @@ REFUSALS = {
 
 
 def loss(params):
-    return sum(jnp.sum(jnp.log(jnp.cosh(leaf + 0.3))) for leaf in jax.tree.leaves(params))
+    """Smooth and not quadratic, and with no exponential, which is slow to compile."""
+    return sum(jnp.sum(jnp.sqrt(1 + (leaf + 0.3) ** 2)) for leaf in jax.tree.leaves(params))
 
 
 def train(entry, arguments, params, grads=jax.grad(loss)):  # noqa: B008
@@ -58,7 +61,8 @@ def test_contract(name):
     # An elementwise rule gets float32 from the core whatever the params are, so bfloat16 speaks for both narrow types.
     if is_elementwise(tx) and name not in ("sgd", "adam", "lion"):
         skip.add("float16")
-    check_transformation(tx, extra=entry.extra, skip=skip)
+    params = ONE_SHAPE if tx.pipeline.sees_only_entries() else None
+    check_transformation(tx, params=params, extra=entry.extra, skip=skip)
     for check, reason in entry.refuses.items():
         with pytest.raises(AssertionError) as caught:
             check_transformation(tx, extra=entry.extra, only=check)
