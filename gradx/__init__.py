@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gradx import contrib, losses, microbatching, projections, schedules, tree, tree_utils, vocabulary
+from gradx.conversion import *
 from gradx.core import *
 from gradx.core import numerics
 from gradx.loading import *
@@ -30,7 +31,7 @@ __all__ = [  # noqa: RUF022
     "ShouldSkipUpdateFunction", "Stage", "State", "Traits", "TransformInitFn", "TransformUpdateExtraArgsFn",
     "TransformUpdateFn", "Updates", "apply_updates", "as_stage", "by_path", "chain", "child", "decay", "each",
     "eval_params", "hyper", "hyperparams", "matrix_shapes", "named", "replace", "safe_increment", "to_optax",
-    "unpickle", "with_extra_args_support",
+    "from_optax_state", "unpickle", "with_extra_args_support",
     # Optimizers
     "acprop", "adabelief", "adadelta", "adafactor", "adagrad", "adam", "adam_atan2", "adamax", "adamaxw", "adamw",
     "adan", "ademamix", "adopt", "amsgrad", "cocob", "dadapt_adamw", "dog", "dowg", "fromage", "galore",
