@@ -1,5 +1,6 @@
 """Each trick that steers the compiler, and each choice by platform. None changes a result beyond rounding."""
 
+import concurrent.futures
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -57,6 +58,12 @@ FEWER_CPU_PASSES = (
 
 @functools.cache
 def _accepts_quick_options(device: Any) -> bool:
+    # Another thread is outside the caller's `vmap` or `grad`, under which the mesh cannot be set aside.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(_compiles_with_quick_options, device).result()
+
+
+def _compiles_with_quick_options(device: Any) -> bool:
     options, here = _QUICK.get(device.platform), jax.sharding.make_single_device_sharding(device)
     try:
         with jax.set_mesh(None):
