@@ -14,6 +14,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from gradx.core.context import overlay
+from gradx.core.ranges import is_staged, is_traced
 from gradx.core.xla import OWN_VMAP_RULE
 from gradx.drivers.jaxprs import equations, is_jaxpr, opened
 from gradx.drivers.leaves import digest, host_array
@@ -99,24 +101,54 @@ def _taking(jaxpr: Any, inputs: list[Any], steps: list[Any]) -> Any:
 def with_derivatives(traced: Traced, example: Any) -> Traced:
     """A scalar function of one tree, made fit to be differentiated after it has been looked up in the cache.
 
-    Two functions of equal values may have different custom derivatives. If there are such rules, they join the key.
+    Two functions of equal values may have different custom derivatives. If there are such rules, they join the key:
+    those of two derivatives by the tree, and of one more by the constants if the caller is being differentiated.
     """
     if not any(equation.primitive.name in _RULES for equation in equations(traced.program.jaxpr)):
         return traced
+    inputs = [leaf for leaf in jax.tree.leaves((traced, example)) if _is_traced_float(leaf)]
+    # What `jit` has traced may be differentiated later, any number of times. It is compiled anew in any case.
+    if inputs and (is_staged() or _order_of_differentiation(inputs) > 1):
+        return traced.keyed_by(object())
+    moving = [
+        leaf if _is_traced_float(leaf) and _order_of_differentiation(leaf) else None
+        for leaf in traced.constants
+    ]
 
-    def first(function: Traced, x: Any) -> Any:
-        return jax.grad(function)(x)
+    def first(function: Traced, point: Any) -> Any:
+        def value(point: Any) -> Any:
+            return dataclasses.replace(function, constants=overlay(point[0], function.constants))(point[1])
 
-    def second(function: Traced, x: Any) -> Any:
-        slope = jax.grad(lambda x: sum(leaf.real.sum() for leaf in jax.tree.leaves(first(function, x))))
-        return jax.vmap(slope)(jax.tree.map(lambda leaf: leaf[None], x))
+        return jax.grad(value)(point)
+
+    def second(function: Traced, point: Any) -> Any:
+        slope = jax.grad(lambda at: sum(leaf.real.sum() for leaf in jax.tree.leaves(first(function, at))))
+        return jax.vmap(slope)(jax.tree.map(lambda leaf: leaf[None], point))
 
     for derivative in (second, first):
         # If the caller needs this derivative, it will meet the same error.
         with contextlib.suppress(Exception):
-            result = trace(derivative, traced, example)
+            result = trace(derivative, traced, (moving, example))
             return traced.keyed_by((result.program, *map(_contents, result.constants)))
     return traced.keyed_by(object())
+
+
+def _is_traced_float(value: Any) -> bool:
+    return is_traced(value) and jax.dtypes.issubdtype(value.dtype, np.inexact)
+
+
+def _order_of_differentiation(values: Any) -> int:
+    """How many eager derivatives are being taken through `values`. Each of them calls a custom rule at once."""
+    orders = [0]
+    identity = jax.custom_jvp(lambda values: values)
+
+    @identity.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        orders.append(1 + _order_of_differentiation(primals[0]))
+        return primals[0], tangents[0]
+
+    identity(values)
+    return max(orders)
 
 
 def fit_for_vmap(traced: Traced) -> Traced:

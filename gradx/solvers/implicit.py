@@ -12,14 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy.sparse.linalg import cg
 
 from gradx.core import lapack, precision
+from gradx.core.context import each, overlay
 from gradx.core.products import exact_product
-from gradx.core.types import Array
-from gradx.drivers.tracing import Traced
+from gradx.core.types import Array, Leaves
 from gradx.solvers.curvature import DENSE_UP_TO
-from gradx.solvers.problem import Problem, Product, hessian
+from gradx.solvers.problem import Problem, Product, has_forward_mode, has_reverse_mode, hessian
 from gradx.solvers.solution import Status
 from gradx.solvers.stopping import Trail
 
@@ -42,21 +43,71 @@ def _nan_unless(known: Any, change: Array) -> Array:
     )
 
 
+def _moves(change: Any) -> bool:
+    return not isinstance(change, SymbolicZero) and precision.is_float(change)
+
+
+def _response(problem: Problem, x: Array, changes: Leaves) -> tuple[Array, Array]:
+    """How the value and the gradient at `x` move with `changes` to the function's constants, and then to `x`.
+
+    An input that stays has `None`. A zero would ask for forward mode, which an ODE solver may not have.
+    """
+    inputs = [*problem.function.constants, x]
+    moving = each(lambda value, _: value, inputs, changes)
+
+    def value(moved: Leaves, shift: Array) -> Array:
+        *constants, point = overlay(moved, inputs)
+        return dataclasses.replace(problem.function, constants=constants)(point + shift)
+
+    def sample(moved: Leaves) -> tuple[Array, Array]:
+        return jax.value_and_grad(value, 1)(moved, jnp.zeros_like(x))
+
+    if has_forward_mode(sample, moving) or has_reverse_mode(sample, moving):
+        return jax.jvp(sample, (moving,), (changes,))[1]
+
+    # JAX can differentiate the function only once. So take differences, along each variable, of its slopes.
+    def slopes(point: Array) -> Leaves:
+        return jax.grad(value)(moving, point - x)
+
+    def along_changes(slopes: Leaves) -> Array:
+        terms = each(lambda slope, change: jnp.sum(slope * change).real, slopes, changes)
+        return sum(jax.tree.leaves(terms), jnp.zeros(())).astype(x.dtype)
+
+    @jax.checkpoint  # Reverse mode would otherwise keep a copy of the constants for each variable.
+    def entry(index: Array) -> Array:
+        return along_changes(problem.difference(slopes, x, jax.nn.one_hot(index, x.size, dtype=x.dtype)))
+
+    return along_changes(slopes(x)), jax.lax.map(entry, jnp.arange(x.size))
+
+
 def tangents(problem: Problem, changes: Any, x: Array, value: Array, trail: Trail, code: Array) -> Any:
     """How the results of a run move when the `problem` and the settings move by `changes`."""
+    converged = code == int(Status.CONVERGED)
 
-    def sample(function: Traced, point: Array) -> tuple[Array, Array]:
-        return dataclasses.replace(problem, function=function).sample(point)[1:]
+    # A failed run may hold NaN, and even a zero cotangent times that is NaN. Transposed, these two selections drop
+    # it before it is added to an input that other runs share: one in a first derivative, and one in higher ones.
+    def if_converged(change: Array) -> Array:
+        return jnp.where(converged, change, 0)
 
-    (at, product), converged = problem.expand(x), code == int(Status.CONVERGED)
-    change: Problem = changes[0]
-    held, carried = problem.held(at), jnp.zeros_like(x)
-    if change.bounds is not None:
-        carried = jnp.where(held, jnp.where(at.grad > 0, *change.bounds), 0)
-    value_change, grad_change = jax.jvp(sample, (problem.function, x), (change.function, carried))[1]
+    def held_if_failed(primal: Array, _: Any = None) -> Array:
+        return jnp.where(converged, primal, jax.lax.stop_gradient(primal))
+
+    shifts = [if_converged(shift) if _moves(shift) else None for shift in changes[0].function.constants]
+    constants = overlay(each(held_if_failed, problem.function.constants, shifts), problem.function.constants)
+    problem = dataclasses.replace(
+        problem, function=dataclasses.replace(problem.function, constants=constants)
+    )
+    at, product = problem.expand(held_if_failed(x))
+    held, carried = problem.held(at), None
+    if any(map(_moves, changes[0].bounds or ())):
+        lower, upper = (if_converged(side) if _moves(side) else 0 for side in changes[0].bounds)
+        carried = jnp.where(held, jnp.where(at.grad > 0, lower, upper), 0)
+    value_change, grad_change = _response(problem, at.x, [*shifts, carried])
     unit = jnp.where(held | ~converged, 0, 1 / trail.stiffness)
-    moved = carried - unit * _solve(lambda v: unit * product(unit * v), unit * grad_change, problem.eps)
-    inputs = [leaf for leaf in jax.tree.leaves(changes) if precision.is_float(leaf)]
+    moved = -unit * _solve(lambda v: unit * product(unit * v), unit * grad_change, problem.eps)
+    if carried is not None:
+        moved += carried
+    inputs = filter(_moves, jax.tree.leaves(changes))
     unknown = sum(_nan_unless(False, leaf).real.sum().astype(x.dtype) for leaf in inputs)
 
     def tangent(result: Array, known: Any = False, change: Any = 0) -> Any:

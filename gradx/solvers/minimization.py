@@ -158,7 +158,7 @@ def _descend(rows: int | None, problem: Problem, settings: Any) -> tuple[Array, 
     return at.x, at.value, trail, code
 
 
-@_descend.defjvp
+@functools.partial(_descend.defjvp, symbolic_zeros=True)
 def _descend_jvp(rows: int | None, primals: Any, changes: Any) -> tuple[Any, Any]:
     with boundary.lenient_promotion():
         result = _descend(rows, *primals)

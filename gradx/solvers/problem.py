@@ -13,6 +13,7 @@ from gradx.drivers.jaxprs import equations
 from gradx.drivers.tracing import Traced
 
 Product: TypeAlias = Callable[[Array], Array]
+_NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)
 
 
 class Sample(NamedTuple):
@@ -31,6 +32,29 @@ class Sample(NamedTuple):
 def largest(values: Array) -> Array:
     """The largest magnitude."""
     return jnp.max(jnp.abs(values))
+
+
+def has_forward_mode(function: Callable[[Any], Any], x: Any) -> bool:
+    """Whether JAX can differentiate `function` in forward mode. A `custom_vjp` fails only when it is run."""
+    try:
+        traced = jax.make_jaxpr(lambda x: jax.jvp(function, (x,), (x,)))(x)
+    except _NO_DERIVATIVE:
+        return False
+    return all(step.primitive.name != "custom_lin" for step in equations(traced.jaxpr))
+
+
+def has_reverse_mode(function: Callable[[Any], Any], x: Any) -> bool:
+    """Whether JAX can differentiate `function` in reverse mode."""
+
+    def pull_back(x: Any) -> Any:
+        result, backward = jax.vjp(function, x)
+        return backward(result)
+
+    try:
+        jax.eval_shape(pull_back, x)
+    except _NO_DERIVATIVE:
+        return False
+    return True
 
 
 @jax.tree_util.register_dataclass
@@ -82,11 +106,7 @@ class Problem:
     @functools.cached_property
     def exact(self) -> bool:
         """Whether JAX can differentiate the gradient, which a `custom_vjp` or a callback may prevent."""
-        try:
-            traced = jax.make_jaxpr(lambda x: jax.jvp(jax.grad(self.function), (x,), (x,)))(self.start)
-        except (TypeError, ValueError, NotImplementedError):
-            return False
-        return all(step.primitive.name != "custom_lin" for step in equations(traced.jaxpr))
+        return has_forward_mode(jax.grad(self.function), self.start)
 
     @property
     def curvature_error(self) -> float:
@@ -98,15 +118,14 @@ class Problem:
         if self.exact:
             found, linear = jax.linearize(jax.value_and_grad(self.function), x)
             return Sample(x, *found), lambda direction: linear(direction)[1]
+        return self.sample(x), functools.partial(self.difference, jax.grad(self.function), x)
 
-        def by_differences(direction: Array) -> Array:
-            unit = jnp.maximum(jnp.abs(x), 0.01 * self.typical)
-            reach = self.eps ** (1 / 3) / jnp.maximum(largest(direction / unit), self.eps**2)
-            points = jnp.stack([x + reach * direction, x - reach * direction])
-            ahead, behind = jax.lax.map(jax.grad(self.function), points)
-            return (ahead - behind) / (2 * reach)
-
-        return self.sample(x), by_differences
+    def difference(self, function: Callable[[Array], Any], x: Array, direction: Array) -> Any:
+        """The derivative of `function` along `direction`, from a central difference."""
+        unit = jnp.maximum(jnp.abs(x), 0.01 * self.typical)
+        reach = self.eps ** (1 / 3) / jnp.maximum(largest(direction / unit), self.eps**2)
+        ends = jax.lax.map(function, jnp.stack([x + reach * direction, x - reach * direction]))
+        return jax.tree.map(lambda end: (end[0] - end[1]) / (2 * reach), ends)
 
 
 def hessian(product: Product, x: Array) -> Array:
