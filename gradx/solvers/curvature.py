@@ -4,7 +4,7 @@ Each variable is first scaled so that its curvature is about 1, which makes the 
 Both are then linear solves with the Hessian: from its eigenvectors if it is small, or else by conjugate gradients.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from gradx.solvers.secants import inner, times
 
 DENSE_UP_TO = 300
 _SWEEP, _PROBES, _MOST_PRODUCTS = 4, 20, 5000
+# The jobs of a large problem that follow its probes.
+_NEWTON, _SOFTEST, _LAST_TURN = _PROBES, _PROBES + 1, _PROBES + 9
 
 
 class Curvature(NamedTuple):
@@ -126,12 +128,46 @@ def _conjugate_gradients(product: Product, unit: Array, target: Array, shift: fl
     return jax.lax.while_loop(unsolved, iterate, _Solve(zeros, target, target, zeros, one, jnp.int32(0)))
 
 
+class _Line(NamedTuple):
+    """A scaled direction of length 1, and the Hessian's product with it."""
+
+    direction: Array
+    image: Array
+
+    @classmethod
+    def along(cls, direction: Array, image: Array) -> Self:
+        length = jnp.sqrt(inner(direction, direction))
+        return cls(divide(direction, length), divide(image, length))
+
+    @property
+    def bend(self) -> Array:
+        return inner(self.direction, self.image)
+
+
+def _lowest_between(first: _Line, second: _Line) -> _Line:
+    """The line of least curvature in the plane of two that are orthogonal."""
+    coupling = inner(second.direction, first.image)
+    a, b = eigh(jnp.array([[first.bend, coupling], [coupling, second.bend]]))[1][:, 0]
+    return _Line.along(a * first.direction + b * second.direction, a * first.image + b * second.image)
+
+
+class _Jobs(NamedTuple):
+    number: Array
+    seen: Curvature
+    rows: Array
+    lowest: _Line
+    is_concave: Array  # Whether the search for the softest direction has met negative curvature.
+
+
 def measure(problem: Problem, at: Sample, product: Product, most_fall: Any, effort: Any) -> Curvature:
     """The curvature at a point, given the Hessian's `product` with a vector.
 
     For a large problem each job is a solve, so that the product is compiled once. The first jobs end after one
     product, and find the scales (Bradley and Murray, 2011). Newton's step is cut to `effort` products once it
     would gain more than `most_fall(extent)`.
+
+    Among many variables, the first direction of negative curvature that a solve meets is too nearly flat for values
+    to show a fall along it. So the last jobs, of one product each, turn it toward the lowest curvature.
     """
     if at.x.size <= DENSE_UP_TO:
         return _dense(problem, at, product)
@@ -145,35 +181,46 @@ def measure(problem: Problem, at: Sample, product: Product, most_fall: Any, effo
         stiffness = jnp.exp(jnp.where(alike, centre, logs - jnp.clip(logs - centre, -0.7, 0.7)))
         return seen._replace(stiffness=jnp.where(seen.blank, _slope_scale(problem, at), stiffness))
 
-    def job(number: Array, state: tuple[Curvature, Array]) -> tuple[Curvature, Array]:
-        seen, rows = jax.lax.cond(number == _PROBES, settle, lambda seen: seen, state[0]), state[1]
-        probing, scale = number < _PROBES, seen.stiffness
+    def job(jobs: _Jobs) -> _Jobs:
+        number, lowest = jobs.number, jobs.lowest
+        seen = jax.lax.cond(number == _NEWTON, settle, lambda seen: seen, jobs.seen)
+        probing, turning, scale = number < _PROBES, number > _SOFTEST, seen.stiffness
         held, to_bounds = problem.pressed(at, scale)
         unit = jnp.where(held & ~probing, 0, 1 / scale)
-        target = jnp.where(number == _PROBES, -unit * at.grad, _way(problem, at, scale, held | seen.blank))
+        target = jnp.where(number == _NEWTON, -unit * at.grad, _way(problem, at, scale, held | seen.blank))
         target = jnp.where(probing, scatter(at.x, number + 1), target)
+        target = jnp.where(turning, lowest.image - lowest.bend * lowest.direction, target)
         length, limit = largest(target), most_fall(scaled_size(at, seen).max())
 
         def goes_on(solve: _Solve) -> Array:
-            newton = jnp.where(number == _PROBES, length * unit * solve.step, seen.newton)
+            newton = jnp.where(number == _NEWTON, length * unit * solve.step, seen.newton)
             far = -inner(at.grad, newton) > limit  # The fall only grows from here.
-            most = jnp.where(far, jnp.where(number == _PROBES, effort, 0), _MOST_PRODUCTS)
-            return solve.done < jnp.where(probing, 1, jnp.minimum(most, _MOST_PRODUCTS))
+            most = jnp.where(far, jnp.where(number == _NEWTON, effort, 0), _MOST_PRODUCTS)
+            return solve.done < jnp.where(probing | turning, 1, jnp.minimum(most, _MOST_PRODUCTS))
 
-        solve = _conjugate_gradients(product, unit, divide(target, length), noise, goes_on)
-        rows += jnp.where(jnp.isfinite(solve.image), jnp.abs(solve.image), 0) * 4 / (3 * _SWEEP)
+        target = divide(target, length)
+        solve = _conjugate_gradients(product, unit, target, noise, goes_on)
+        line = _Line.along(jnp.where(turning, target, solve.direction), solve.image)
+        lowest = jax.lax.cond(turning, _lowest_between, lambda _, line: line, lowest, line)
+        is_concave = turning | (solve.bend <= 0)
+        convex = jnp.where(turning, lowest.bend + noise, solve.bend) >= -16 * noise
+        flattest = jnp.where(turning, seen.softest, unit * solve.step)
+        rows = jobs.rows + jnp.where(jnp.isfinite(solve.image), jnp.abs(solve.image), 0) * 4 / (3 * _SWEEP)
         swept = probing & (number % _SWEEP == _SWEEP - 1)
-        return seen._replace(
+        seen = seen._replace(
             stiffness=scale * jnp.where(swept & (rows > 0), jnp.sqrt(rows), 1),
             blank=jnp.where(swept, rows == 0, seen.blank),
-            newton=jnp.where(number == _PROBES, length * unit * solve.step + to_bounds, seen.newton),
-            softest=unit * jnp.where(convex := solve.bend >= -16 * noise, solve.step, solve.direction),
+            newton=jnp.where(number == _NEWTON, length * unit * solve.step + to_bounds, seen.newton),
+            softest=jnp.where(convex, flattest, unit * lowest.direction),
             convex=convex,
             products=seen.products + solve.done,
-        ), jnp.where(swept, 0, rows)
+        )
+        return _Jobs(number + 1, seen, jnp.where(swept, 0, rows), lowest, is_concave)
 
-    zeros = jnp.zeros_like(at.x)
-    unknown = Curvature(
-        zeros + 1, zeros != 0, zeros, zeros, jnp.ones((), bool), None, None, None, jnp.int32(0)
-    )
-    return jax.lax.fori_loop(0, _PROBES + 2, job, (unknown, zeros))[0]._replace(noise=noise, finite=True)
+    def unfinished(jobs: _Jobs) -> Array:
+        return jobs.number <= jnp.where(jobs.is_concave, _LAST_TURN, _SOFTEST)
+
+    zeros, yes, zero = jnp.zeros_like(at.x), jnp.ones((), bool), jnp.int32(0)
+    unknown = Curvature(zeros + 1, zeros != 0, zeros, zeros, yes, None, None, None, zero)
+    jobs = jax.lax.while_loop(unfinished, job, _Jobs(zero, unknown, zeros, _Line(zeros, zeros), ~yes))
+    return jobs.seen._replace(noise=noise, finite=True)

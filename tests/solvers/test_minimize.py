@@ -149,6 +149,22 @@ def test_the_verdict_is_the_same_at_any_size_and_scale(fn, size, dtype):
             )
 
 
+def test_a_saddle_among_many_variables_is_left_in_any_units():
+    """Two factors start at 0. Only 4 of the 10,000 directions lead down, to the best fit of rank 1."""
+    rng, size = np.random.default_rng(0), 10_000
+    data = np.outer(rng.normal(size=size - 4), rng.normal(size=4)) + 0.3 * rng.normal(size=(size - 4, 4))
+    lowest = np.sum(np.linalg.svd(data, compute_uv=False)[1:] ** 2)
+
+    def fn(x, unit):
+        x = x / unit
+        return jnp.sum((x[4:, None] * x[:4] - data) ** 2)
+
+    for spread in (0, 1, 2, 3, 4, 5, 6):
+        found = gradx.minimize(fn, np.zeros(size), args=(10 ** rng.uniform(-spread, spread, size),))
+        assert found.converged, spread
+        np.testing.assert_allclose(found.value, lowest, rtol=1e-4)
+
+
 def test_a_large_problem_takes_no_more_steps_than_scipy():
     def fn(x):
         return jnp.sum(rosenbrock(x.reshape(-1, 2).T))
@@ -220,13 +236,29 @@ MGH10 = (
 )
 
 
+def hidden_by_rounding(model, x, y, best, eps):
+    """How far each variable may be from `best` before the sum of squares rises by more than its rounding.
+
+    Rounding moves each prediction as a relative change of `eps` in every variable would. The rise along the flattest
+    way to a distance d in variable i is d² / (JᵀJ)⁻¹ᵢᵢ, for the Jacobian J.
+    """
+    with jax.enable_x64():
+        predict = functools.partial(model, x=np.array(x))
+        residuals, jacobian = predict(np.array(best)) - np.array(y), jax.jacfwd(predict)(np.array(best))
+    relative = np.asarray(jacobian) * best
+    rounding = 2 * eps * np.abs(np.asarray(residuals)) @ np.abs(relative).sum(axis=1)
+    return np.abs(best) * np.sqrt(rounding * np.diag(np.linalg.inv(relative.T @ relative)))
+
+
 @pytest.mark.parametrize(("case", "wide"), [(MISRA, False), (BOX_BOD, False), (MGH10, True)])
 def test_certified_fits_from_far_starts(case, wide):
     model, x, y, start, certified = case
     with jax.enable_x64(wide):
         fit = gradx.minimize(lambda b: jnp.sum((model(b, np.array(x)) - np.array(y)) ** 2), np.array(start))
     assert fit.converged and str(fit.status) == "converged"
-    np.testing.assert_allclose(fit.x, certified, rtol=1e-8 if wide else 1e-4)
+    allowed = hidden_by_rounding(model, x, y, certified, np.finfo(fit.x.dtype).eps)
+    np.testing.assert_array_less(np.abs(np.asarray(fit.x) - certified), allowed)
+    np.testing.assert_array_less(allowed / certified, 2e-6 if wide else 2e-3)
 
 
 def test_many_starts_with_their_own_limits_and_tolerances(x64):
