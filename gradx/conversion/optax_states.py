@@ -184,18 +184,20 @@ class _Converter:
         if record is None:
             raise _missing(where, "the state of inject_hyperparams", chain)
         clock.counts.append(unboxed(record["count"]))
+        # Optax takes a type such as `jnp.float32` for a schedule, since it is callable, and stores what it returns.
+        types = {name for name, value in stage.fixed.items() if isinstance(value, type)}
         for name, schedule in record.get("hyperparams_states", {}).items():
             if Chain(schedule, clock.counts).leftover():
                 raise _refusal(
                     where, f"cannot follow the stateful schedule of {name}", "Use a plain schedule."
                 )
-            if not callable(stage.values.get(name)):
+            if name not in types and not callable(stage.values.get(name)):
                 raise _refusal(where, f"has no schedule for {name}, but Optax's had one")
         hyperparams = dict(fresh.hyperparams)
         for name, value in record.get("hyperparams", {}).items():
             if name in hyperparams:  # The state's value wins, since a script may have assigned it.
                 hyperparams[name] = _like(hyperparams[name], unboxed(value), (*where, name))
-            elif not _is_close(stage.fixed.get(name), unboxed(value)):
+            elif name not in types and not _is_close(stage.fixed.get(name), unboxed(value)):
                 raise _refusal(
                     where, f"has {name}={show(stage.fixed.get(name))}, but Optax's is {unboxed(value)}"
                 )

@@ -98,6 +98,7 @@ QUICK = {
     "sgd with a schedule": lambda lib: lib.sgd(falling(lib)),
     "adafactor": lambda lib: lib.adafactor(0.1, min_dim_size_to_factor=3, momentum=0.5),
     "a sum under MultiSteps": lambda lib: lib.MultiSteps(lib.sgd(0.1, 0.9), 4, use_grad_mean=False),
+    "an injected adafactor": lambda lib: lib.inject_hyperparams(lib.adafactor, "min_dim_size_to_factor")(0.1),
     "frozen leaves": lambda lib: lib.selective_transform(lib.adam(falling(lib)), freeze_mask=KERNELS),
 }
 CLASSIC = """adabelief adadelta adagrad adamax adamaxw amsgrad fromage lamb lars lion nadam nadamw novograd
@@ -221,6 +222,38 @@ def test_an_nnx_optimizer(tmp_path):
         ours = gradx.from_optax_state(state, tx, params)
         assert jax.tree.structure(ours) == jax.tree.structure(tx.init(params))
         assert_close((ours.mu["kernel"][...], ours.count), (0.1, 1))
+
+
+def test_an_nnx_run_goes_on_from_an_orbax_checkpoint(tmp_path):
+    nnx = import_nnx()
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: jnp.sum(model(jnp.ones(2)) ** 2))(model))
+
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    theirs = nnx.Optimizer(model, optax.adam(falling(optax)), wrt=nnx.Param)
+    step(model, theirs)
+    stored, copy, tx = (
+        through_orbax(nnx.state(theirs), tmp_path),
+        nnx.clone(model),
+        gradx.adam(falling(gradx)),
+    )
+    ours = nnx.Optimizer(copy, tx, wrt=nnx.Param)
+    state = gradx.from_optax_state(stored["opt_state"], tx, nnx.state(copy, nnx.Param))
+    nnx.update(ours.opt_state, nnx.state(state))
+    step(model, theirs)
+    step(copy, ours)
+    assert_close(nnx.state(copy), nnx.state(model), rtol=1e-4)
+
+
+def test_fit_goes_on_from_a_converted_state():
+    theirs, ours = optax.adam(falling(optax)), gradx.adam(falling(gradx))
+    (params, state), _ = run(theirs, theirs.init(PARAMS), PARAMS, EARLY)
+    slopes = jax.tree.map(lambda grads: grads[:1], LATE)
+    start = gradx.FitState(BEFORE, gradx.from_optax_state(state, ours, params))
+    found = gradx.fit(lambda p, _: gradx.tree.vdot(p, slopes), params, ours, None, 1, state=start)
+    assert_close(found.params, run(theirs, state, params, slopes)[0][0], rtol=1e-4, atol=1e-5)
 
 
 def injected(lib, rate, **options):
