@@ -43,6 +43,12 @@ def _nan_unless(known: Any, change: Array) -> Array:
     )
 
 
+def _unknown(primal: Array, change: Array) -> Array:
+    """NaN unless `change` is zero. Its factor of 1 depends on `primal`, so that higher derivatives are NaN too."""
+    finite = jnp.where(jnp.isfinite(primal), primal, 0)
+    return _nan_unless(False, change * (1 + (finite - jax.lax.stop_gradient(finite)))).real.sum()
+
+
 def _moves(change: Any) -> bool:
     return not isinstance(change, SymbolicZero) and precision.is_float(change)
 
@@ -80,9 +86,9 @@ def _response(problem: Problem, x: Array, changes: Leaves) -> tuple[Array, Array
     return along_changes(slopes(x)), jax.lax.map(entry, jnp.arange(x.size))
 
 
-def tangents(problem: Problem, changes: Any, x: Array, value: Array, trail: Trail, code: Array) -> Any:
-    """How the results of a run move when the `problem` and the settings move by `changes`."""
-    converged = code == int(Status.CONVERGED)
+def tangents(inputs: tuple[Problem, Any], changes: Any, x: Array, value: Array, trail: Trail, code: Array) -> Any:
+    """How the results of a run move when its `inputs`, the problem and the settings, move by `changes`."""
+    problem, converged = inputs[0], code == int(Status.CONVERGED)
 
     # A failed run may hold NaN, and even a zero cotangent times that is NaN. Transposed, these two selections drop
     # it before it is added to an input that other runs share: one in a first derivative, and one in higher ones.
@@ -107,8 +113,8 @@ def tangents(problem: Problem, changes: Any, x: Array, value: Array, trail: Trai
     moved = -unit * _solve(lambda v: unit * product(unit * v), unit * grad_change, problem.eps)
     if carried is not None:
         moved += carried
-    inputs = filter(_moves, jax.tree.leaves(changes))
-    unknown = sum(_nan_unless(False, leaf).real.sum().astype(x.dtype) for leaf in inputs)
+    pairs = zip(jax.tree.leaves(inputs), jax.tree.leaves(changes), strict=True)
+    unknown = sum(_unknown(*pair).astype(x.dtype) for pair in pairs if _moves(pair[1]))
 
     def tangent(result: Array, known: Any = False, change: Any = 0) -> Any:
         if not precision.is_float(result):

@@ -162,4 +162,4 @@ def _descend(rows: int | None, problem: Problem, settings: Any) -> tuple[Array, 
 def _descend_jvp(rows: int | None, primals: Any, changes: Any) -> tuple[Any, Any]:
     with boundary.lenient_promotion():
         result = _descend(rows, *primals)
-        return result, implicit.tangents(primals[0], changes, *result)
+        return result, implicit.tangents(primals, changes, *result)

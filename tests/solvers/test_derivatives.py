@@ -122,8 +122,15 @@ def test_a_constant_that_stays_is_not_differentiated():
     np.testing.assert_allclose(jax.jacfwd(solve)(3.0), 1, rtol=1e-5)
 
 
-@pytest.mark.parametrize("size", [1, pytest.param(301, marks=pytest.mark.thorough)])
-def test_a_lane_of_nan_adds_nothing_to_the_derivatives_by_a_shared_input(size):
+@pytest.mark.parametrize(
+    ("size", "outer", "inner"),
+    [
+        (1, jax.jacrev, jax.jacrev),
+        pytest.param(1, jax.jacrev, jax.jacfwd, marks=pytest.mark.thorough),
+        pytest.param(301, jax.jacfwd, jax.jacrev, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_lane_of_nan_adds_nothing_to_the_derivatives_by_a_shared_input(size, outer, inner):
     def lanes(shared):
         def run(own):
             found = gradx.minimize(
@@ -134,8 +141,8 @@ def test_a_lane_of_nan_adds_nothing_to_the_derivatives_by_a_shared_input(size):
         return jax.vmap(run)(jnp.array([1.0, -1.0]))
 
     np.testing.assert_allclose(jax.jit(jax.jacrev(lanes))(4.0), [1.25, np.nan], rtol=1e-4)
-    second = jax.jit(jax.grad(jax.grad(lambda shared: lanes(shared)[0])))
-    np.testing.assert_allclose(second(4.0), -1 / 32, atol=1e-5 * size)  # Terms of each variable cancel.
+    second = jax.jit(outer(inner(lambda shared: lanes(shared)[0])))(4.0)
+    np.testing.assert_allclose(second, -1 / 32, atol=1e-5 * size)  # Terms of each variable cancel.
 
 
 def test_the_first_call_of_a_process_may_be_under_an_eager_transformation():
