@@ -14,6 +14,7 @@ from gradx.core.numerics import divide
 from gradx.core.types import Array
 from gradx.solvers.problem import Problem, Product, Sample, hessian, largest
 from gradx.solvers.secants import inner, times
+from gradx.solvers.vectors import sums
 
 DENSE_UP_TO = 300
 _SWEEP, _PROBES, _MOST_PRODUCTS = 4, 20, 5000
@@ -29,6 +30,7 @@ class Curvature(NamedTuple):
     newton: Array  # The step to the quadratic model's minimum, with negative curvature taken as positive.
     softest: Array  # A direction of negative curvature, or else the flattest part of the way from the start.
     convex: Any
+    ran_off: Any  # Whether a small problem has gone far from its start along flat directions.
     finite: Any
     noise: Any  # The scaled curvature that rounding hides.
     root: Array | None  # For a small problem, a matrix R such that R Rᵀ is the inverse Hessian.
@@ -75,6 +77,19 @@ def _way(problem: Problem, at: Sample, stiffness: Array, idle: Array) -> Array:
     return jnp.where(idle, 0, way + 0.02 * scatter(way))
 
 
+def _ran_off(
+    problem: Problem, at: Sample, scale: Array, values: Array, vectors: Array, noise: Array
+) -> Array:
+    """Whether some variables have grown a hundredfold, together, in a way whose effects on the value cancel.
+
+    A redundant parameter gives no reason to go that way. A valley that levels off at infinity does.
+    """
+    way = jnp.where((jnp.abs(at.x) > 100 * problem.typical) & (problem.start != 0), scale * at.x, 0)
+    parts = times(vectors.T, way) ** 2
+    whole, flat, bend = sums(parts, jnp.where(values < noise, parts, 0), values * parts)
+    return (flat > 0.9 * whole) & (bend < 0.02 * whole)
+
+
 def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
     matrix = jnp.where(finite := jnp.isfinite(matrix := hessian(product, at.x)), matrix, 0)
 
@@ -96,7 +111,8 @@ def _dense(problem: Problem, at: Sample, product: Product) -> Curvature:
     newton, convex = jnp.where(held, to_bounds, newton), values[0] >= -16 * noise
     softest = jnp.where(convex, jnp.where(values[0] < 1e3 * noise, softest, 0), root[:, 0])
     finite = (finite | held | held[:, None]).all()
-    return Curvature(stiffness, rows == 0, newton, softest, convex, finite, noise, root, at.x.size)
+    ran_off = _ran_off(problem, at, jnp.where(held | (rows == 0), 0, stiffness), values, vectors, noise)
+    return Curvature(stiffness, rows == 0, newton, softest, convex, ran_off, finite, noise, root, at.x.size)
 
 
 class _Solve(NamedTuple):
@@ -221,6 +237,6 @@ def measure(problem: Problem, at: Sample, product: Product, most_fall: Any, effo
         return jobs.number <= jnp.where(jobs.is_concave, _LAST_TURN, _SOFTEST)
 
     zeros, yes, zero = jnp.zeros_like(at.x), jnp.ones((), bool), jnp.int32(0)
-    unknown = Curvature(zeros + 1, zeros != 0, zeros, zeros, yes, None, None, None, zero)
+    unknown = Curvature(zeros + 1, zeros != 0, zeros, zeros, yes, None, None, None, None, zero)
     jobs = jax.lax.while_loop(unfinished, job, _Jobs(zero, unknown, zeros, _Line(zeros, zeros), ~yes))
-    return jobs.seen._replace(noise=noise, finite=True)
+    return jobs.seen._replace(noise=noise, ran_off=False, finite=True)

@@ -86,7 +86,9 @@ def _response(problem: Problem, x: Array, changes: Leaves) -> tuple[Array, Array
     return along_changes(slopes(x)), jax.lax.map(entry, jnp.arange(x.size))
 
 
-def tangents(inputs: tuple[Problem, Any], changes: Any, x: Array, value: Array, trail: Trail, code: Array) -> Any:
+def tangents(
+    inputs: tuple[Problem, Any], changes: Any, x: Array, value: Array, trail: Trail, code: Array
+) -> Any:
     """How the results of a run move when its `inputs`, the problem and the settings, move by `changes`."""
     problem, converged = inputs[0], code == int(Status.CONVERGED)
 

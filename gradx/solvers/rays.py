@@ -81,4 +81,7 @@ def look_around(
     hollow = seen.convex & (nearest <= 0.5) & (jnp.maximum(opposite[6], opposite[7]) <= 0.5)
     passes = (hollow & (zero | ~vanished)) | (jnp.isinf(nearest) & (zero | (others & ~once_used)))
     downhill = jnp.maximum(rays.distance[fell - 1], 1) * (2 * (fell % 2) - 1) * lines[(fell - 1) // 2]
-    return one_sided | (some & ~passes), fell > 0, downhill, rays.jitter, rays.cost
+    # Straight rays leave a curved valley on both sides, and so cannot show that it is level one way.
+    curved = jnp.isfinite(rises[4]) & jnp.isfinite(rises[5])
+    plateau = one_sided | (some & ~passes) | (curved & seen.ran_off)
+    return plateau, fell > 0, downhill, rays.jitter, rays.cost

@@ -215,9 +215,20 @@ def test_a_peak_is_found_at_any_scale_and_not_claimed_when_it_is_missed(wide):
             found = fit(np.array([height / 2, 29, 3, 0]), height * (shape + 0.2 + 1e-3 * noise), 1.0)
             assert found.converged, height
             np.testing.assert_allclose(found.x, [height, 30, 2, 0.2 * height], rtol=3e-3)
-        for centre, width in itertools.product((60, 75, 90, 130, 300, -200), (0.5, 1, 3)):
+        for centre, width in itertools.product((60, 75, 90, 130, 300, -200), (0.5, 1, 3, 50)):
             found = fit(np.array([1.0, centre, width, 0]), shape, 0.0)
             assert not found.converged or found.value < 1e-6, (centre, width, found)
+        # On a level that the model lacks, a missed peak widens without end. One that converges is a true minimum.
+        for centre, width in itertools.product((130, 300, -200), (10, 50)):
+            found = fit(np.array([1.0, centre, width, 0]), shape + 3, 0.0)
+            assert not found.converged or np.abs(found.x).max() < 1e5, (centre, width, found)
+
+
+def test_a_redundant_product_converges_however_far_its_answer_is():
+    starts = 10 ** np.random.default_rng(0).uniform(-2, 2, (20, 3))
+    runs = jax.vmap(lambda x0: gradx.minimize(lambda x: 1 + (x.prod() / 1e9 - 3) ** 2, x0))(starts)
+    assert runs.converged.all()
+    np.testing.assert_allclose(runs.x.prod(axis=1), 3e9, rtol=2e-3)
 
 
 # From NIST's Statistical Reference Datasets: the data, the far start, and the certified answer.
