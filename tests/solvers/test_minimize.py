@@ -149,12 +149,30 @@ def test_the_verdict_is_the_same_at_any_size_and_scale(fn, size, dtype):
             )
 
 
-def test_a_large_problem_takes_no_more_steps_than_scipy():
+def test_a_saddle_among_many_variables_is_left_in_any_units():
+    """Two factors start at 0. Only 4 of the 10,000 directions lead down, to the best fit of rank 1."""
+    rng, size = np.random.default_rng(0), 10_000
+    data = np.outer(rng.normal(size=size - 4), rng.normal(size=4)) + 0.3 * rng.normal(size=(size - 4, 4))
+    lowest = np.sum(np.linalg.svd(data, compute_uv=False)[1:] ** 2)
+
+    def fn(x, unit):
+        x = x / unit
+        return jnp.sum((x[4:, None] * x[:4] - data) ** 2)
+
+    for spread in (0, 1, 2, 3, 4, 5, 6):
+        found = gradx.minimize(fn, np.zeros(size), args=(10 ** rng.uniform(-spread, spread, size),))
+        assert found.converged, spread
+        np.testing.assert_allclose(found.value, lowest, rtol=1e-4)
+
+
+def test_a_large_problem_takes_about_as_many_steps_as_scipy():
+    """L-BFGS-B takes 37. Rounding alone moves this count between 37 and 52."""
+
     def fn(x):
         return jnp.sum(rosenbrock(x.reshape(-1, 2).T))
 
     found = gradx.minimize(fn, np.tile([-1.2, 1], 5000))
-    assert found.converged and found.steps <= 45
+    assert found.converged and found.steps <= 2 * 37
     np.testing.assert_allclose(found.x, 1, rtol=1e-4)
 
 
@@ -197,9 +215,20 @@ def test_a_peak_is_found_at_any_scale_and_not_claimed_when_it_is_missed(wide):
             found = fit(np.array([height / 2, 29, 3, 0]), height * (shape + 0.2 + 1e-3 * noise), 1.0)
             assert found.converged, height
             np.testing.assert_allclose(found.x, [height, 30, 2, 0.2 * height], rtol=3e-3)
-        for centre, width in itertools.product((60, 75, 90, 130, 300, -200), (0.5, 1, 3)):
+        for centre, width in itertools.product((60, 75, 90, 130, 300, -200), (0.5, 1, 3, 50)):
             found = fit(np.array([1.0, centre, width, 0]), shape, 0.0)
             assert not found.converged or found.value < 1e-6, (centre, width, found)
+        # On a level that the model lacks, a missed peak widens without end. One that converges is a true minimum.
+        for centre, width in itertools.product((130, 300, -200), (10, 50)):
+            found = fit(np.array([1.0, centre, width, 0]), shape + 3, 0.0)
+            assert not found.converged or np.abs(found.x).max() < 1e5, (centre, width, found)
+
+
+def test_a_redundant_product_converges_however_far_its_answer_is():
+    starts = 10 ** np.random.default_rng(0).uniform(-2, 2, (20, 3))
+    runs = jax.vmap(lambda x0: gradx.minimize(lambda x: 1 + (x.prod() / 1e9 - 3) ** 2, x0))(starts)
+    assert runs.converged.all()
+    np.testing.assert_allclose(runs.x.prod(axis=1), 3e9, rtol=2e-3)
 
 
 # From NIST's Statistical Reference Datasets: the data, the far start, and the certified answer.
@@ -220,13 +249,29 @@ MGH10 = (
 )
 
 
+def hidden_by_rounding(model, x, y, best, eps):
+    """How far each variable may be from `best` before the sum of squares rises by more than its rounding.
+
+    Rounding moves each prediction as a relative change of `eps` in every variable would. The rise along the flattest
+    way to a distance d in variable i is d² / (JᵀJ)⁻¹ᵢᵢ, for the Jacobian J.
+    """
+    with jax.enable_x64():
+        predict = functools.partial(model, x=np.array(x))
+        residuals, jacobian = predict(np.array(best)) - np.array(y), jax.jacfwd(predict)(np.array(best))
+    relative = np.asarray(jacobian) * best
+    rounding = 2 * eps * np.abs(np.asarray(residuals)) @ np.abs(relative).sum(axis=1)
+    return np.abs(best) * np.sqrt(rounding * np.diag(np.linalg.inv(relative.T @ relative)))
+
+
 @pytest.mark.parametrize(("case", "wide"), [(MISRA, False), (BOX_BOD, False), (MGH10, True)])
 def test_certified_fits_from_far_starts(case, wide):
     model, x, y, start, certified = case
     with jax.enable_x64(wide):
         fit = gradx.minimize(lambda b: jnp.sum((model(b, np.array(x)) - np.array(y)) ** 2), np.array(start))
     assert fit.converged and str(fit.status) == "converged"
-    np.testing.assert_allclose(fit.x, certified, rtol=1e-8 if wide else 1e-4)
+    allowed = hidden_by_rounding(model, x, y, certified, np.finfo(fit.x.dtype).eps)
+    np.testing.assert_array_less(np.abs(np.asarray(fit.x) - certified), allowed)
+    np.testing.assert_array_less(allowed / certified, 2e-6 if wide else 2e-3)
 
 
 def test_many_starts_with_their_own_limits_and_tolerances(x64):
@@ -331,6 +376,15 @@ def test_second_derivatives_by_args_and_none_from_a_failure(x64):
     assert np.isnan(second(-1.0))
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("outer", "inner"), list(itertools.product((jax.jacfwd, jax.jacrev), repeat=2)))
+def test_a_run_that_is_cut_short_has_no_second_derivative(outer, inner):
+    def solve(centre):
+        return gradx.minimize(lambda x: jnp.cosh(x - centre), 1.0, max_steps=1).x
+
+    assert np.isnan(jax.jit(outer(inner(solve)))(4.0))
+
+
 def test_a_run_that_is_cut_short_has_no_derivatives():
     def run(inputs, steps):
         rate, start, centre = inputs
@@ -412,9 +466,10 @@ def test_evaluations_are_counted_and_not_repeated():
 
 
 def test_bounds_that_cannot_be_scipys_pairs_are_lower_and_upper():
-    for bounds, expected in (((2, 2), (5, 5)), (2, 4)), (((0, -9), (0.5, -1)), (0, -1)):
+    # Along y = -1, the slope 400 x³ + 402 x - 2 vanishes near 1 / 201.
+    for bounds, expected in (((2, 2), (5, 5)), (2, 4)), (((0, -9), (0.5, -1)), (1 / 201, -1)):
         np.testing.assert_allclose(
-            gradx.minimize(rosenbrock, (2.0, 0.0), bounds=bounds).x, expected, atol=5e-3
+            gradx.minimize(rosenbrock, (2.0, 0.0), bounds=bounds).x, expected, atol=2e-3
         )
 
 
