@@ -125,9 +125,13 @@ def of_column(name: str, column: np.ndarray, dimension: Any) -> str:
 
 
 def of_problem(
-    problem_at: Callable[[Any], Problem], inputs: Any, weights: Weights, batch: Any
+    problem_at: Callable[[Any], Problem],
+    tx_at: Callable[[Any], Stage],
+    inputs: Any,
+    weights: Weights,
+    batch: Any,
 ) -> dict[str, Any]:
-    """The loss with its gradient, `batch_weight` and the optimizer of `problem_at(inputs)`, for any such inputs."""
+    """The loss and `batch_weight` of `problem_at(inputs)`, and the optimizer `tx_at(inputs)`, for any such inputs."""
     inputs, weights, batch = jax.eval_shape(lambda *trees: trees, inputs, weights, batch)
     metric_names: list[str] = []
     declared: dict[str, Any] = {}
@@ -150,7 +154,7 @@ def of_problem(
 
     def optimizer(inputs: Any, params: Any) -> Any:
         """gradx's own stages are known by their arguments. Anyone else's code has to be traced."""
-        tx = problem_at(inputs).tx
+        tx = tx_at(inputs)
         _declare(tx, "", declared)
         swept = [leaf for leaf in jax.tree.leaves(tx) if isinstance(leaf, jax.core.Tracer)]
         return swept, _one_update(rebuilt(tx, _without_secrets), params) if opaque_parts(tx) else None

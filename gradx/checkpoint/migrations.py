@@ -70,7 +70,9 @@ def _sweep_study(written: dict[str, Any]) -> dict[str, Any]:
     for number, probe in enumerate(written.get("structures", [])):
         functions = {name: written[name][number] for name in ("loss_fn", "the optimizer")}
         functions |= {"version": 3, "data": written["data"]}
-        study["structures"].append(probe | {"point": probe["points"][0], "functions": {_AS_WRITTEN: functions}})
+        study["structures"].append(
+            probe | {"point": probe["points"][0], "functions": {_AS_WRITTEN: functions}}
+        )
     return study
 
 

@@ -1,5 +1,6 @@
 """What tells the study of one `sweep` from another's. Its points and seeds are left to `resuming.py`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,10 +10,12 @@ import numpy as np
 
 from gradx.checkpoint import checks, identity, trees
 from gradx.checkpoint.folder import Folder
+from gradx.core import Stage
 from gradx.drivers import scoring
 from gradx.drivers.models import Skeleton, Weights
 from gradx.drivers.problem import Problem
 from gradx.drivers.scoring import Scores
+from gradx.rules import set_to_zero
 from gradx.sweeps.dimensions import codes
 from gradx.sweeps.points import Points
 from gradx.sweeps.repeating import repeated
@@ -120,6 +123,8 @@ class Description:
             jax.eval_shape(lambda values: values, {name: point[name] for name in traced}),
             study.seeds.shape,
         )
+        # Otherwise what the optimizer's factory computes would count as part of each function.
+        without_optimizer = dataclasses.replace(study, optimizer=lambda **_: set_to_zero())
 
         def first_weights(inputs: Any) -> Weights:
             weights, skeleton = study.first_weights(point | inputs[0], inputs[1])
@@ -127,7 +132,10 @@ class Description:
             return weights
 
         def problem_at(inputs: Any, held_out: Any = None) -> Problem:
-            return study.problem(point | inputs[0], inputs[1], skeletons[0], held_out)
+            return without_optimizer.problem(point | inputs[0], inputs[1], skeletons[0], held_out)
+
+        def tx_at(inputs: Any) -> Stage:
+            return study.optimizer_at(point | inputs[0])
 
         def evaluate(inputs: Any, weights: Weights, held_out: Any) -> Any:
             return scoring.checked(problem_at(inputs, held_out).call_evaluate(weights))
@@ -135,7 +143,7 @@ class Description:
         found = {"init_fn": identity.of_function(first_weights, inputs)}
         weights = jax.eval_shape(first_weights, inputs)
         batch = study.dataset.batch_shapes(study.batch_size_at(point))
-        found |= identity.of_problem(problem_at, inputs, weights, batch)
+        found |= identity.of_problem(problem_at, tx_at, inputs, weights, batch)
         try:
             held_out = study.dataset.batch_shapes(study.folds.size) if study.folds else None
             found["evaluate"] = study.evaluate and identity.of_function(evaluate, inputs, weights, held_out)

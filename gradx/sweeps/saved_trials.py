@@ -150,7 +150,9 @@ class SavedTrials:
 
     def _layout(self, number: int) -> rows.Layout:
         if number not in self._layouts:
-            valid = next(row for row in self.structures[number].values() if self._points.structure_of[row] >= 0)
+            valid = next(
+                row for row in self.structures[number].values() if self._points.structure_of[row] >= 0
+            )
             self._layouts[number] = rows.unpacked(self._written[number], self._model_at(valid)[0].params)
         return self._layouts[number]
 

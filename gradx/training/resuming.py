@@ -80,7 +80,9 @@ def _describe(loop: HostLoop, data: Any, validation: Any, batch: Any, is_continu
     problem, first = loop.problem, loop.first
     return {
         "environment": identity.environment(),
-        **identity.of_problem(lambda key: problem.but(key=key), problem.key, first.weights, batch),
+        **identity.of_problem(
+            lambda key: problem.but(key=key), lambda _: problem.tx, problem.key, first.weights, batch
+        ),
         "the first params": identity.of_arrays(first.weights),
         "state": identity.of_arrays((first.opt_state, first.best)) if is_continued else None,
         "data": _of_data(data),

@@ -46,12 +46,16 @@ def wait_for_saves(process, count):
 
 @pytest.mark.parametrize(
     "kind",
-    ["fit", "population", *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("halving", "search"))],
+    [
+        "fit",
+        "population",
+        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("halving", "search")),
+    ],
 )
 def test_a_run_killed_at_a_random_moment_resumes_to_the_same_result(kind, unbroken, tmp_path):
     chance = random.Random(kind)
     with child(tmp_path, kind) as process:
-        time.sleep(chance.uniform(0, 1.5) * wait_for_saves(process, chance.randint(3, 9)))
+        time.sleep(chance.uniform(0, 1.5) * wait_for_saves(process, chance.randint(2, 5)))
     assert not list(tmp_path.glob("*.npz"))
     assert_same(summary(STUDIES[kind](checkpoint_dir=tmp_path / kind)), unbroken[kind])
 
@@ -114,7 +118,9 @@ def test_a_different_sweep_is_refused(tmp_path):
         (lambda **where: STUDIES["halving"](**where), "strategy.*even with resume_anyway"),
         (lambda **where: STUDIES["population"](steps=9, **where), r"steps \(45 there, 9 here\)"),
         (
-            lambda **where: STUDIES["population"].func(other, evaluate=None, strategy=gradx.population(15), **where),
+            lambda **where: STUDIES["population"].func(
+                other, evaluate=None, strategy=gradx.population(15), **where
+            ),
             "evaluate, space",
         ),
         (STUDIES["fit"], "a sweep, not a fit"),
