@@ -3,7 +3,7 @@
 from gradx.sweeps.dimensions import choice, integer, log_uniform, uniform
 from gradx.sweeps.mapping import map_trials
 from gradx.sweeps.reporting import TrialReport
-from gradx.sweeps.results import Lead, NoWinnerError, Trial, Winner
+from gradx.sweeps.results import GroupWinner, Lead, NoWinnerError, Trial, Winner
 from gradx.sweeps.searching import search
 from gradx.sweeps.spaces import Space, grid, sample
 from gradx.sweeps.strategies import halving, population
@@ -11,6 +11,7 @@ from gradx.sweeps.sweep_result import SweepResult
 from gradx.sweeps.sweeping import sweep
 
 __all__ = [
+    "GroupWinner",
     "Lead",
     "NoWinnerError",
     "Space",

@@ -15,7 +15,7 @@ from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.processes import from_first
 from gradx.sweeps.spaces import Space, columns_at
 from gradx.sweeps.strategies import Cohort, Round
-from gradx.sweeps.structures import Structure, alike, find_structures, warn_if_many
+from gradx.sweeps.structures import Structure, alike, find_structures
 from gradx.sweeps.study import Study
 from gradx.sweeps.traced_trial import TracedTrial
 from gradx.sweeps.validity import check_each_name, invalid_together
@@ -41,6 +41,7 @@ class Points:
         self.runners: list[ChunkRunner] = []
         self.threads = 2**31
         self._static, self._machine, self._saved, self._built = static, machine, saved, 0
+        self._warned: set[str] = set()
         self._put = functools.cache(functools.partial(_put, study))
 
     def begin(self, tried: dict[int, np.ndarray]) -> None:
@@ -114,7 +115,7 @@ class Points:
             return
         trace, before = functools.partial(TracedTrial, study), len(self.structures)
         self._machine, found = self._machine.after_tracing(
-            lambda: find_structures(space, self._static, trace, waiting, invalid)
+            lambda: find_structures(space, self._static, trace, waiting, invalid, self._warned)
         )
         if not before:  # Once a search is under way, what is invalid is only marked.
             check_each_name(study, space, found)
@@ -122,12 +123,6 @@ class Points:
             if len(points := valid(structure.points, structure)):
                 self.structures.append(replace(structure, points=points))
                 self.structure_of[points] = len(self.structures) - 1
-        if before and found:
-            static = found[0].traced.static.keys() - self._static
-            needed = [
-                name for name in static if space[name].dtype != object and space.dimensions[name].varies
-            ]
-            warn_if_many(len(self.structures) * bool(needed), sorted(needed), before)
 
     def plan(self, rounds: Sequence[Round]) -> None:
         """Refuses a study that cannot fit, and sizes the chunks of the structures that have no program yet."""

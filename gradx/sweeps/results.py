@@ -1,7 +1,7 @@
 """The numbers of a sweep's result, and what follows from them: the ranking, the winner and its lead."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from gradx.drivers.scoring import Goal
-from gradx.sweeps.dimensions import identity
+from gradx.sweeps.dimensions import codes
+from gradx.sweeps.edges import edges_at
 from gradx.sweeps.seeds import Folds, Seeds
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.strategies import Copy
@@ -57,12 +58,31 @@ class Winner:
     schedule: Changes = field(repr=False)
 
 
-class Lead(NamedTuple):
-    """How far the winner is ahead of the next point, seed by seed.
+@dataclass(frozen=True, eq=False)
+class GroupWinner:
+    """The best of the points that share a value, as `SweepResult.best_by` finds it. `run(index)` gives its weights.
 
     Attributes:
-        runner_up: The next point in the ranking.
-        gap: By how much its scores are worse than the winner's, on average.
+        index: Its row in the space.
+        hyperparams: Its values. In a population, the last that it trained with.
+        score: Its mean score over the seeds.
+        is_complete: False if halving or an interruption cut it short, so that its score is from an earlier step.
+        edges: The names whose value is at the `"low"` or `"high"` edge of the range that its group had.
+    """
+
+    index: int
+    hyperparams: dict[str, Any]
+    score: float
+    is_complete: bool
+    edges: dict[str, str]
+
+
+class Lead(NamedTuple):
+    """How far one point is ahead of another, seed by seed.
+
+    Attributes:
+        runner_up: The other point, by default the next after the winner.
+        gap: By how much the other's scores are worse, on average. It is negative if they are better.
         low: The lower end of the gap's confidence interval.
         high: The upper end of that interval.
     """
@@ -74,7 +94,7 @@ class Lead(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        """Whether the noise of the seeds is too small to explain the gap."""
+        """Whether the first point is ahead by more than the noise of the seeds can explain."""
         return self.low > 0
 
 
@@ -165,48 +185,85 @@ class Results:
         """The names whose best value is at the `"low"` or `"high"` edge of their range."""
         if self._winner is None:
             return {}
-        space, values = self._ended, self._winner.hyperparams
-        dimensions = space.parts[space.part_of[self._winner.index]].dimensions
-        fixed = {
-            name: identity(value) for name, value in values.items() if not isinstance(value, int | float)
-        }
-        # Another part extends the range if it differs from the winner's in numbers alone.
-        kin = [
-            point
-            for point in (
-                space[int(row)] for row in np.flatnonzero(space.part_of != space.part_of[self._winner.index])
-            )
-            if point.keys() == values.keys()
-            and all(identity(point[name]) == one for name, one in fixed.items())
-        ]
-        sides = {}
-        for name, value in values.items():
-            if side := dimensions[name].edge(value):
-                others = (point[name] for point in kin if isinstance(point[name], int | float))
-                if not any(other < value if side == "low" else other > value for other in others):
-                    sides[name] = side
-        return sides
+        return self._edges_at(self._winner.index)
+
+    def _edges_at(self, point: int, held: Sequence[str] = ()) -> dict[str, str]:
+        means = self.mean_scores
+        return edges_at(self._ended, point, means == means[point], held)
+
+    def best_by(self, name: str, *others: str) -> dict[Any, GroupWinner]:
+        """The best point for each value of a hyperparameter, such as each method at its own best rate, best first.
+
+        With several names, the keys are tuples. Points that lack a name are grouped under None, and a list or an array
+        becomes a tuple. A group in which no point has a finite score is left out.
+        """
+        names, means = (name, *others), self.mean_scores
+        is_complete = self._progress == self._round_steps[-1]
+        winners = {}
+        for point in self._best_of_groups(names):
+            values = self._ended[point]
+            key = _hashable([values.get(one) for one in names] if others else values.get(name))
+            if key in winners:
+                raise ValueError(
+                    f"Two values of {', '.join(names)} are both {key!r} as keys of a dict, as 1 and 1.0 are. "
+                    "Group the rows of to_dataframe() instead."
+                )
+            edges = self._edges_at(point, names)
+            winners[key] = GroupWinner(point, values, float(means[point]), bool(is_complete[point]), edges)
+        return winners
+
+    def _best_of_groups(self, names: Sequence[str]) -> list[int]:
+        """For each combination of these names' values, its best point that has a finite score, best first."""
+        if any(name not in self.space.names for name in names):
+            raise ValueError(f"Choose from the space's names, {', '.join(self.space.names)}, not {list(names)}.")
+        ranking = self.ranking
+        ranking = ranking[np.isfinite(self.mean_scores[ranking])]
+        groups = np.stack([codes(self._ended[name]) for name in names], axis=1)
+        _, firsts = np.unique(groups[ranking], axis=0, return_index=True)
+        return ranking[np.sort(firsts)].tolist()
 
     def intervals(self, level: float = 0.95) -> np.ndarray:
         """(points, 2). Student's interval for each point's mean score, or NaN without two finite scores for it."""
-        return _interval(self.scores, self._seeds, level)
+        return interval(self.scores, self._seeds, level)
 
-    def lead(self, level: float = 0.95) -> Lead | None:
-        """The winner against the next point, in the last round that scored both. None without two seeds and points.
+    def lead(self, *points: Any, level: float = 0.95) -> Lead | None:
+        """`lead(i, j)` is how far point `i` is ahead of point `j`, in the last round that scored both.
 
+        `lead()` or `lead(level)` is the winner against the next point, or None without two seeds and two such points.
         All points see the same keys, so scores are compared in pairs, which is sharper than comparing `intervals`.
         """
-        if self._winner is not None and self.scores.shape[1] > 1:
-            best = self._winner.index
-            for point in [point for point in self.ranking[:2].tolist() if point != best][:1]:
-                pairs = self._round_scores[:, [best, point]].astype(float)
-                pairs = pairs[~np.isnan(pairs).any(axis=(1, 2))]
-                if len(pairs) and np.isfinite(pairs[-1]).all():
-                    gaps = self.goal.cost(pairs[-1, 1] - pairs[-1, 0])
-                    return Lead(
-                        point, float(self._seeds.mean(gaps)), *_interval(gaps, self._seeds, level).tolist()
-                    )
-        return None
+        if len(points) == 1 and not isinstance(points[0], int | np.integer):
+            points, level = (), points[0]
+        if not points:
+            return self._lead_of_winner(level)
+        if len(points) != 2:
+            raise ValueError(
+                f"lead takes two points, as in lead(0, 3), or a level between 0 and 1, but got {list(points)}."
+            )
+        first, second = (_within("A point", point, len(self.space)) for point in points)
+        if self.scores.shape[1] < 2:
+            raise ValueError("With one seed, a gap cannot be told from noise. Run the sweep with seeds=3 or more.")
+        if lead := self._lead(first, second, level):
+            return lead
+        point = second if np.isfinite(self.mean_scores[first]) else first
+        reason = "diverged" if self.diverged[point].any() else "was not run under every seed"
+        if point in self.invalid:
+            reason = "is invalid"
+        raise ValueError(f"Point {point} {reason}, so it has no scores to compare. Choose another from ranking.")
+
+    def _lead_of_winner(self, level: float) -> Lead | None:
+        if self._winner is None or min(self.scores.shape) < 2:
+            return None
+        best = self._winner.index
+        return self._lead(best, next(point for point in self.ranking[:2].tolist() if point != best), level)
+
+    def _lead(self, first: int, second: int, level: float) -> Lead | None:
+        pairs = self._round_scores[:, [first, second]].astype(float)
+        pairs = pairs[~np.isnan(pairs).any(axis=(1, 2))]
+        if not len(pairs) or not np.isfinite(pairs[-1]).all():
+            return None
+        gaps = self.goal.cost(pairs[-1, 1] - pairs[-1, 0])
+        return Lead(second, float(self._seeds.mean(gaps)), *interval(gaps, self._seeds, level).tolist())
 
     def rows(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """With folds, the rows of the data that this column of `scores` trained on, and those that it held out."""
@@ -242,7 +299,8 @@ class Results:
         return changes_of(self.space, self.lineage, _within("i", i, len(self.space)), self._round_steps[-1])
 
 
-def _interval(samples: np.ndarray, seeds: Seeds, level: float) -> np.ndarray:
+def interval(samples: np.ndarray, seeds: Seeds, level: float) -> np.ndarray:
+    """Student's interval for the mean over the last axis."""
     from scipy.special import stdtrit
 
     if not 0 < level < 1:
@@ -251,6 +309,20 @@ def _interval(samples: np.ndarray, seeds: Seeds, level: float) -> np.ndarray:
     spread = samples.std(axis=-1, ddof=1, keepdims=True) if count > 1 else np.nan
     half = stdtrit(max(count - 1, 1), (1 + level) / 2) * spread / np.sqrt(count)
     return np.expand_dims(seeds.mean(samples), -1) + half * np.array([-1, 1])
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    if isinstance(value, dict):
+        value = list(value.items())
+    if type(value) in (list, tuple):
+        return tuple(map(_hashable, value))
+    try:
+        hash(value)
+    except TypeError:
+        return repr(value)
+    return value
 
 
 def _within(name: str, index: int, count: int) -> int:

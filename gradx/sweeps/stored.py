@@ -17,7 +17,7 @@ from gradx.sweeps.spaces import Part, Space
 from gradx.sweeps.standings import Winner
 from gradx.sweeps.strategies import Copy
 from gradx.sweeps.study import Folds, Seeds
-from gradx.sweeps.tables import label
+from gradx.sweeps.reports.tables import label
 
 _TABLES = "scores", "metrics", "diverged", "steps", "curves", "curve_steps", "evaluations", "evaluation_steps"
 

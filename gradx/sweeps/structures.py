@@ -6,14 +6,14 @@ function, is static.
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import jax
 import numpy as np
 
-from gradx.sweeps.dimensions import Choice, Interval, codes
+from gradx.sweeps.dimensions import Choice, Dimension, Interval, codes
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.trials import may_overflow
 
@@ -24,7 +24,8 @@ class _HasFunctions(Protocol):
 
 
 Trial = TypeVar("Trial", bound=_HasFunctions)
-_MANY_PROGRAMS = 16
+# More programs than these earn a warning: for values that were listed, and for those drawn from a wide range.
+_MANY_LISTED, _MANY_DRAWN = 16, 4
 # What code raises for values that do not go together. JAX's complaints about shapes are among them.
 INVALID = (ArithmeticError, AssertionError, TypeError, ValueError)
 
@@ -69,19 +70,21 @@ def find_structures(
     trace: Callable[[dict[str, Any], dict[str, Any]], Trial],
     points: np.ndarray | None = None,
     invalid: dict[int, Exception] | None = None,
+    warned: set[str] | None = None,
 ) -> list[Structure[Trial]]:
     """`trace(point, traced_shapes)` must raise if the code needs the value of a traced name.
 
     The `functions` of its result take the traced values first. With `invalid`, points whose values cannot be traced
-    together are entered there and left out. An error that one name alone explains is always raised.
+    together are entered there and left out. An error that one name alone explains is always raised. `warned`
+    collects the names that `warn_if_many` has reported, so that a search's later batches do not repeat it.
     """
-    structures = []
+    structures, warned = [], set() if warned is None else warned
     for number in range(len(space.parts)):
         rows, part = space.part(number)
         wanted = np.arange(len(rows)) if points is None else np.flatnonzero(np.isin(rows, points))
         errors = None if invalid is None else dict[int, Exception]()
         if len(wanted):
-            found = _find_in_part(part, static, trace, wanted, errors)
+            found = _find_in_part(part, static, trace, wanted, errors, warned)
             structures += [replace(one, points=rows[one.points]) for one in found]
         if invalid is not None and errors:
             invalid.update({int(rows[point]): error for point, error in errors.items()})
@@ -94,6 +97,7 @@ def _find_in_part(
     trace: Callable[[dict[str, Any], dict[str, Any]], Trial],
     points: np.ndarray,
     invalid: dict[int, Exception] | None,
+    warned: set[str],
 ) -> list[Structure[Trial]]:
     def attempt(point: int, names: tuple[str, ...]) -> Trial:
         traced = trace(space[point], value_shapes(space, names))
@@ -147,7 +151,8 @@ def _find_in_part(
                 if len(kept) + 1 < len(names) and works(first, (*kept, name)):
                     kept += (name,)
             needed = [name for name in names if name not in kept]
-            warn_if_many(len(_split(space, group, needed)), needed)
+            if not warned.issuperset(needed) and warn_if_many(space, needed, kept):
+                warned.update(needed)
             yield from find(group, kept)
 
     def has_many(name: str) -> bool:
@@ -185,12 +190,43 @@ def alike(space: Space, structure: Structure[Any], points: np.ndarray) -> np.nda
     return next(group for group in _split(space, points, static) if group[0] == first)[1:]
 
 
-def warn_if_many(count: int, names: list[str], before: int = 0) -> None:
-    if before <= _MANY_PROGRAMS < count:
-        warnings.warn(
-            f"Your code needs the concrete value of {', '.join(names)}, so {count} programs will be "
-            "compiled. Use fewer values, or no Python `if` or shape that depends on them. To accept it, "
-            "name them in static.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+def warn_if_many(part: Space, needed: list[str], traced: Collection[str]) -> bool:
+    """Warns, and returns True, if compiling for each value of the `needed` names will be slow.
+
+    It counts the whole part. The rows that a search has yet to choose hold a sample of its ranges, so the warning comes
+    before its first program is compiled.
+    """
+    rows, dimensions = np.arange(len(part)), part.dimensions
+    is_drawn = any(_is_wide(dimensions[name]) for name in needed)
+    if len(_split(part, rows, needed)) <= (_MANY_DRAWN if is_drawn else _MANY_LISTED):
+        return False
+    count = len(_split(part, rows, [name for name in part.names if name not in traced]))
+    varying = [name for name in needed if dimensions[name].varies]
+    remedy = "List a few values in place of a range" if is_drawn else "Use fewer values"
+    warnings.warn(
+        f"Your code needs the concrete value of {', '.join(varying)}, so {count} programs may be compiled, "
+        f"which can take far longer than training. {remedy}, or let one program serve them all: keep the value "
+        f"out of shapes, Python's `if` and a model's attributes. To accept the wait, pass static={varying}.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return True
+
+
+def warn_of_batch_sizes(space: Space, static: Collection[str]) -> None:
+    """A batch size is a shape, so it is never traced, and `find_structures` has nothing to find out."""
+    if "batch_size" in static:
+        return
+    for number, part in enumerate(space.parts):
+        if "batch_size" in part.dimensions:
+            own = space.part(number)[1]
+            numbers = [name for name in own.names if name != "batch_size" and own[name].dtype != object]
+            if warn_if_many(own, ["batch_size"], numbers):
+                return
+
+
+def _is_wide(dimension: Dimension) -> bool:
+    """Whether nearly every point that is drawn has a value of its own."""
+    if not isinstance(dimension, Interval):
+        return False
+    return not dimension.whole or dimension.high - dimension.low >= _MANY_LISTED

@@ -6,14 +6,13 @@ import numpy as np
 
 from gradx.drivers.loop import DIVERGED, ENDINGS
 from gradx.drivers.models import Weights
-from gradx.sweeps import exports, importance, pictures
 from gradx.sweeps.points import Points
 from gradx.sweeps.repeating import repeated
 from gradx.sweeps.reporting import Latest
+from gradx.sweeps.reports import curves, exports, heatmap, importance, parallel, scores, sensitivity, tables
 from gradx.sweeps.results import Results, Winner, changes_of
 from gradx.sweeps.spaces import Part, Space
 from gradx.sweeps.study import Study
-from gradx.sweeps.tables import summary
 from gradx.sweeps.trial_table import TrialTable
 
 
@@ -43,15 +42,16 @@ class SweepResult(Results):
         sampling_rate: Under DP-SGD, for each point, a row's chance to be in a batch. Otherwise None.
     """
 
-    __repr__ = summary
+    __repr__ = tables.summary
     importance = importance.importance
     to_dataframe = exports.to_dataframe
     to_optuna = exports.to_optuna
-    plot_curves = pictures.plot_curves
-    plot_sensitivity = pictures.plot_sensitivity
-    plot_heatmap = pictures.plot_heatmap
-    plot_parallel_coordinates = pictures.plot_parallel_coordinates
-    plot_schedule = pictures.plot_schedule
+    plot_curves = curves.plot_curves
+    plot_scores = scores.plot_scores
+    plot_sensitivity = sensitivity.plot_sensitivity
+    plot_heatmap = heatmap.plot_heatmap
+    plot_parallel_coordinates = parallel.plot_parallel_coordinates
+    plot_schedule = curves.plot_schedule
 
     @classmethod
     def of(cls, points: Points, table: TrialTable, finished: bool) -> "SweepResult":

@@ -28,7 +28,7 @@ from gradx.sweeps.scheduler import Scheduler
 from gradx.sweeps.seeds import Folds, Seeds
 from gradx.sweeps.spaces import Space, as_space
 from gradx.sweeps.strategies import Population, Round, Strategy, continued
-from gradx.sweeps.structures import known_names
+from gradx.sweeps.structures import known_names, warn_of_batch_sizes
 from gradx.sweeps.study import Study
 from gradx.sweeps.sweep_result import SweepResult
 from gradx.sweeps.trial_table import TrialTable
@@ -237,8 +237,9 @@ def sweep(
         packs=checkpoint_dir is not None or not compiling.is_brief(machine.devices[0], steps, 0),
     )
     _require_comparable(study, space)
-    static = {"batch_size", *known_names("static", static, space)}
-    points = Points(study, space, static, machine, saved=checkpoint_dir is not None)
+    static = known_names("static", static, space)
+    warn_of_batch_sizes(space, static)
+    points = Points(study, space, {"batch_size", *static}, machine, saved=checkpoint_dir is not None)
     checkpoints = _checkpoints(points, strategy, checkpoint_dir, checkpoint_seconds, resume_anyway)
     with machine.entered(), contextlib.ExitStack() as stack:
         require_agreement("sweep", lambda: _outline(study, space, strategy))

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from gradx.sweeps.dimensions import codes, is_numeric
 from gradx.sweeps.results import Results
 
 _ROWS = 10
 _WIDEST = 32
+_MOST_GROUPS = 4
 
 
 def label(value: Any) -> str:
@@ -61,10 +63,44 @@ def summary(result: Results) -> str:
         )
     if not result.has_winner:
         lines.append(result.why_no_winner())
-    for name, side in result.edges.items():
-        value = label(result.best.hyperparams[name])
-        lines.append(f"The best {name}, {value}, is at the {side} edge of its range. Try widening the range.")
-    return "\n".join(lines)
+    return "\n".join(lines + _edge_notes(result))
+
+
+def _edge_notes(result: Results) -> list[str]:
+    """Where the winner is at an edge, and where a method that lost is, which makes the comparison unfair to it."""
+    if not result.has_winner:
+        return []
+
+    best = result.best.index
+    lines = [f"The {_at_edge(result, best, name, side)}." for name, side in result.edges.items()]
+    # A point may be the best of several groups, and is reported once.
+    rivals: dict[int, str] = {}
+    for name in _categories(result):
+        for point in result._best_of_groups([name]):
+            values = result._ended[point]
+            if point == best or point in rivals or name not in values:
+                continue
+            if edges := result._edges_at(point, [name]):
+                notes = ", and the ".join(_at_edge(result, point, *edge) for edge in edges.items())
+                rivals[point] = f"With {name}={_cut(label(values[name]))}, the {notes}."
+            if len(rivals) > _MOST_GROUPS:
+                break
+    lines += list(rivals.values())[:_MOST_GROUPS]
+    if len(rivals) > _MOST_GROUPS:
+        lines.append("More groups are at an edge: see best_by().")
+    if lines:
+        lines.append("If the aim is to tune these values, a wider range may score better.")
+    return lines
+
+
+def _at_edge(result: Results, point: int, name: str, side: str) -> str:
+    return f"best {name}, {label(result._ended[point][name])}, is at the {side} edge of its range"
+
+
+def _categories(result: Results) -> list[str]:
+    """The names that choose between things, such as methods, and not between numbers."""
+    columns = {name: result._ended.given(name)[1] for name in result.space.names}
+    return [name for name, column in columns.items() if not is_numeric(column) and codes(column).any()]
 
 
 def _table(result: Results) -> list[str]:
@@ -92,12 +128,13 @@ def _table(result: Results) -> list[str]:
         columns.append([f"{result.unit}s", *(str(result.steps[point].min()) for point in shown)])
     rows = [result._ended[point] for point in shown]
     for name in result.space.names:
-        cells = (label(row[name]) if name in row else "" for row in rows)
-        columns.append(
-            [name, *(cell if len(cell) <= _WIDEST else cell[: _WIDEST - 3] + "..." for cell in cells)]
-        )
+        columns.append([name, *(_cut(label(row[name])) if name in row else "" for row in rows)])
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
 
 
 def _count(number: int, noun: str) -> str:
