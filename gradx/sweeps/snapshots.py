@@ -14,12 +14,12 @@ from gradx.drivers.loop import ENDINGS
 from gradx.drivers.models import Weights
 from gradx.drivers.scoring import Goal
 from gradx.sweeps.dimensions import Choice, Dimension, Interval
+from gradx.sweeps.reports.tables import label
 from gradx.sweeps.results import Winner, changes_of
 from gradx.sweeps.seeds import Folds, Seeds
 from gradx.sweeps.spaces import Part, Space
 from gradx.sweeps.strategies import Copy
 from gradx.sweeps.sweep_result import SweepResult
-from gradx.sweeps.tables import label
 
 _ARRAYS = (
     *(
