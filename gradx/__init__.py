@@ -84,7 +84,7 @@ __all__ = [  # noqa: RUF022
     "barzilai_borwein", "bfgs", "choice", "conjugate_gradient", "fit", "grid", "halving", "integer", "lbfgs",
     "learning_rate_range_test", "load", "log_uniform", "map_trials", "minimize", "population", "sample",
     "scale_by_backtracking_linesearch", "scale_by_barzilai_borwein", "scale_by_bfgs", "scale_by_conjugate_gradient",
-    "scale_by_lbfgs", "scale_by_zoom_linesearch", "search", "sweep", "uniform", "value_and_grad_from_state",
+    "scale_by_lbfgs", "scale_by_zoom_linesearch", "search", "sweep", "tune", "uniform", "value_and_grad_from_state",
 ]  # fmt: skip
 
 if TYPE_CHECKING:  # A module-level `__getattr__` would make every misspelt name pass.

@@ -20,7 +20,7 @@ def load(
     which: Literal["last", "previous", "best"] = "last",
     model_state: Any = None,
 ) -> Any:
-    """The `Run` that `fit` saved in a folder, or the `SweepResult` that `sweep` did.
+    """The `Run` that `fit` saved in a folder, or the `SweepResult` that `sweep` or `tune` did.
 
     It writes nothing and runs no code from the folder, so it can also look at a run that is still going.
 
@@ -35,7 +35,7 @@ def load(
     check_choice(which, ("last", "previous", "best"), "load: which")
     template = Template(like, model_state)
     kind, snapshot = read_snapshot(folder, which, template.weights)
-    if kind == "sweep":
+    if kind != "fit":
         return sweep_snapshots.as_result(snapshot, template)
     run = fit_snapshots.as_run(snapshot, template)
     if run.eval_params is None:

@@ -42,7 +42,7 @@ class Folder:
     """One study's checkpoints. As a context manager, it keeps other runs out.
 
     Attributes:
-        kind: "fit" or "sweep". It is None for a reader, until that has looked.
+        kind: "fit", "sweep" or "tune". It is None for a reader, until that has looked.
         study: The description of the study, which each save writes. It is empty in a new folder.
         snapshots: The entry in `gradx.json` of the "last" snapshot, and of any others that are kept.
         overruled: What differed at each time that a call was resumed anyway.

@@ -15,10 +15,12 @@ from gradx.core.ranges import is_traced
 from gradx.drivers.leaves import all_finite, is_trainable, keep_dtype
 from gradx.drivers.models import Weights
 
-Ending = Literal["finished", "stopped early", "diverged", "all skipped", "out of data", "interrupted"]
+Ending = Literal[
+    "finished", "stopped early", "diverged", "all skipped", "out of data", "interrupted", "failed"
+]
 ENDINGS: tuple[Ending, ...] = get_args(Ending)
 # Compiled code has no text, so there a status is its place in `ENDINGS`.
-FINISHED, STOPPED_EARLY, DIVERGED, ALL_SKIPPED, OUT_OF_DATA, INTERRUPTED = range(len(ENDINGS))
+FINISHED, STOPPED_EARLY, DIVERGED, ALL_SKIPPED, OUT_OF_DATA, INTERRUPTED, FAILED = range(len(ENDINGS))
 
 _BLOCK = 16
 

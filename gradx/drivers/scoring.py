@@ -136,20 +136,20 @@ def of_loss(loss: Array, metrics: Any, with_metrics: bool) -> Scores:
     return jax.tree.map(at_least_float32, scores)
 
 
-def checked(result: Any) -> Scores:
-    """What `evaluate` returned, as a number or a flat dict of numbers and arrays."""
+def checked(result: Any, source: str = "evaluate") -> Scores:
+    """What the function of that name returned, as a number or a flat dict of numbers and arrays."""
     if not isinstance(result, Mapping):
-        return real_scalar("evaluate", result, " For several scores, return a dict.", kind=jnp.number)
+        return real_scalar(source, result, " For several scores, return a dict.", kind=jnp.number)
     scores: dict[str, Any] = {}
     for name, value in result.items():
         if isinstance(value, Mapping):
-            named = {f"{name}/{part}": score for part, score in checked(value).items()}
+            named = {f"{name}/{part}": score for part, score in checked(value, source).items()}
         else:
-            named = {str(name): _real_array(name, value)}
+            named = {str(name): _real_array(name, value, source)}
         for full_name, score in named.items():
-            _add(scores, full_name, score, "evaluate returned")
+            _add(scores, full_name, score, f"{source} returned")
     if not scores:
-        raise ValueError("evaluate returned an empty dict. Return at least one score.")
+        raise ValueError(f"{source} returned an empty dict. Return at least one score.")
     return scores
 
 
@@ -161,13 +161,14 @@ def _add(scores: dict[str, Any], name: str, value: Any, source: str) -> None:
     scores[name] = value
 
 
-def _real_array(name: str, value: Any) -> Any:
-    if hasattr(value, "__array__") or isinstance(value, int | float):
+def _real_array(name: str, value: Any, source: str) -> Any:
+    is_list = isinstance(value, list) and all(isinstance(one, int | float | np.number) for one in value)
+    if hasattr(value, "__array__") or isinstance(value, int | float) or is_list:
         array = value if isinstance(value, Array) else np.asarray(value)
         if jnp.isdtype(array.dtype, ("bool", "integral", "real floating")):
             return array
     raise TypeError(
-        f"For {name!r}, evaluate must return a real number or an array of them, but it returned {describe(value)}."
+        f"For {name!r}, {source} must return a real number or an array of them, but it returned {describe(value)}."
     )
 
 

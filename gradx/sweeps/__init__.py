@@ -9,6 +9,7 @@ from gradx.sweeps.spaces import Space, grid, sample
 from gradx.sweeps.strategies import halving, population
 from gradx.sweeps.sweep_result import SweepResult
 from gradx.sweeps.sweeping import sweep
+from gradx.sweeps.tuning import tune
 
 __all__ = [
     "GroupWinner",
@@ -29,5 +30,6 @@ __all__ = [
     "sample",
     "search",
     "sweep",
+    "tune",
     "uniform",
 ]

@@ -31,12 +31,14 @@ class Witness(NamedTuple):
         point: The point that it began as.
         weights: Its arrays, by path.
         curve: Its first mean losses, over those spans of steps that it finished as that point.
+        score: Its score at the last step.
     """
 
     point: int
     seed: int
     weights: dict[str, np.ndarray]
     curve: np.ndarray
+    score: float = np.nan
 
 
 class Description:
@@ -87,25 +89,32 @@ class Description:
         for number, rows in moved.items():
             structure, shared = saved["structures"][number], list(rows.values())
             row = rows.get(structure["point"], shared[0])
-            # A function in the space is known only by its name, so the points that shared one must still do so.
-            objects = [name for name, kind in structure["types"].items() if kind not in _NUMBERS]
-            if any(
-                codes(self._points.space[name][shared]).any()
-                for name in set(objects) - set(structure["traced"])
-            ):
+            if not self._shares_objects(structure, shared):
                 found.differences.append("space")
             point = self._values(row, structure["types"])
             try:
                 now = self._functions(row, structure["types"], structure["traced"]) | environment
-                problem, weights = self._problem(point, 0)
+                trial = self._for_old_formats(point)
             except INVALID:
                 found.differences.append(f"what the functions make of {point}")
                 continue
             was = structure["functions"] | {"environment": saved["environment"]}
-            found = found.joined(
-                folder.compare(was, now, problem.but(data=self._study.dataset.arrays), weights)
-            )
+            found = found.joined(folder.compare(was, now, *trial))
         return found
+
+    def expect(self, saved: dict[str, Any]) -> None:
+        """Hears of the folder's study, before anything is traced."""
+
+    def _shares_objects(self, structure: dict[str, Any], rows: list[int]) -> bool:
+        """A function in the space is known only by its name, so the points that shared one must still do so."""
+        objects = {name for name, kind in structure["types"].items() if kind not in _NUMBERS}
+        return not any(
+            codes(self._points.space[name][rows]).any() for name in objects - set(structure["traced"])
+        )
+
+    def _for_old_formats(self, point: dict[str, Any]) -> tuple:
+        problem, weights = self._problem(point, 0)
+        return problem.but(data=self._study.dataset.arrays), weights
 
     def _values(self, row: int, types: dict[str, str]) -> dict[str, Any]:
         """More values may have turned a column of integers into one of floats."""

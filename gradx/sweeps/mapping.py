@@ -1,28 +1,21 @@
 """`map_trials`: a sweep's chunking and scheduling, for a training function of the user's own."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from gradx.drivers.arguments import as_key, optional_whole, require_function
-from gradx.drivers.leaves import Flat, as_arrays
 from gradx.drivers.progress import Bar, keeping_work
-from gradx.drivers.tracing import Traced
-from gradx.sweeps.chunks import Per
 from gradx.sweeps.machines import Machine
-from gradx.sweeps.memory import Footprint, decompositions, intermediates
 from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.seeds import Seeds
 from gradx.sweeps.spaces import Space, as_space
-from gradx.sweeps.structures import Structure, find_structures, known_names, values_at
+from gradx.sweeps.structures import Structure, find_structures, known_names
+from gradx.sweeps.traced_function import ASSUMED_STEPS, TracedFunction, caller
 from gradx.sweeps.trial_table import Job
-from gradx.sweeps.trials import draws_by_batch, trace_trial
-
-# The function is opaque, so chunks are sized as for a run of about this many steps.
-_ASSUMED_STEPS = 1000
 
 
 class Partial(NamedTuple):
@@ -30,17 +23,6 @@ class Partial(NamedTuple):
 
     outputs: Any
     done: np.ndarray
-
-
-class _Traced(NamedTuple):
-    fn: Traced
-    values: dict[str, Any]
-    layout: Flat
-    footprint: Footprint
-
-    @property
-    def functions(self) -> list[Traced]:
-        return [self.fn]
 
 
 def map_trials(
@@ -77,26 +59,9 @@ def map_trials(
     require_function("fn", fn, "fn(**point)")
     space, machine = as_space(space), Machine.of(devices, workers, chunk_size, memory_limit)
     if any(part.search for part in space.parts):
-        raise TypeError("map_trials has no score to guide a search by. Use gradx.sample, or gradx.sweep.")
+        raise TypeError("map_trials has no score to guide a search by. Use gradx.sample, or gradx.tune.")
     keys = Seeds(as_key(key), optional_whole("seeds", seeds) or 1)
-    takes_key = key is not None or seeds is not None
-
-    def trace(point: dict[str, Any], values: dict[str, Any]) -> _Traced:
-        layouts = []
-
-        def trial(values: dict[str, Any], words: jax.Array) -> list[jax.Array]:
-            result = as_arrays(fn(*[keys.wrap(words)] * takes_key, **(point | values)))
-            layouts.append(Flat(result))
-            return layouts[0].flatten(result)
-
-        traced = trace_trial(trial, values, keys.shape)
-        jaxpr = traced.program.jaxpr
-        hot = 1 + sum(intermediates(jaxpr))
-        footprint = Footprint(
-            hot, 2 * (hot + layouts[0].bytes), *decompositions(jaxpr), draws_by_batch(jaxpr)
-        )
-        return _Traced(traced, values, layouts[0], footprint)
-
+    trace = functools.partial(TracedFunction, caller(fn, keys, key is not None or seeds is not None), keys)
     with machine.entered():
         static = known_names("static", static, space)
         machine, structures = machine.after_tracing(lambda: find_structures(space, static, trace))
@@ -104,22 +69,22 @@ def map_trials(
 
 
 def _run(
-    structures: list[Structure[_Traced]],
+    structures: list[Structure[TracedFunction]],
     space: Space,
     keys: Seeds,
     machine: Machine,
     by_seed: bool,
     progress: Any,
 ) -> Any:
-    layout = structures[0].traced.layout
+    layout = structures[0].traced.results
     for structure in structures[1:]:
-        if odd := sorted(set(structure.traced.layout.describe()) ^ set(layout.describe())):
+        if odd := sorted(set(structure.traced.results.describe()) ^ set(layout.describe())):
             raise ValueError(
                 f"fn must return the same shapes at every point, but only one of {space[0]} and "
                 f"{space[structure.points[0]]} gives '{odd[0]}'. Return summaries, such as a score."
             )
     kept, remedy = len(space) * len(keys) * layout.bytes, "Return less from fn, or use fewer points or seeds."
-    loads = [(one.traced.footprint, [(len(one.points), _ASSUMED_STEPS)]) for one in structures]
+    loads = [(one.traced.footprint, [(len(one.points), ASSUMED_STEPS)]) for one in structures]
     (threads, chunks), programs = machine.plan(loads, len(keys), kept, remedy), {}
     jobs = [
         Job(number, some_points, some_seeds, 0)
@@ -131,16 +96,12 @@ def _run(
     outputs = [np.zeros(done.shape + leaf.shape, leaf.dtype) for leaf in layout.shapes]
 
     def build(number: int) -> None:
-        traced = structures[number].traced
-        arguments = (Per.POINT, traced.values), (Per.SEED, keys.shape)
-        programs[number] = chunks[number].compile_each("trials", traced.fn, arguments)
+        programs[number] = structures[number].traced.compiled(chunks[number])
 
     def work(job: Job) -> None:
-        points, seeds = chunks[job.structure].pad(job.points, job.seeds)
-        values = values_at(space, structures[job.structure].traced.values, points)
         trials = job.points[None, :], job.seeds[:, None]
-        for output, leaf in zip(outputs, programs[job.structure](values, keys.words[seeds]), strict=True):
-            output[trials] = np.asarray(leaf)[: len(job.seeds), : len(job.points)]
+        for output, leaf in zip(outputs, programs[job.structure](space, job.points, job.seeds), strict=True):
+            output[trials] = leaf
         done[trials] = True
 
     def result() -> Partial:

@@ -10,21 +10,26 @@ import jax
 import numpy as np
 
 from gradx.sweeps.chunk_runner import ChunkRunner
+from gradx.sweeps.chunks import Chunk
 from gradx.sweeps.machines import Machine
 from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.processes import from_first
+from gradx.sweeps.repeating import repeated
 from gradx.sweeps.spaces import Space, columns_at
 from gradx.sweeps.strategies import Cohort, Round
 from gradx.sweeps.structures import Structure, alike, find_structures
 from gradx.sweeps.study import Study
 from gradx.sweeps.traced_trial import TracedTrial
 from gradx.sweeps.validity import check_each_name, invalid_together
+from gradx.training.diagnosis import not_finite
 
 
 class Points:
     """The points, grouped by the programs that they share.
 
     Attributes:
+        study: A `Study`, or the `FunctionStudy` of `tune`, whose `FunctionPoints` make other trials and runners.
+        threads: How many run the jobs. With 0, the caller's own does.
         space: The points as they began. The rows that a search has yet to choose are placeholders.
         tried: For each part that is a search, the fractions of the points that it has chosen.
         structure_of: Each point's structure, or -1 if it is invalid or not chosen yet.
@@ -32,7 +37,10 @@ class Points:
         invalid: The error of each point whose values do not go together.
     """
 
-    def __init__(self, study: Study, space: Space, static: set[str], machine: Machine, saved: bool) -> None:
+    # How many ordinary steps one of the study's is worth, for sizing chunks.
+    work_in_a_step = 1
+
+    def __init__(self, study: Any, space: Space, static: set[str], machine: Machine, saved: bool) -> None:
         self.searches = {number: part.search for number, part in enumerate(space.parts) if part.search}
         self.study, self.space = study, space.take(np.arange(len(space))) if self.searches else space
         self.tried = {number: np.zeros((0, len(one.priors))) for number, one in self.searches.items()}
@@ -56,6 +64,13 @@ class Points:
                 f"No point of the space is valid. This is the error of {self.space[min(self.invalid)]}."
             )
             raise error
+        self._check_data()
+
+    def _check_data(self) -> None:
+        """A run of no steps makes `fit`'s own check of missing values in the validation data."""
+        study, first = self.study, int(self.structures[0].points[0])
+        if study.validation and not_finite(study.validation.arrays):
+            repeated(study, [(0, first, self.space[first])], seed=0, steps=0)
 
     @property
     def is_complete(self) -> bool:
@@ -100,29 +115,36 @@ class Points:
         self.tried[number] = np.vstack([self.tried[number], fractions])
 
     def _group_new_points(self) -> None:
-        study, space, invalid, chosen = self.study, self.space, self.invalid, self.chosen()
-        waiting = np.setdiff1d(chosen[self.structure_of[chosen] < 0], list(invalid))
-
-        def valid(points: np.ndarray, structure: Structure[TracedTrial]) -> np.ndarray:
-            errors = invalid_together(study, space, points, structure.traced)
-            invalid.update(errors)
-            return np.setdiff1d(points, list(errors))
-
+        chosen = self.chosen()
+        waiting = np.setdiff1d(chosen[self.structure_of[chosen] < 0], list(self.invalid))
         for number, structure in enumerate(self.structures):
-            joining = alike(space, structure, waiting)
-            self.structure_of[valid(joining, structure)], waiting = number, np.setdiff1d(waiting, joining)
+            joining = alike(self.space, structure, waiting)
+            self.structure_of[self._valid(joining, structure)] = number
+            waiting = np.setdiff1d(waiting, joining)
         if not len(waiting):
             return
-        trace, before = functools.partial(TracedTrial, study), len(self.structures)
-        self._machine, found = self._machine.after_tracing(
-            lambda: find_structures(space, self._static, trace, waiting, invalid, self._warned)
-        )
-        if not before:  # Once a search is under way, what is invalid is only marked.
-            check_each_name(study, space, found)
+        self._machine, found = self._machine.after_tracing(lambda: self._find_structures(waiting))
+        if not self.structures:  # Once a search is under way, what is invalid is only marked.
+            self._check_first(found)
         for structure in found:
-            if len(points := valid(structure.points, structure)):
+            if len(points := self._valid(structure.points, structure)):
                 self.structures.append(replace(structure, points=points))
                 self.structure_of[points] = len(self.structures) - 1
+
+    def _find_structures(self, waiting: np.ndarray) -> list[Structure[Any]]:
+        trace = functools.partial(TracedTrial, self.study)
+        return find_structures(self.space, self._static, trace, waiting, self.invalid, self._warned)
+
+    def _valid(self, points: np.ndarray, structure: Structure[Any]) -> np.ndarray:
+        errors = invalid_together(self.study, self.space, points, structure.traced)
+        self.invalid.update(errors)
+        return np.setdiff1d(points, list(errors))
+
+    def _check_first(self, structures: list[Structure[Any]]) -> None:
+        check_each_name(self.study, self.space, structures)
+
+    def _runner(self, trial: Any, chunk: Chunk, columns: int, holds_states: bool) -> Any:
+        return ChunkRunner(trial, chunk, columns, len(self.structures), self._put, holds_states)
 
     def plan(self, rounds: Sequence[Round]) -> None:
         """Refuses a study that cannot fit, and sizes the chunks of the structures that have no program yet."""
@@ -148,21 +170,14 @@ class Points:
                 whole = int((self.structure_of[self._rows(part)] >= 0).sum())
                 work = [(min(search.parallel, search.n), study.steps)] * -(-search.n // search.parallel)
             share = len(structure.points) / whole / jax.process_count()
-            return [(math.ceil(round(size * share, 6)), n) for size, n in work]
+            return [(math.ceil(round(size * share, 6)), n * self.work_in_a_step) for size, n in work]
 
         loads = [(structure.traced.footprint, load(structure)) for structure in structures]
         threads, chunks = self._machine.plan(loads, seeds, kept, remedy)
         self.threads = min(self.threads, threads)
         holds = self._machine.can_hold(len(self.space) * seeds * int(max(sizes)))
         self.runners += [
-            ChunkRunner(
-                one.traced,
-                chunk,
-                math.ceil(work[0][0] / chunk.points),
-                len(self.structures),
-                self._put,
-                holds,
-            )
+            self._runner(one.traced, chunk, math.ceil(work[0][0] / chunk.points), holds)
             for one, chunk, (_, work) in zip(structures, chunks, loads, strict=True)
         ]
 

@@ -20,7 +20,7 @@ def run_jobs(
     """Calls `work` on each job, and `tick` on this thread meanwhile.
 
     Once `halt` is set, no job is begun. An exception in any thread sets it, Ctrl-C included, and is raised
-    here when the others have stopped.
+    here when the others have stopped. With no `workers`, this thread does the work.
     """
     halt = halt or threading.Event()
     queue, lock, settings = iter(jobs), threading.Lock(), JaxSettings.current()
@@ -34,6 +34,11 @@ def run_jobs(
             while (job := take()) is not None:
                 work(job)
 
+    if not workers:
+        while (job := take()) is not None:
+            work(job)
+            tick()
+        return
     with ThreadPoolExecutor(workers, "gradx-worker") as pool:
         try:
             running = {pool.submit(worker) for _ in range(workers)}

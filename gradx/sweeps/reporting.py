@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradx.drivers.loop import ALL_SKIPPED, DIVERGED, ENDINGS, INTERRUPTED, STOPPED_EARLY
+from gradx.drivers.loop import ALL_SKIPPED, DIVERGED, ENDINGS, FAILED, INTERRUPTED, STOPPED_EARLY
 from gradx.drivers.scoring import Goal
 from gradx.sweeps.strategies import Population, Strategy
 from gradx.sweeps.trial_table import RUNNING, TrialTable
@@ -13,7 +13,7 @@ from gradx.training.host_loop import asks_to_stop
 
 
 class TrialReport(NamedTuple):
-    """What a callback of `sweep` receives when a trial has ended.
+    """What a callback of `sweep` or `tune` receives when a trial has ended.
 
     Attributes:
         index: Its point's row in the space.
@@ -70,8 +70,8 @@ class Latest(NamedTuple):
         return cls(costs, metrics, endings, round_ends, steps, np.where(np.isfinite(costs), scored_at, -1))
 
     @property
-    def has_failed(self) -> np.ndarray:
-        return np.isinf(self.costs) | (self.endings == DIVERGED)
+    def has_diverged(self) -> np.ndarray:
+        return (np.isinf(self.costs) & (self.endings != FAILED)) | (self.endings == DIVERGED)
 
 
 class Reporter:

@@ -118,6 +118,8 @@ class Results:
     lineage: tuple[Copy, ...]
     finished: bool
     invalid: dict[int, str]
+    errors: dict[tuple[int, int], str]
+    from_folder: int
     unit: str
     goal: Goal
     sampling_rate: np.ndarray | None
@@ -135,6 +137,10 @@ class Results:
         return vars(self) | {"_repeat": None}
 
     @property
+    def _is_of_tune(self) -> bool:
+        return self.unit == "call"
+
+    @property
     def has_winner(self) -> bool:
         return self._winner is not None
 
@@ -148,6 +154,8 @@ class Results:
     def why_no_winner(self) -> str:
         if not self.finished:
             return "There is no winner: the sweep was stopped before any point had a finite score."
+        if self._is_of_tune:
+            return "There is no winner: under at least one seed, every point raised or gave a score that is not finite."
         remedy = "Try lower learning rates or gradient clipping, and check the data for NaN."
         diverged = np.delete(self.diverged, list(self.invalid), axis=0)
         if diverged.all():
@@ -215,7 +223,9 @@ class Results:
     def _best_of_groups(self, names: Sequence[str]) -> list[int]:
         """For each combination of these names' values, its best point that has a finite score, best first."""
         if any(name not in self.space.names for name in names):
-            raise ValueError(f"Choose from the space's names, {', '.join(self.space.names)}, not {list(names)}.")
+            raise ValueError(
+                f"Choose from the space's names, {', '.join(self.space.names)}, not {list(names)}."
+            )
         ranking = self.ranking
         ranking = ranking[np.isfinite(self.mean_scores[ranking])]
         groups = np.stack([codes(self._ended[name]) for name in names], axis=1)
@@ -242,14 +252,18 @@ class Results:
             )
         first, second = (_within("A point", point, len(self.space)) for point in points)
         if self.scores.shape[1] < 2:
-            raise ValueError("With one seed, a gap cannot be told from noise. Run the sweep with seeds=3 or more.")
+            raise ValueError(
+                "With one seed, a gap cannot be told from noise. Run the sweep with seeds=3 or more."
+            )
         if lead := self._lead(first, second, level):
             return lead
         point = second if np.isfinite(self.mean_scores[first]) else first
         reason = "diverged" if self.diverged[point].any() else "was not run under every seed"
         if point in self.invalid:
             reason = "is invalid"
-        raise ValueError(f"Point {point} {reason}, so it has no scores to compare. Choose another from ranking.")
+        raise ValueError(
+            f"Point {point} {reason}, so it has no scores to compare. Choose another from ranking."
+        )
 
     def _lead_of_winner(self, level: float) -> Lead | None:
         if self._winner is None or min(self.scores.shape) < 2:
@@ -283,6 +297,10 @@ class Results:
         Under DP-SGD with a secret key it draws new noise, and so spends privacy as any other run does.
         """
         i, seed = _within("i", i, len(self.space)), _within("seed", seed, len(self._seeds))
+        if self._is_of_tune:
+            raise ValueError(
+                "A trial of tune is a call of your function. trial(i, seed) gives its values and its key."
+            )
         if self._repeat is None:
             raise ValueError(
                 "This result does not hold the functions that trained it. Call sweep again: with its "

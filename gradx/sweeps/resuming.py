@@ -59,10 +59,10 @@ class Checkpoints:
     def open(self, path: Any, stack: contextlib.ExitStack) -> tuple[list[Round], dict[int, np.ndarray]]:
         """The rounds that the saved study began with, and the points that its searches chose, where they apply."""
 
-        def read() -> tuple[list[Round], dict[int, np.ndarray]]:
-            self._folder = folder = stack.enter_context(Folder(path, "sweep"))
+        def read() -> tuple[Any, list[Round], dict[int, np.ndarray]]:
+            self._folder = folder = stack.enter_context(Folder(path, self._points.study.driver))
             if not folder.snapshots:
-                return [], {}
+                return None, [], {}
             ours = self._description.settings() | self._outline()
             if differences := folder.compare(folder.study, {name: ours[name] for name in _FIXED}).differences:
                 raise folder.misfit(differences)
@@ -73,9 +73,12 @@ class Checkpoints:
                 if match := next((one for one in unmatched if one[1] == search.describe()), None):
                     unmatched.remove(match)
                     tried[number] = saved[f"tried/{match[0]}"].copy()
-            return list(map(Round._make, saved["rounds"].tolist())), tried
+            return folder.study, list(map(Round._make, saved["rounds"].tolist())), tried
 
-        return from_first(read)
+        study, rounds, tried = from_first(read)
+        if study is not None:
+            self._description.expect(study)
+        return rounds, tried
 
     def restore(self, table: TrialTable) -> Tables | None:
         """What `table` is to absorb, or None if the folder was new."""
@@ -92,7 +95,10 @@ class Checkpoints:
         return from_first(restore)
 
     def seconds_left(self) -> float:
-        return self._folder.seconds_left(self._seconds) if jax.process_index() == 0 else np.inf
+        seconds = self._seconds
+        if seconds is None and not self._points.threads:  # Plain Python may be costly, and cannot be halted.
+            seconds = 0
+        return self._folder.seconds_left(seconds) if jax.process_index() == 0 else np.inf
 
     def _outline(self) -> dict[str, Any]:
         """What decides which trials there are. A population cannot grow, so its space is described whole."""

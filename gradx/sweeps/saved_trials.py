@@ -11,7 +11,7 @@ from gradx.drivers.models import Skeleton, Weights
 from gradx.drivers.scoring import Goal
 from gradx.sweeps.describing import Witness
 from gradx.sweeps.points import Points
-from gradx.sweeps.trial_table import HISTORY, TrialTable, pack_rows, unpack_rows
+from gradx.sweeps.trial_table import ERRORS, HISTORY, TrialTable, pack_rows, unpack_rows
 
 # The entries of a trial table that are rows of bytes.
 ROWS = "best", "candidates", "states"
@@ -76,6 +76,8 @@ class SavedTrials:
             if name.startswith(HISTORY):
                 like = columns["evaluations"]
                 columns[name] = np.full(like.shape + column.shape[3:], np.nan, like.dtype)
+            if name == ERRORS:
+                columns[name] = np.zeros((len(points), seeds, *column.shape[2:]), column.dtype)
             if name in columns:
                 column = column[places, :seeds]
                 if name == "evaluations" or name.startswith(HISTORY):
@@ -129,7 +131,11 @@ class SavedTrials:
         trial = self._place[point], seed
         steps = min(last_step, self._entries["reached"][trial], self._entries["ended_at"][trial])
         curve = self._entries["curves"][trial][: steps // self._points.study.curve_stride]
-        return Witness(self._moved[began_as], seed, weights_in(name, row, self._layout(found[0])), curve)
+        weights, score = (
+            weights_in(name, row, self._layout(found[0])),
+            self._entries["evaluations"][trial][-1],
+        )
+        return Witness(self._moved[began_as], seed, weights, curve, float(score))
 
     def _structures_of(self, name: str, label: tuple[int, ...], row: np.ndarray) -> tuple[int, int] | None:
         """A row's structure then and now, or None if it has none now."""

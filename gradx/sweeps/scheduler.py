@@ -35,6 +35,7 @@ class Scheduler:
         self._points, self._study, self._strategy = points, points.study, strategy
         self._checkpoints: Checkpoints | None = None
         self._unsaved = self._has_trained = False
+        self._from_folder = 0
 
     def resume(self, checkpoints: Checkpoints) -> None:
         """Saves from now on, and carries on from what was saved."""
@@ -46,11 +47,12 @@ class Scheduler:
                 table.round += 1
             table.absorb(saved)
             table.settle()
+            self._from_folder = int((~np.isnan(table.columns["costs"][..., 0])).sum())
 
     def run(self, progress: bool | None, callback: Callable[[TrialReport], Any] | None) -> None:
         reporter = Reporter(callback, self.table, self._study.goal, self._strategy)
         total = self._work_until(len(self.table.rounds))
-        with Bar("sweep", total, self._work_done(), progress, self._study.unit) as bar:
+        with Bar(self._study.driver, total, self._work_done(), progress, self._study.unit) as bar:
             while self._advance(bar, reporter):
                 with sharing_errors():
                     reporter.report(self.table)
@@ -65,10 +67,11 @@ class Scheduler:
         self.save()
 
     def result(self) -> SweepResult:
-        return SweepResult.of(self._points, self.table, self.is_finished)
+        return SweepResult.of(self._points, self.table, self.is_finished, self._from_folder)
 
     def save(self) -> None:
-        if self._checkpoints and self._unsaved:
+        # Until a trial has returned, the errors may have one cause that the user will mend.
+        if self._checkpoints and self._unsaved and not (self.table.errors() and self.table.has_only_errors):
             self._checkpoints.save(self.table, self.is_finished)
             self._unsaved = False
 
@@ -155,7 +158,7 @@ class Scheduler:
         self._unsaved = self._has_trained = True
         jobs = table.jobs(mine, [runner.chunk for runner in runners])
         with sharing_errors():
-            run_jobs(work, jobs, max(1, min(self._points.threads, len(jobs))), halt, tick)
+            run_jobs(work, jobs, min(self._points.threads, len(jobs)), halt, tick)
         if jax.process_count() > 1:
             changed = mine[(table.reached[mine] != before).any(axis=1)]
             messages = gather(table.export(changed))

@@ -70,6 +70,8 @@ def as_tables(result: SweepResult) -> Tables:
         "lineage": _to_json([list(copy) for copy in result.lineage]),
         "invalid": list(result.invalid.items()),
     }
+    if result.errors:
+        texts["errors"] = [[*trial, text] for trial, text in result.errors.items()]
     found |= {name: trees.as_bytes(text) for name, text in texts.items()}
     found |= {f"columns/{number}": values for number, values in enumerate(columns)}
     return {f"result/{name}": table for name, table in found.items()}
@@ -127,6 +129,7 @@ def as_result(snapshot: Snapshot, template: Template) -> SweepResult:
         params = template.model(weights, inference=True, hint=f" The winner has {values}.")
         model_state = template.model_state(weights)
         winner = Winner(best["index"], values, best["score"], best["seed"], params, model_state, schedule)
+    errors = trees.from_bytes(saved["errors"]) if "errors" in saved else []
     seeds = Seeds(tree["key"], *notes["seeds"])
     arrays: dict[str, Any] = {name: saved.get(name) for name in _ARRAYS}
     arrays |= {field: tables.under(field, saved) for field in _BY_NAME}
@@ -138,6 +141,8 @@ def as_result(snapshot: Snapshot, template: Template) -> SweepResult:
         lineage=lineage,
         finished=notes["finished"],
         invalid=dict(texts["invalid"]),
+        errors={(point, seed): text for point, seed, text in errors},
+        from_folder=0,
         unit=notes["unit"],
         goal=Goal(**notes["goal"]),
         _ended=ended,

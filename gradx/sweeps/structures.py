@@ -126,7 +126,7 @@ def _find_in_part(
         blamed = [name for name in space.names if name not in unread and dimensions[name].varies]
         if len(blamed) < 2:
             raise error
-        alike = next(one for one in _split(space, group, blamed) if one[0] == group[0])
+        alike = next(one for one in split_by(space, group, blamed) if one[0] == group[0])
         invalid.update(dict.fromkeys(alike.tolist(), error))
         return np.setdiff1d(group, alike)
 
@@ -134,7 +134,7 @@ def _find_in_part(
         return tuple(name for name in names if space[name].dtype.kind != "i")
 
     def find(points: np.ndarray, names: tuple[str, ...]) -> Iterator[Structure[Trial]]:
-        groups = _split(space, points, [name for name in space.names if name not in names])[::-1]
+        groups = split_by(space, points, [name for name in space.names if name not in names])[::-1]
         while groups:
             group = groups.pop()
             first = int(group[0])
@@ -174,7 +174,7 @@ def _largest(space: Space, name: str) -> float | None:
     return float(np.abs(ends).max())
 
 
-def _split(space: Space, points: np.ndarray, names: list[str]) -> list[np.ndarray]:
+def split_by(space: Space, points: np.ndarray, names: list[str]) -> list[np.ndarray]:
     if not names:
         return [points]
     table = np.stack([codes(space[name][points]) for name in names], axis=1)
@@ -187,7 +187,7 @@ def alike(space: Space, structure: Structure[Any], points: np.ndarray) -> np.nda
     first = structure.points[0]
     points = np.r_[first, points[space.part_of[points] == space.part_of[first]]]
     static = [name for name in space[first] if name not in structure.traced_names]
-    return next(group for group in _split(space, points, static) if group[0] == first)[1:]
+    return next(group for group in split_by(space, points, static) if group[0] == first)[1:]
 
 
 def warn_if_many(part: Space, needed: list[str], traced: Collection[str]) -> bool:
@@ -198,9 +198,9 @@ def warn_if_many(part: Space, needed: list[str], traced: Collection[str]) -> boo
     """
     rows, dimensions = np.arange(len(part)), part.dimensions
     is_drawn = any(_is_wide(dimensions[name]) for name in needed)
-    if len(_split(part, rows, needed)) <= (_MANY_DRAWN if is_drawn else _MANY_LISTED):
+    if len(split_by(part, rows, needed)) <= (_MANY_DRAWN if is_drawn else _MANY_LISTED):
         return False
-    count = len(_split(part, rows, [name for name in part.names if name not in traced]))
+    count = len(split_by(part, rows, [name for name in part.names if name not in traced]))
     varying = [name for name in needed if dimensions[name].varies]
     remedy = "List a few values in place of a range" if is_drawn else "Use fewer values"
     warnings.warn(

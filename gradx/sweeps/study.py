@@ -63,6 +63,8 @@ class Study:
     min_delta: float
     counts_epochs: bool
 
+    driver = "sweep"
+
     def settings(self) -> dict[str, Any]:
         """The declared values that decide its results, by the names that a user knows."""
         return {
@@ -82,6 +84,10 @@ class Study:
     @property
     def unit(self) -> str:
         return "epoch" if self.counts_epochs else "step"
+
+    @property
+    def score_dtype(self) -> Any:
+        return jax.dtypes.canonicalize_dtype(np.float64)
 
     @property
     def training_rows(self) -> int:

@@ -17,7 +17,7 @@ from gradx.sweeps.trial_table import TrialTable
 
 
 class SweepResult(Results):
-    """The outcome of `sweep`. Print it for a table of the best points. Each `plot_` method returns its axes.
+    """The outcome of `sweep` or `tune`. Print it for a table of the best points. Each `plot_` method returns its axes.
 
     Attributes:
         space: The points, as they began. In a search, those that it chose.
@@ -37,6 +37,8 @@ class SweepResult(Results):
         lineage: In a population, who copied whom.
         finished: False after Ctrl-C or an exception.
         invalid: For each point whose values do not go together, the reason. Such a point is not run.
+        errors: In `tune`, by (point, seed), the error of each trial that raised. Its status is "failed".
+        from_folder: How many trials already had a score in `checkpoint_dir`.
         unit: What all the steps above count: "step", or "epoch" if `epochs` was given and batch sizes differ.
         goal: Its `monitor` and `maximize`.
         sampling_rate: Under DP-SGD, for each point, a row's chance to be in a batch. Otherwise None.
@@ -54,7 +56,7 @@ class SweepResult(Results):
     plot_schedule = curves.plot_schedule
 
     @classmethod
-    def of(cls, points: Points, table: TrialTable, finished: bool) -> "SweepResult":
+    def of(cls, points: Points, table: TrialTable, finished: bool, from_folder: int = 0) -> "SweepResult":
         study, goal = points.study, points.study.goal
         space, ended = (
             Space(one.columns, [Part(part.dimensions) for part in one.parts], one.part_of)
@@ -85,7 +87,7 @@ class SweepResult(Results):
             hyperparams=ended.columns,
             scores=goal.score(np.where(np.isnan(latest.costs), np.inf, latest.costs)),
             metrics=latest.metrics,
-            diverged=latest.has_failed,
+            diverged=latest.has_diverged,
             status=np.array(ENDINGS)[latest.endings],
             steps=latest.steps,
             best_steps=latest.scored_at,
@@ -97,6 +99,8 @@ class SweepResult(Results):
             lineage=table.cohort.lineage,
             finished=finished,
             invalid={point: _reason(error) for point, error in sorted(points.invalid.items())},
+            errors=table.errors(),
+            from_folder=from_folder,
             unit=study.unit,
             goal=goal,
             sampling_rate=_sampling_rates(points, table),

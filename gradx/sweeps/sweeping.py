@@ -1,39 +1,30 @@
 """`sweep`: its arguments, checked and put together."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gradx.drivers import arguments
 from gradx.drivers.arguments import optional_whole, require_function, whole
 from gradx.drivers.data import Dataset, is_stream
-from gradx.drivers.leaves import digest
 from gradx.drivers.models import split_model
-from gradx.drivers.progress import keeping_work
 from gradx.drivers.scoring import Goal
 from gradx.sweeps import routing
 from gradx.sweeps.describing import Description
-from gradx.sweeps.dimensions import Choice, Interval, identity
+from gradx.sweeps.dimensions import Choice, Interval
 from gradx.sweeps.machines import Machine
 from gradx.sweeps.points import Points
-from gradx.sweeps.processes import require_agreement
-from gradx.sweeps.repeating import repeated
 from gradx.sweeps.reporting import TrialReport
-from gradx.sweeps.resuming import Checkpoints
-from gradx.sweeps.scheduler import Scheduler
+from gradx.sweeps.running import run_study
 from gradx.sweeps.seeds import Folds, Seeds
 from gradx.sweeps.spaces import Space, as_space
-from gradx.sweeps.strategies import Population, Round, Strategy, continued
+from gradx.sweeps.strategies import Population, Strategy
 from gradx.sweeps.structures import known_names, warn_of_batch_sizes
 from gradx.sweeps.study import Study
 from gradx.sweeps.sweep_result import SweepResult
-from gradx.sweeps.trial_table import TrialTable
-from gradx.training.diagnosis import not_finite
 
 
 def sweep(
@@ -239,18 +230,8 @@ def sweep(
     static = known_names("static", static, space)
     warn_of_batch_sizes(space, static)
     points = Points(study, space, {"batch_size", *static}, machine, saved=checkpoint_dir is not None)
-    checkpoints = _checkpoints(points, strategy, checkpoint_dir, checkpoint_seconds, resume_anyway)
-    with machine.entered(), contextlib.ExitStack() as stack:
-        require_agreement("sweep", lambda: _outline(study, space, strategy))
-        began, tried = checkpoints.open(checkpoint_dir, stack) if checkpoints else ([], {})
-        points.begin(tried)
-        _require_harmless_holes(points)
-        scheduler = Scheduler(points, strategy, _first_table(points, strategy, began))
-        if checkpoints:
-            scheduler.resume(checkpoints)
-        with keeping_work("sweep", scheduler.save, scheduler.result):
-            scheduler.run(progress, callback)
-        return scheduler.result()
+    folder = checkpoint_dir, checkpoint_seconds, resume_anyway
+    return run_study(points, strategy, Description(points), machine, folder, progress, callback)
 
 
 def _in_their_places(data: Any, space: Any, steps: Any) -> tuple[Any, Any, Any]:
@@ -292,18 +273,12 @@ def _require_comparable(study: Study, space: Space) -> None:
         )
 
 
-def _require_harmless_holes(points: Points) -> None:
-    """A run of no steps makes `fit`'s own check of missing values in the validation data."""
-    study, first = points.study, int(points.structures[0].points[0])
-    if study.validation and not_finite(study.validation.arrays):
-        repeated(study, [(0, first, points.space[first])], seed=0, steps=0)
-
-
 def _as_dataset(data: Any, name: str, like: Dataset | None = None) -> Dataset:
     if is_stream(data, 1):
         raise TypeError(
             f"sweep needs {name} as a pytree of arrays, because every trial reads it from the start, but got "
-            f"an iterable of batches ({type(data).__name__}). Concatenate them, and pass batch_size."
+            f"an iterable of batches ({type(data).__name__}). Concatenate them and pass batch_size, "
+            "or pass gradx.tune a function that calls fit."
         )
     return Dataset.of(data, name, like)
 
@@ -337,37 +312,3 @@ def _seeds(key: jax.Array, count: int, folds: Folds | None, data: Dataset, batch
             f"batch_weight gives the folds the weights {weights}, but each must be above 0. Use fewer."
         )
     return Seeds(key, count, folds.count, weights)
-
-
-def _checkpoints(
-    points: Points, strategy: Strategy, folder: Any, seconds: Any, anyway: bool
-) -> Checkpoints | None:
-    if seconds is not None and (folder is None or not seconds >= 0):
-        raise ValueError("checkpoint_seconds must be at least 0, and needs checkpoint_dir.")
-    arguments.require_companion("checkpoint_dir", folder is not None, resume_anyway=anyway)
-    return (
-        None if folder is None else Checkpoints(points, strategy, Description(points), seconds, bool(anyway))
-    )
-
-
-def _first_table(points: Points, strategy: Strategy, began: list[Round]) -> TrialTable:
-    study, names = points.study, (name for one in points.structures for name in one.traced.layout.names)
-    if isinstance(strategy, Population) and any("hyperparams" in name.split("/") for name in names):
-        raise ValueError(
-            "A population cannot vary values that inject_hyperparams keeps in the optimizer's state. "
-            "Pass the plain optimizer."
-        )
-    rounds = strategy.rounds(len(points.space) - len(points.invalid), study.steps)
-    rounds = continued(began, rounds) if began else rounds
-    points.plan(rounds)
-    dtype = jnp.result_type(float)
-    return TrialTable(rounds, points.cohort(), study.seeds, points.schedule, study.curve_length, dtype)
-
-
-def _outline(study: Study, space: Space, strategy: Strategy) -> dict[str, Any]:
-    """What the processes of one sweep must agree on."""
-    return study.settings() | {
-        "strategy": repr(strategy),
-        "space": [(name, digest(*map(identity, space[name]))) for name in space.names],
-        "searches": [(part.search.describe(), part.search.parallel) for part in space.parts if part.search],
-    }

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradx.drivers.loop import INTERRUPTED
+from gradx.drivers.loop import FAILED, INTERRUPTED
 from gradx.drivers.scoring import Goal, Scores
 from gradx.sweeps.chunks import Chunk
 from gradx.sweeps.seeds import Seeds
@@ -21,6 +21,7 @@ from gradx.sweeps.strategies import Cohort, Round
 # A trial that has not ended is one that would be found interrupted.
 RUNNING = INTERRUPTED
 HISTORY = "history/"
+ERRORS, _ERROR_BYTES = "errors", 500
 
 
 class Job(NamedTuple):
@@ -51,10 +52,11 @@ class Evaluation(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A job's trials at `step`, with leading axes (seeds, points). The last three fields are None if it was halted.
+    """A job's trials at `step`, with leading axes (seeds, points). `costs` is None if it was halted.
 
     Attributes:
         state: From a seed's and a point's place in the job to that trial's state. `weights` is like it.
+        error: What its one trial raised, if that was plain Python.
     """
 
     step: int
@@ -66,6 +68,7 @@ class Outcome(NamedTuple):
     costs: Any = None
     scored_at: Any = None
     weights: Any = None
+    error: str | None = None
 
 
 class Candidate(NamedTuple):
@@ -89,7 +92,8 @@ class TrialTable:
             "evaluations", by evaluation: the monitored score, and each named one under `HISTORY`;
             "reached": the step that the trial's chunk has come to;
             "endings" and "ended_at": its status and the step at which that was found, or `RUNNING` and the last step;
-            "curves": the sum of the losses of each span of steps, over the length of a full span.
+            "curves": the sum of the losses of each span of steps, over the length of a full span;
+            `ERRORS`, once a trial has raised: the text, as padded bytes.
         states: By (point, seed), for trials that will train again.
         candidates: By point, for those whose other seeds are still to come.
         best: The best point of the latest round that has one.
@@ -149,6 +153,20 @@ class TrialTable:
         named = list(self.columns.items())
         return {name.removeprefix(HISTORY): column for name, column in named if name.startswith(HISTORY)}
 
+    def errors(self) -> dict[tuple[int, int], str]:
+        """By (point, seed)."""
+        if ERRORS not in self.columns:
+            return {}
+        trials = map(tuple, np.argwhere(self.endings == FAILED).tolist())
+        return {
+            trial: bytes(self.columns[ERRORS][trial]).rstrip(b"\0").decode(errors="ignore")
+            for trial in trials
+        }
+
+    @property
+    def has_only_errors(self) -> bool:
+        return bool(np.isin(self.endings, (RUNNING, FAILED)).all())
+
     def mean_costs(self, round: int, points: Any = slice(None)) -> Any:
         return self.seeds.mean(self.columns["costs"][points, :, round])
 
@@ -192,6 +210,9 @@ class TrialTable:
                         self._history(name, values.shape[2:])[*trials, place] = values[real]
             self.reached[trials], self.curves[trials] = outcome.step, outcome.curves[real]
             self.endings[trials], self.ended_at[trials] = outcome.endings[real], outcome.ended_at[real]
+            if outcome.error is not None:
+                text = outcome.error.encode(errors="replace")[:_ERROR_BYTES].ljust(_ERROR_BYTES, b"\0")
+                self._errors()[trials] = np.frombuffer(text, np.uint8)
             if outcome.costs is not None:
                 self.columns["scored_at"][*trials, self.round] = outcome.scored_at[real]
                 self.costs[trials] = outcome.costs[real]
@@ -201,6 +222,11 @@ class TrialTable:
             elif job.start:
                 for point in job.points.tolist():
                     self._drop(point, job.seeds.tolist())
+
+    def _errors(self) -> np.ndarray:
+        if ERRORS not in self.columns:
+            self.columns[ERRORS] = np.zeros((*self.reached.shape, _ERROR_BYTES), np.uint8)
+        return self.columns[ERRORS]
 
     def _history(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         like = self.columns["evaluations"]
@@ -326,6 +352,8 @@ class TrialTable:
         for name, values in entries.items():
             if name.startswith(HISTORY):
                 self._history(name.removeprefix(HISTORY), values.shape[3:])
+            if name == ERRORS:
+                self._errors()
             if name in self.columns:
                 self.columns[name][points] = values
         for point in points.tolist():

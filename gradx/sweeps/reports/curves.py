@@ -25,6 +25,10 @@ def plot_curves(result: Results, top: int = 3, ax: Any = None, *, score: str | N
         ax: The axes to draw on. By default, those of a new figure.
         score: A name in `history`, or "score" for the one that the points are ranked by.
     """
+    if result._is_of_tune:
+        raise ValueError(
+            "tune sees no steps. Return a curve from fn as an array, and draw it from result.metrics."
+        )
     curves, steps = result.curves.mean(axis=1, dtype=float), result.curve_steps
     name, sign = "training loss", 1
     if score is not None:
@@ -73,7 +77,9 @@ def _keep_in_view(ax: Any, best: np.ndarray, shown: np.ndarray, sign: int) -> No
 
 def _point_label(result: Results, point: int) -> str:
     own = result._ended[point]
-    values = [f"{literal(name)}={short(own[name])}" for name in names_to_draw(result, None) if name in own][:4]
+    values = [f"{literal(name)}={short(own[name])}" for name in names_to_draw(result, None) if name in own][
+        :4
+    ]
     return f"{literal(score_name(result))} {result.mean_scores[point]:.3g}: {', '.join(values)}"
 
 
@@ -118,5 +124,3 @@ def plot_schedule(result: Results, name: str | None = None, ax: Any = None) -> A
     ax.set(xlabel=result.unit, ylabel=literal(name), yscale="log" if Axis(result, name).log else "linear")
     ax.legend()
     return ax
-
-

@@ -29,6 +29,10 @@ def to_dataframe(result: Results) -> Any:
         "rank": (np.argsort(result.ranking) + 1).repeat(seeds),
         **({"invalid": list(map(result.invalid.get, point.tolist()))} if result.invalid else {}),
     }
+    if result.errors:
+        own["error"] = list(map(result.errors.get, np.ndindex(points, seeds)))
+    if result._is_of_tune:
+        del own["calls"]
     values = {
         name + "_" * (name in own): [
             label(value) if callable(value) else value for value in column.repeat(seeds, axis=0)
@@ -63,6 +67,9 @@ def to_optuna(result: Results, storage: Any = None, study_name: str | None = Non
         )
         notes = {"scores": result.scores[point].tolist()} if state != states.FAIL else {}
         reason = result.invalid.get(point, "diverged" if result.diverged[point].any() else "not run")
+        reason = next(
+            (result.errors[point, seed] for seed in np.flatnonzero(result.status[point] == "failed")), reason
+        )
         trials.append(
             optuna.trial.create_trial(
                 state=state,

@@ -47,9 +47,13 @@ def plot_heatmap(
     else:
         values = np.where(best >= 0, measure.means[best], np.nan)
         is_ranked = measure.name == score_name(result)
-        _draw_scores(ax, values, measure, f"best {measure.name}" if is_ranked else f"{measure.name} at the best point")
+        _draw_scores(
+            ax, values, measure, f"best {measure.name}" if is_ranked else f"{measure.name} at the best point"
+        )
         was_cut = np.isfinite(values) & ~went_furthest(result)[best]
-        _mark(ax, was_cut, "stopped early", marker="o", ms=size * 0.6, color="white", mec="0.3", mew=size / 12)
+        _mark(
+            ax, was_cut, "stopped early", marker="o", ms=size * 0.6, color="white", mec="0.3", mew=size / 12
+        )
         _mark_diverged(ax, shares, size)
     is_invalid = np.isnan(shares) & np.isin(best, list(result.invalid))
     _mark(ax, is_invalid, "invalid", marker="_", ms=size, color="0.3")

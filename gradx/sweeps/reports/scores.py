@@ -82,7 +82,9 @@ def _across(result: Results, x: str | None, by: str | None) -> Axis:
         names_to_draw(result, by)
     choices = [Axis(result, name) for name in names_to_draw(result, x) if name != by]
     if not choices:
-        raise ValueError(f"plot_scores needs another hyperparameter than {by} as x. For one line, leave out by.")
+        raise ValueError(
+            f"plot_scores needs another hyperparameter than {by} as x. For one line, leave out by."
+        )
     return next((axis for axis in choices if axis.is_ordered), choices[0])
 
 

@@ -39,9 +39,13 @@ def summary(result: Results) -> str:
     folds = result._seeds.folds
     repeats = _count(result._seeds.count, "seed") + (f" x {folds} folds" if folds else "")
     title = f"Sweep of {_count(points, 'point')} x {repeats}, {_count(steps, result.unit)}"
+    if result._is_of_tune:
+        title = f"Tuning of {_count(points, 'point')} x {repeats}"
     status = np.delete(np.where(result.diverged, "", result.status), list(result.invalid), axis=0)
     notes = {
         "diverged": result.diverged.sum(),
+        "raised an error": len(result.errors),
+        "read from the folder": result.from_folder if result._is_of_tune else 0,
         "stopped early": np.sum(status == "stopped early"),
         "unfinished when interrupted": np.sum(status == "interrupted"),
         "copied in the population": len(result.lineage),
@@ -54,6 +58,8 @@ def summary(result: Results) -> str:
             f"{_count(len(result.invalid), 'point')} invalid and not run: see invalid. "
             f"Point {point}: {result.invalid[point].splitlines()[0]}"
         )
+    for (point, _), error in list(result.errors.items())[:1]:
+        lines.append(f"Point {point} raised {error.splitlines()[0]} (see errors)")
     if lead := result.lead():
         low, high = result.intervals()[result.best.index]
         verdict = "is clear" if lead.is_clear else f"may be chance: try more {'folds' if folds else 'seeds'}"
@@ -112,6 +118,8 @@ def _table(result: Results) -> list[str]:
             return "invalid"
         if np.isfinite(means[point]):
             return f"{means[point]:.5g}"
+        if "failed" in result.status[point]:
+            return "error"
         return "diverged" if result.diverged[point].any() else "not run"
 
     columns = [["point", *map(str, shown)], [score_name(result), *map(score, shown)]]
@@ -124,7 +132,7 @@ def _table(result: Results) -> list[str]:
         if name != score_name(result):
             others = (result._seeds.mean(values[point]) for point in shown)
             columns.append([label(name), *(f"{mean:.5g}" if np.isfinite(mean) else "" for mean in others)])
-    if result.steps.min() < result.steps.max():
+    if result.steps.min() < result.steps.max() and not result._is_of_tune:
         columns.append([f"{result.unit}s", *(str(result.steps[point].min()) for point in shown)])
     rows = [result._ended[point] for point in shown]
     for name in result.space.names:
