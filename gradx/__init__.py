@@ -78,8 +78,9 @@ __all__ = [  # noqa: RUF022
     "bias_correction", "global_norm", "incremental_update", "init_empty_state", "periodic_update", "scale_gradient",
     "tree_map_params", "update_infinity_moment", "update_moment", "update_moment_per_elem_norm",
     # Drivers
-    "BacktrackingLinesearchInfo", "CheckpointError", "FitState", "GroupWinner", "Interrupted", "Lead", "NoWinnerError", "RangeTest",
-    "Report", "Run", "Solution", "Space", "Status", "SweepResult", "Trial", "TrialReport", "Winner", "ZoomLinesearchInfo",
+    "BacktrackingLinesearchInfo", "CheckpointError", "FitState", "GroupWinner", "Interrupted", "Lead",
+    "NoWinnerError", "RangeTest", "Report", "Run", "Solution", "Space", "Status", "SweepResult", "Trial",
+    "TrialReport", "Winner", "ZoomLinesearchInfo",
     "barzilai_borwein", "bfgs", "choice", "conjugate_gradient", "fit", "grid", "halving", "integer", "lbfgs",
     "learning_rate_range_test", "load", "log_uniform", "map_trials", "minimize", "population", "sample",
     "scale_by_backtracking_linesearch", "scale_by_barzilai_borwein", "scale_by_bfgs", "scale_by_conjugate_gradient",

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradx.drivers.scoring import Goal
 from gradx.sweeps.dimensions import codes
-from gradx.sweeps.edges import edges_at
+from gradx.sweeps.edges import Edges
 from gradx.sweeps.seeds import Folds, Seeds
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.strategies import Copy
@@ -140,7 +140,7 @@ class Results:
 
     @property
     def best(self) -> Winner:
-        """The best point. One with a seed that has no finite score never is. Raises `NoWinnerError` if there is none."""
+        """The best point that has a finite score under every seed. Raises `NoWinnerError` if there is none."""
         if self._winner is None:
             raise NoWinnerError(self.why_no_winner())
         return self._winner
@@ -185,37 +185,36 @@ class Results:
         """The names whose best value is at the `"low"` or `"high"` edge of their range."""
         if self._winner is None:
             return {}
-        return self._edges_at(self._winner.index)
-
-    def _edges_at(self, point: int, held: Sequence[str] = ()) -> dict[str, str]:
-        means = self.mean_scores
-        return edges_at(self._ended, point, means == means[point], held)
+        return Edges(self._ended, self.mean_scores).at(self._winner.index)
 
     def best_by(self, name: str, *others: str) -> dict[Any, GroupWinner]:
-        """The best point for each value of a hyperparameter, such as each method at its own best rate, best first.
+        """The best point for each value of a name, such as each method at its own best rate, best first.
 
-        With several names, the keys are tuples. Points that lack a name are grouped under None, and a list or an array
+        With several names, the keys are tuples. Points that lack a name are under None, and a list or an array
         becomes a tuple. A group in which no point has a finite score is left out.
         """
         names, means = (name, *others), self.mean_scores
         is_complete = self._progress == self._round_steps[-1]
-        winners = {}
+        winners, spellings, edges = dict[Any, GroupWinner](), dict[Any, str](), Edges(self._ended, means)
         for point in self._best_of_groups(names):
             values = self._ended[point]
             key = _hashable([values.get(one) for one in names] if others else values.get(name))
-            if key in winners:
+            if spellings.setdefault(key, repr(key)) != repr(key):
                 raise ValueError(
                     f"Two values of {', '.join(names)} are both {key!r} as keys of a dict, as 1 and 1.0 are. "
-                    "Group the rows of to_dataframe() instead."
+                    "If they mean the same, write them alike. Otherwise group the rows of to_dataframe()."
                 )
-            edges = self._edges_at(point, names)
-            winners[key] = GroupWinner(point, values, float(means[point]), bool(is_complete[point]), edges)
+            if key not in winners:  # Equal values may be distinct objects, as in two parts of a sum.
+                score, sides = float(means[point]), edges.at(point, names)
+                winners[key] = GroupWinner(point, values, score, bool(is_complete[point]), sides)
         return winners
 
     def _best_of_groups(self, names: Sequence[str]) -> list[int]:
         """For each combination of these names' values, its best point that has a finite score, best first."""
         if any(name not in self.space.names for name in names):
-            raise ValueError(f"Choose from the space's names, {', '.join(self.space.names)}, not {list(names)}.")
+            raise ValueError(
+                f"Choose from the space's names, {', '.join(self.space.names)}, not {list(names)}."
+            )
         ranking = self.ranking
         ranking = ranking[np.isfinite(self.mean_scores[ranking])]
         groups = np.stack([codes(self._ended[name]) for name in names], axis=1)
@@ -242,14 +241,18 @@ class Results:
             )
         first, second = (_within("A point", point, len(self.space)) for point in points)
         if self.scores.shape[1] < 2:
-            raise ValueError("With one seed, a gap cannot be told from noise. Run the sweep with seeds=3 or more.")
+            raise ValueError(
+                "With one seed, a gap cannot be told from noise. Run the sweep with seeds=3 or more."
+            )
         if lead := self._lead(first, second, level):
             return lead
         point = second if np.isfinite(self.mean_scores[first]) else first
         reason = "diverged" if self.diverged[point].any() else "was not run under every seed"
         if point in self.invalid:
             reason = "is invalid"
-        raise ValueError(f"Point {point} {reason}, so it has no scores to compare. Choose another from ranking.")
+        raise ValueError(
+            f"Point {point} {reason}, so it has no scores to compare. Choose another from ranking."
+        )
 
     def _lead_of_winner(self, level: float) -> Lead | None:
         if self._winner is None or min(self.scores.shape) < 2:

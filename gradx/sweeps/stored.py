@@ -12,12 +12,12 @@ from gradx.drivers.folder import CheckpointError
 from gradx.drivers.models import Weights
 from gradx.drivers.scoring import Goal
 from gradx.sweeps.dimensions import Choice, Dimension, Interval
+from gradx.sweeps.reports.tables import label
 from gradx.sweeps.results import SweepResult
 from gradx.sweeps.spaces import Part, Space
 from gradx.sweeps.standings import Winner
 from gradx.sweeps.strategies import Copy
 from gradx.sweeps.study import Folds, Seeds
-from gradx.sweeps.reports.tables import label
 
 _TABLES = "scores", "metrics", "diverged", "steps", "curves", "curve_steps", "evaluations", "evaluation_steps"
 

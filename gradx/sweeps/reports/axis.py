@@ -82,8 +82,9 @@ class Axis:
             return self.bins()
         return Cells(np.where(self.has, np.searchsorted(self.levels, self.places), -1), self.labels, False)
 
-    def bins(self, most: int = _MOST_TICKS - 1) -> Cells:
-        count = int(np.clip(np.sqrt(len(self._given) / 2), 3, most))
+    def bins(self, count: float | None = None) -> Cells:
+        """By default, as many as suit one side of a square."""
+        count = int(np.clip(count or np.sqrt(len(self._given) / 2), 3, _MOST_TICKS - 1))
         bins = np.fmin(self._fractions(self.places) * count, count - 1).astype(int)
         return Cells(np.where(self.has, bins, -1), _labels(self._spread(count + 1)), True)
 
@@ -99,7 +100,7 @@ class Axis:
         return np.where(self.has, heights[cells.of_point], np.nan), list(ticks)
 
     def draw_across(self, ax: Any, share: float = 1.0) -> None:
-        """Makes this the horizontal axis, with labels that stay apart if a legend leaves it that `share` of its width."""
+        """Makes this the horizontal axis, with labels that stay apart on the `share` of it that a legend leaves."""
         ax.set(xlabel=literal(self.name), xscale="log" if self.log else "linear")
         ax.tick_params(axis="x", which="minor", labelbottom=False)
         room = share * _characters_across(ax)

@@ -17,7 +17,7 @@ _MOST_MARKERS = 12
 def plot_curves(result: Results, top: int = 3, ax: Any = None, *, score: str | None = None) -> Any:
     """Each point's training loss, or one of its scores at each evaluation, averaged over seeds.
 
-    A line ends where the first of its seeds stopped or diverged.
+    A line ends where one of its seeds diverged. A seed that `patience` stopped keeps its best score in the mean.
 
     Args:
         result: The outcome of a sweep.
@@ -30,9 +30,7 @@ def plot_curves(result: Results, top: int = 3, ax: Any = None, *, score: str | N
     if score is not None:
         measure = Measure.of(result, score)
         name, sign, steps = measure.name, measure.sign, result.evaluation_steps
-        with np.errstate(invalid="ignore"):
-            curves = result._seeds.mean(measure.history).T
-        curves[np.isinf(curves)] = np.nan
+        curves = _mean_history(result, measure)
     ax, ranking = axes(ax), result.ranking
     best = [point for point in ranking[:top].tolist() if np.isfinite(result.mean_scores[point])]
     others = thinned(ranking[len(best) :])
@@ -45,22 +43,40 @@ def plot_curves(result: Results, top: int = 3, ax: Any = None, *, score: str | N
         count = len(ranking) - len(best)
         handles.append(lines[0])
         labels.append(f"{count} others ({MOST_LINES} shown)" if count > MOST_LINES else f"{count} others")
-    scale = scale_for(curves[best] if best else curves) if sign > 0 else "linear"
+    leading = curves[best] if best else curves
+    scale = scale_for(leading[leading != 0]) if sign > 0 else "linear"
     ax.set(xlabel=result.unit, ylabel=literal(name), yscale=scale)
     if np.isfinite(curves[best]).any():
-        _keep_in_view(ax, curves[best], curves[np.isfinite(curves)], sign)
+        _keep_in_view(ax, curves[best], curves, sign)
     ax.legend(
         handles, labels, fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.13), frameon=False
     )
     return ax
 
 
-def _keep_in_view(ax: Any, best: np.ndarray, shown: np.ndarray, sign: int) -> None:
+def _mean_history(result: Results, measure: Measure) -> np.ndarray:
+    """(points, evaluations). NaN once no seed is running, or one has diverged."""
+    if len(result.evaluation_steps) == 1:
+        raise ValueError(
+            "This sweep was evaluated only at its end, so its scores have no curves. "
+            "Pass evaluate_every to sweep, or use plot_scores."
+        )
+    is_after = result.evaluation_steps[:, None, None] > result.steps
+    history = np.where(is_after & (result.status == "stopped early"), measure.values, measure.history)
+    with np.errstate(invalid="ignore"):
+        means = result._seeds.mean(history)
+    return np.where(np.isfinite(means) & ~is_after.all(axis=2), means, np.nan).T
+
+
+def _keep_in_view(ax: Any, best: np.ndarray, curves: np.ndarray, sign: int) -> None:
     """Cuts the axis short of diverging trials, which would flatten the `best` curves."""
-    low, high = np.nanmin(best), np.nanmax(best)
+    low, high, shown = np.nanmin(best), np.nanmax(best), curves[np.isfinite(curves)]
     if ax.get_yscale() == "log":
-        if 3 * high < shown.max():
-            ax.set_ylim(shown[shown > 0].min() / 1.5, 3 * high)
+        # Where most curves begin stays in view, unless that is far above the best.
+        starts = curves[np.isfinite(curves[:, 0]), 0]
+        top = 3 * np.clip(np.quantile(np.r_[starts, high], 0.75, method="lower"), high, 1000 * high)
+        if top < shown.max():
+            ax.set_ylim(shown[shown > 0].min() / 1.5, top)
         return
     # The middle half of all the scores stays in view too, since the best may hardly differ.
     lower, upper = np.quantile(shown, [0.25, 0.75], method="nearest")
@@ -73,7 +89,9 @@ def _keep_in_view(ax: Any, best: np.ndarray, shown: np.ndarray, sign: int) -> No
 
 def _point_label(result: Results, point: int) -> str:
     own = result._ended[point]
-    values = [f"{literal(name)}={short(own[name])}" for name in names_to_draw(result, None) if name in own][:4]
+    values = [f"{literal(name)}={short(own[name])}" for name in names_to_draw(result, None) if name in own][
+        :4
+    ]
     return f"{literal(score_name(result))} {result.mean_scores[point]:.3g}: {', '.join(values)}"
 
 
@@ -118,5 +136,3 @@ def plot_schedule(result: Results, name: str | None = None, ax: Any = None) -> A
     ax.set(xlabel=result.unit, ylabel=literal(name), yscale="log" if Axis(result, name).log else "linear")
     ax.legend()
     return ax
-
-

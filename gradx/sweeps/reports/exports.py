@@ -6,8 +6,8 @@ import numpy as np
 
 from gradx.core.extras import require
 from gradx.sweeps.dimensions import Dimension, Interval, is_numeric
-from gradx.sweeps.results import Results
 from gradx.sweeps.reports.tables import label, scalar_metrics
+from gradx.sweeps.results import Results
 
 _MOST_CATEGORIES = 16
 

@@ -47,9 +47,21 @@ def plot_heatmap(
     else:
         values = np.where(best >= 0, measure.means[best], np.nan)
         is_ranked = measure.name == score_name(result)
-        _draw_scores(ax, values, measure, f"best {measure.name}" if is_ranked else f"{measure.name} at the best point")
+        _draw_scores(
+            ax, values, measure, f"best {measure.name}" if is_ranked else f"{measure.name} at the best point"
+        )
         was_cut = np.isfinite(values) & ~went_furthest(result)[best]
-        _mark(ax, was_cut, "stopped early", marker="o", ms=size * 0.6, color="white", mec="0.3", mew=size / 12)
+        _mark(
+            ax,
+            was_cut,
+            "stopped early",
+            offset=-0.3,
+            marker="o",
+            ms=size * 0.6,
+            color="white",
+            mec="0.3",
+            mew=size / 12,
+        )
         _mark_diverged(ax, shares, size)
     is_invalid = np.isnan(shares) & np.isin(best, list(result.invalid))
     _mark(ax, is_invalid, "invalid", marker="_", ms=size, color="0.3")
@@ -98,10 +110,10 @@ def _draw_scores(ax: Any, values: np.ndarray, measure: Measure, title: str) -> N
     ax.figure.colorbar(image, ax=ax, label=literal(title), extend=extend)
 
 
-def _mark(ax: Any, chosen: np.ndarray, label: str, **style: Any) -> None:
+def _mark(ax: Any, chosen: np.ndarray, label: str, offset: float = 0, **style: Any) -> None:
     if chosen.any():
         rows, columns = np.nonzero(chosen)
-        ax.plot(columns, rows, ls="", label=label, **style)
+        ax.plot(columns + offset, rows + offset, ls="", label=label, **style)
 
 
 def _mark_diverged(ax: Any, shares: np.ndarray, size: float) -> None:
@@ -109,5 +121,5 @@ def _mark_diverged(ax: Any, shares: np.ndarray, size: float) -> None:
     rows, columns = np.nonzero((shares > 0) & (shares < 1))
     if len(rows):
         areas = shares[rows, columns] * (1.6 * size) ** 2
-        style = {"color": RED, "edgecolors": "white", "linewidths": size / 14}
+        style = {"color": RED, "edgecolors": "white", "linewidths": size / 14, "zorder": 3}
         ax.scatter(columns, rows, areas, label="some diverged (area: share)", **style)

@@ -73,7 +73,10 @@ class Measure:
 
 def _upper_limit(values: np.ndarray) -> float:
     low, middle = values.min(), np.quantile(values, 0.75, method="lower")
-    return min(values.max(), _REACH * middle if low > 0 else middle + _REACH * (middle - low))
+    if low > 0:
+        return min(values.max(), _REACH * middle)
+    # The second term keeps all of a bounded score in view, such as an accuracy that is mostly near 1.
+    return min(values.max(), middle + max(_REACH * (middle - low), -2 * low))
 
 
 def best_in_cells(result: Results, cells: np.ndarray, count: int) -> np.ndarray:

@@ -64,5 +64,3 @@ def plot_parallel_coordinates(result: Results, names: Sequence[str] | None = Non
     if ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small", ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
     return ax
-
-

@@ -1,6 +1,6 @@
 """The picture of a score against one hyperparameter, with a line for each value of another."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,15 @@ from gradx.sweeps.reports.axis import Axis, names_to_draw
 from gradx.sweeps.reports.measure import Measure, best_in_cells, has_failed, went_furthest
 from gradx.sweeps.results import Results, interval
 
-_MOST_COLOURS, _MOST_BINS, _MOST_IN_LEGEND = 10, 5, 12
+_COLOURS, _MOST_LINES, _BINS_AS_LINES, _POINTS_A_BIN, _MOST_MARKERS = 10, 10, 3, 4, 16
+
+
+class _Group(NamedTuple):
+    """The points of one line."""
+
+    label: str
+    is_member: np.ndarray
+    style: dict[str, Any]
 
 
 def plot_scores(
@@ -30,7 +38,7 @@ def plot_scores(
     Args:
         result: The outcome of a sweep.
         x: The name across. By default, the first number that varies.
-        by: The name whose values each get a line. By default there is one line.
+        by: The name whose values each get a line, or for numbers at most ten of them. By default there is one line.
         ax: The axes to draw on. By default, those of a new figure.
         score: A name in `metrics`. By default, the score that the points are ranked by.
         level: With one such as 0.95, the band is Student's interval for the mean. By default it runs from the lowest
@@ -41,9 +49,9 @@ def plot_scores(
     if level is not None:
         bands = interval(measure.values, result._seeds, level)
     bands = np.where(np.isnan(measure.means)[:, None], np.nan, bands)
-    groups = _groups(result, axis, by)
+    groups, title = _groups(result, axis, by)
     is_failed, is_cut = has_failed(result), np.isfinite(measure.means) & ~went_furthest(result)
-    cells = _cells(result, axis, by)
+    cells = _cells(result, axis, by, len(groups))
     ax, lines, drawn = axes(ax), [], []
     for number, (label, is_member, style) in enumerate(groups):
         points = best_in_cells(result, np.where(is_member, cells, -1), cells.max() + 1)
@@ -51,7 +59,9 @@ def plot_scores(
         places, means = axis.places[points], measure.means[points]
         if not axis.is_ordered:  # Choices have no order for a line to follow, so groups stand side by side.
             places, style = places + 0.5 * ((number + 0.5) / len(groups) - 0.5), style | {"ls": ""}
-        (line,) = ax.plot(places, means, marker="o", ms=4, label=label, **style)
+        (line,) = ax.plot(
+            places, means, marker="o", ms=4 if len(points) <= _MOST_MARKERS else 2, label=label, **style
+        )
         colour = line.get_color()
         if result.scores.shape[1] > 1:
             _draw_band(ax, places, bands[points], colour, axis.is_ordered)
@@ -69,10 +79,10 @@ def plot_scores(
     ax.set_ylabel(literal(measure.name))
     _scale_upward(ax, measure, measure.means[drawn], bands[drawn])
     keys = _keys(result, is_cut[drawn].any(), is_failed[drawn].any(), level)
-    handles = lines[:: -(-len(lines) // _MOST_IN_LEGEND)] if by is not None else []
+    handles = lines if by is not None else []
     if handles or keys:
         beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False, "alignment": "left"}
-        ax.legend(handles=handles + keys, title=by and literal(by), fontsize="small", **beside)
+        ax.legend(handles=handles + keys, title=title, fontsize="small", **beside)
     axis.draw_across(ax, share=0.8)
     return ax
 
@@ -82,34 +92,42 @@ def _across(result: Results, x: str | None, by: str | None) -> Axis:
         names_to_draw(result, by)
     choices = [Axis(result, name) for name in names_to_draw(result, x) if name != by]
     if not choices:
-        raise ValueError(f"plot_scores needs another hyperparameter than {by} as x. For one line, leave out by.")
+        raise ValueError(
+            f"plot_scores needs another hyperparameter than {by} as x. For one line, leave out by."
+        )
     return next((axis for axis in choices if axis.is_ordered), choices[0])
 
 
-def _cells(result: Results, axis: Axis, by: str | None) -> np.ndarray:
+def _cells(result: Results, axis: Axis, by: str | None, lines: int) -> np.ndarray:
     """Each point's place on its line. Bins let a line follow the best points, and not the noise of other names."""
     has_others = bool(set(names_to_draw(result, None)) - {axis.name, by})
-    if has_others or (by is not None and Axis(result, by).levels is None):
-        return axis.cells().of_point
+    if axis.levels is None and (has_others or (by is not None and Axis(result, by).levels is None)):
+        return axis.bins(axis.has.sum() / lines / _POINTS_A_BIN).of_point
     return np.where(axis.has, np.unique(axis.places, return_inverse=True)[1], -1)
 
 
-def _groups(result: Results, across: Axis, by: str | None) -> list[tuple[str, np.ndarray, dict[str, Any]]]:
-    """The label, the points and the style of each line."""
+def _groups(result: Results, across: Axis, by: str | None) -> tuple[list[_Group], str | None]:
+    """The lines to draw, and the title of their legend."""
     if by is None:
-        return [("mean", across.has, {})]
+        return [_Group("mean", across.has, {})], None
     axis = Axis(result, by)
-    cells = axis.bins(_MOST_BINS) if axis.levels is None else axis.cells()
+    cells = axis.bins(_BINS_AS_LINES) if axis.levels is None else axis.cells()
     groups = []
     for cell in range(cells.size):
         label = " to ".join(cells.labels[cell : cell + 2]) if cells.is_binned else cells.labels[cell]
-        style: dict[str, Any] = {"ls": ("-", "--", ":", "-.")[cell // _MOST_COLOURS % 4]}
+        style: dict[str, Any] = {"ls": ("-", "--", ":", "-.")[cell // _COLOURS % 4]}
         if axis.is_ordered:
             colours = require("matplotlib", "plot").colormaps["viridis"]
             style = {"color": colours(0.85 * cell / max(cells.size - 1, 1))}
-        groups.append((label, across.has & (cells.of_point == cell), style))
-    groups.append(("absent", across.has & ~axis.has, {"color": "tab:red", "ls": "--"}))
-    return [group for group in groups if group[1].any()]
+        if (is_member := across.has & (cells.of_point == cell)).any():
+            groups.append(_Group(label, is_member, style))
+    title = literal(by)
+    if axis.is_ordered and len(groups) > _MOST_LINES:
+        title += f"\n({_MOST_LINES} of {len(groups)} values)"
+        groups = [groups[place] for place in np.linspace(0, len(groups) - 1, _MOST_LINES).round().astype(int)]
+    if (is_member := across.has & ~axis.has).any():
+        groups.append(_Group("absent", is_member, {"color": "0.3", "ls": "--"}))
+    return groups, title
 
 
 def _draw_band(ax: Any, places: np.ndarray, bands: np.ndarray, colour: Any, is_joined: bool) -> None:

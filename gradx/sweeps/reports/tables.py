@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from gradx.sweeps.dimensions import codes, is_numeric
+from gradx.sweeps.edges import Edges
 from gradx.sweeps.results import Results
 
 _ROWS = 10
 _WIDEST = 32
-_MOST_GROUPS = 4
+_MOST_GROUPS, _MOST_CHOICES = 4, 64
 
 
 def label(value: Any) -> str:
@@ -57,10 +58,12 @@ def summary(result: Results) -> str:
     if lead := result.lead():
         low, high = result.intervals()[result.best.index]
         verdict = "is clear" if lead.is_clear else f"may be chance: try more {'folds' if folds else 'seeds'}"
-        lines.append(
-            f"At 95%, the best score is {result.best.score:.5g} +- {(high - low) / 2:.2g}. Its lead over point "
-            f"{lead.runner_up}, {lead.gap:.2g} +- {lead.high - lead.gap:.2g}, {verdict}."
+        ahead = (
+            f"Its lead over point {lead.runner_up}, {lead.gap:.2g} +- {lead.high - lead.gap:.2g}, {verdict}."
         )
+        if lead.low == lead.high == 0:
+            ahead = f"It ties with point {lead.runner_up} in every trial."
+        lines.append(f"At 95%, the best score is {result.best.score:.5g} +- {(high - low) / 2:.2g}. {ahead}")
     if not result.has_winner:
         lines.append(result.why_no_winner())
     return "\n".join(lines + _edge_notes(result))
@@ -71,8 +74,8 @@ def _edge_notes(result: Results) -> list[str]:
     if not result.has_winner:
         return []
 
-    best = result.best.index
-    lines = [f"The {_at_edge(result, best, name, side)}." for name, side in result.edges.items()]
+    best, ranges = result.best.index, Edges(result._ended, result.mean_scores)
+    lines = [f"The {_at_edge(result, best, name, side)}." for name, side in ranges.at(best).items()]
     # A point may be the best of several groups, and is reported once.
     rivals: dict[int, str] = {}
     for name in _categories(result):
@@ -80,7 +83,7 @@ def _edge_notes(result: Results) -> list[str]:
             values = result._ended[point]
             if point == best or point in rivals or name not in values:
                 continue
-            if edges := result._edges_at(point, [name]):
+            if edges := ranges.at(point, [name]):
                 notes = ", and the ".join(_at_edge(result, point, *edge) for edge in edges.items())
                 rivals[point] = f"With {name}={_cut(label(values[name]))}, the {notes}."
             if len(rivals) > _MOST_GROUPS:
@@ -98,9 +101,13 @@ def _at_edge(result: Results, point: int, name: str, side: str) -> str:
 
 
 def _categories(result: Results) -> list[str]:
-    """The names that choose between things, such as methods, and not between numbers."""
+    """The names that choose between a few things, such as methods, and not between numbers."""
     columns = {name: result._ended.given(name)[1] for name in result.space.names}
-    return [name for name, column in columns.items() if not is_numeric(column) and codes(column).any()]
+    return [
+        name
+        for name, column in columns.items()
+        if not is_numeric(column) and 0 < codes(column).max(initial=0) < _MOST_CHOICES
+    ]
 
 
 def _table(result: Results) -> list[str]:
@@ -124,7 +131,7 @@ def _table(result: Results) -> list[str]:
         if name != score_name(result):
             others = (result._seeds.mean(values[point]) for point in shown)
             columns.append([label(name), *(f"{mean:.5g}" if np.isfinite(mean) else "" for mean in others)])
-    if result.steps.min() < result.steps.max():
+    if np.ptp(np.delete(result.steps, list(result.invalid), axis=0)):
         columns.append([f"{result.unit}s", *(str(result.steps[point].min()) for point in shown)])
     rows = [result._ended[point] for point in shown]
     for name in result.space.names:
