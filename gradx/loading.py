@@ -1,9 +1,14 @@
 """Reading what `fit` and `sweep` saved, without the functions that trained it."""
 
 import os
+import warnings
 from typing import Any, Literal
 
+from gradx.checkpoint.folder import read_snapshot
+from gradx.checkpoint.template import Template
 from gradx.core.ranges import check_choice
+from gradx.sweeps import snapshots as sweep_snapshots
+from gradx.training import snapshots as fit_snapshots
 
 __all__ = ["load"]
 
@@ -28,4 +33,16 @@ def load(
         model_state: Like `like`, for a model state of a class of its own, such as Equinox's `State`.
     """
     check_choice(which, ("last", "previous", "best"), "load: which")
-    raise NotImplementedError
+    template = Template(like, model_state)
+    kind, snapshot = read_snapshot(folder, which, template.weights)
+    if kind == "sweep":
+        return sweep_snapshots.as_result(snapshot, template)
+    run = fit_snapshots.as_run(snapshot, template)
+    if run.eval_params is None:
+        warnings.warn(
+            "This folder is older than format 3, and does not say which weights to use, so eval_params is None. "
+            "Most optimizers' are run.params. The call of fit that wrote it, made once more, adds them.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return run

@@ -9,12 +9,14 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from gradx.core.context import overlay
+from gradx.core.ranges import is_staged, is_traced
 from gradx.core.xla import OWN_VMAP_RULE
 from gradx.drivers.jaxprs import equations, is_jaxpr, opened
 from gradx.drivers.leaves import digest, host_array
@@ -26,6 +28,28 @@ _RULES = {
     "custom_vmap_call": ("rule",),
 }
 _LABELS = {"jit": ("name",), "reduce": ("computation",), "remat2": ("policy",), "checkpoint": ("policy",)}
+# Convolutions and pooling. Their gradients never come without one of these.
+_WINDOWED = {"conv_general_dilated", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
+
+
+class Contents(NamedTuple):
+    """An array that is built into a program. `data` is the bytes of a scalar, and a digest of anything larger."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    data: bytes | str
+
+
+class Parameter(NamedTuple):
+    name: str
+    value: Hashable
+
+
+@dataclasses.dataclass(eq=False)
+class Unhashable:
+    """A value that may have changed, so it equals nothing."""
+
+    value: Any
 
 
 class Program:
@@ -36,15 +60,29 @@ class Program:
         self._rules = rules
 
     @functools.cached_property
+    def canonical(self) -> Hashable:
+        """The jaxpr as nested tuples, without the names of variables or functions."""
+        return _operations(self.jaxpr, {})
+
+    @property
     def _key(self) -> Hashable:
-        return _operations(self.jaxpr, {}), self._rules
+        return self.canonical, self._rules
 
     @functools.cached_property
     def _hash(self) -> int:
         return hash(self._key)
 
+    @functools.cached_property
+    def _quickest(self) -> Any:
+        """What is run in place of `jaxpr`. Everything that inspects or compares programs reads the original."""
+        if not any(equation.primitive.name in _WINDOWED for equation in equations(self.jaxpr)):
+            return self.jaxpr
+        from gradx.drivers.rewriting import rewritten  # Few models need it, and it takes time to import.
+
+        return rewritten(self.jaxpr)
+
     def __call__(self, constants: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(self.jaxpr, [], *constants, *leaves)
+        return jax.core.eval_jaxpr(self._quickest, [], *constants, *leaves)
 
     def __hash__(self) -> int:
         return self._hash
@@ -104,27 +142,73 @@ def _taking(jaxpr: Any, inputs: list[Any], steps: list[Any]) -> Any:
     )
 
 
+def constant_results(traced: Traced) -> Any:
+    """Its results in NumPy, if all that it does is fill arrays with numbers that it holds. Otherwise None."""
+    jaxpr, values = traced.program.jaxpr, {}
+
+    def value_of(atom: Any) -> Any:
+        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values.get(atom)
+
+    for step in jaxpr.eqns:
+        number = value_of(step.invars[0]) if step.primitive.name == "broadcast_in_dim" else None
+        if number is None or number.ndim:
+            return None
+        values[step.outvars[0]] = np.broadcast_to(number, step.params["shape"])
+    results = list(map(value_of, jaxpr.outvars))
+    return None if any(result is None for result in results) else traced.results.unflatten(results)
+
+
 def with_derivatives(traced: Traced, example: Any) -> Traced:
     """A scalar function of one tree, made fit to be differentiated after it has been looked up in the cache.
 
-    Two functions of equal values may have different custom derivatives. If there are such rules, they join the key.
+    Two functions of equal values may have different custom derivatives. If there are such rules, they join the key:
+    those of two derivatives by the tree, and of one more by the constants if the caller is being differentiated.
     """
     if not any(equation.primitive.name in _RULES for equation in equations(traced.program.jaxpr)):
         return traced
+    inputs = [leaf for leaf in jax.tree.leaves((traced, example)) if _is_traced_float(leaf)]
+    # What `jit` has traced may be differentiated later, any number of times. It is compiled anew in any case.
+    if inputs and (is_staged() or _order_of_differentiation(inputs) > 1):
+        return traced.keyed_by(object())
+    moving = [
+        leaf if _is_traced_float(leaf) and _order_of_differentiation(leaf) else None
+        for leaf in traced.constants
+    ]
 
-    def first(function: Traced, x: Any) -> Any:
-        return jax.grad(function)(x)
+    def first(function: Traced, point: Any) -> Any:
+        def value(point: Any) -> Any:
+            return dataclasses.replace(function, constants=overlay(point[0], function.constants))(point[1])
 
-    def second(function: Traced, x: Any) -> Any:
-        slope = jax.grad(lambda x: sum(leaf.real.sum() for leaf in jax.tree.leaves(first(function, x))))
-        return jax.vmap(slope)(jax.tree.map(lambda leaf: leaf[None], x))
+        return jax.grad(value)(point)
+
+    def second(function: Traced, point: Any) -> Any:
+        slope = jax.grad(lambda at: sum(leaf.real.sum() for leaf in jax.tree.leaves(first(function, at))))
+        return jax.vmap(slope)(jax.tree.map(lambda leaf: leaf[None], point))
 
     for derivative in (second, first):
         # If the caller needs this derivative, it will meet the same error.
         with contextlib.suppress(Exception):
-            result = trace(derivative, traced, example)
-            return traced.keyed_by((result.program, *map(_contents, result.constants)))
+            result = trace(derivative, traced, (moving, example))
+            return traced.keyed_by((result.program, *map(contents, result.constants)))
     return traced.keyed_by(object())
+
+
+def _is_traced_float(value: Any) -> bool:
+    return is_traced(value) and jax.dtypes.issubdtype(value.dtype, np.inexact)
+
+
+def _order_of_differentiation(values: Any) -> int:
+    """How many eager derivatives are being taken through `values`. Each of them calls a custom rule at once."""
+    orders = [0]
+    identity = jax.custom_jvp(lambda values: values)
+
+    @identity.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        orders.append(1 + _order_of_differentiation(primals[0]))
+        return primals[0], tangents[0]
+
+    identity(values)
+    return max(orders)
 
 
 def fit_for_vmap(traced: Traced) -> Traced:
@@ -168,7 +252,7 @@ def _operations(jaxpr: Any, seen: dict[int, Hashable]) -> Hashable:
 
     def name(atom: Any) -> Hashable:
         if isinstance(atom, Literal):
-            return _contents(atom.val), atom.aval
+            return contents(atom.val), atom.aval
         return numbers.setdefault(atom, len(numbers)), atom.aval
 
     inputs = tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))
@@ -177,32 +261,31 @@ def _operations(jaxpr: Any, seen: dict[int, Hashable]) -> Hashable:
             step.primitive,
             step.ctx,
             *map(name, (*step.invars, *step.outvars)),
-            *((key, _key(value, seen)) for key, value in parameters(step)),
+            *(Parameter(key, canonical_form(value, seen)) for key, value in parameters(step)),
         )
         for step in jaxpr.eqns
     )
     return inputs, steps, tuple(map(name, jaxpr.outvars))
 
 
-def _key(value: Any, seen: dict[int, Hashable]) -> Any:
+def canonical_form(value: Any, seen: dict[int, Hashable]) -> Any:
     if is_jaxpr(value):
         if id(value) not in seen:
-            seen[id(value)] = _operations(opened(value), seen), *map(_contents, getattr(value, "consts", ()))
+            seen[id(value)] = _operations(opened(value), seen), *map(contents, getattr(value, "consts", ()))
         return seen[id(value)]
     if isinstance(value, tuple | list):
-        return type(value), *(_key(member, seen) for member in value)
+        return type(value), *(canonical_form(member, seen) for member in value)
     if isinstance(value, np.ndarray | jax.Array):
-        return _contents(value)
+        return contents(value)
     try:
         hash(value)
     except TypeError:
-        return object()  # It may have changed, so it equals nothing.
+        return Unhashable(value)
     return type(value), value
 
 
-def _contents(value: Any) -> Hashable:
-    """An array that is built into a program, as under the user's own `jit`."""
+def contents(value: Any) -> Hashable:
     if isinstance(value, jax.core.Tracer):
         return object()
     array = host_array(value)
-    return array.dtype, array.shape, digest(array) if array.ndim else array.tobytes()
+    return Contents(array.dtype, array.shape, digest(array) if array.ndim else array.tobytes())

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from gradx.drivers.folder import CheckpointError
+from gradx.checkpoint.folder import CheckpointError
 
 _PIECE_BYTES = 2**24
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.drivers import arguments, compiling
+from gradx.drivers import arguments
 from gradx.drivers.arguments import optional_whole, require_function, whole
 from gradx.drivers.data import Dataset, is_stream
 from gradx.drivers.leaves import digest
@@ -17,6 +17,7 @@ from gradx.drivers.models import split_model
 from gradx.drivers.progress import keeping_work
 from gradx.drivers.scoring import Goal
 from gradx.sweeps import routing
+from gradx.sweeps.describing import Description
 from gradx.sweeps.dimensions import Choice, Interval, identity
 from gradx.sweeps.machines import Machine
 from gradx.sweeps.points import Points
@@ -233,8 +234,6 @@ def sweep(
         patience=arguments.checked_patience(patience, min_delta, bool(evaluate_every or listed_steps)),
         min_delta=min_delta,
         counts_epochs=counts_epochs,
-        # Packed weights are slices, which rule out a quick compilation. A folder is packed, to open on any device.
-        packs=checkpoint_dir is not None or not compiling.is_brief(machine.devices[0], steps, 0),
     )
     _require_comparable(study, space)
     static = known_names("static", static, space)
@@ -331,7 +330,7 @@ def _as_size(size: Any) -> int:
 
 def _seeds(key: jax.Array, count: int, folds: Folds | None, data: Dataset, batch_weight: Any) -> Seeds:
     if folds is None or batch_weight is None:
-        return Seeds(key, count, folds and folds.count)
+        return Seeds(key, count, folds.count if folds else None)
     weights = [float(batch_weight(data.take(folds.held_out(fold)))) for fold in range(folds.count)]
     if not all(0 < weight < np.inf for weight in weights):
         raise ValueError(
@@ -346,7 +345,9 @@ def _checkpoints(
     if seconds is not None and (folder is None or not seconds >= 0):
         raise ValueError("checkpoint_seconds must be at least 0, and needs checkpoint_dir.")
     arguments.require_companion("checkpoint_dir", folder is not None, resume_anyway=anyway)
-    return None if folder is None else Checkpoints(points, strategy, seconds, bool(anyway))
+    return (
+        None if folder is None else Checkpoints(points, strategy, Description(points), seconds, bool(anyway))
+    )
 
 
 def _first_table(points: Points, strategy: Strategy, began: list[Round]) -> TrialTable:

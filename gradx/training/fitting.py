@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradx.checkpoint import loaders
 from gradx.core import Stage
 from gradx.core.foreign import Foreign
 from gradx.core.ranges import is_staged, is_traced
@@ -22,7 +23,7 @@ from gradx.drivers.loop import TrainState
 from gradx.drivers.models import Weights, split_model
 from gradx.drivers.problem import Problem
 from gradx.drivers.scoring import Goal, Scores
-from gradx.drivers.tracing import trace
+from gradx.drivers.tracing import constant_results, trace
 from gradx.training import resuming, streams, transformed, validating
 from gradx.training.array_loop import ArrayLoop, traced_step
 from gradx.training.continuing import continued
@@ -246,7 +247,9 @@ def train(
             loop = HostLoop(problem, stepper, state, end, callback, callback_every)
             loop.validate = _validator(loop, validation, put, put_batch)
             if checkpoints is not None and state.step < end:
-                stack.enter_context(resuming.checkpointing(loop, data, validation, *checkpoints))
+                stack.enter_context(
+                    resuming.checkpointing(loop, data, validation, bool(earlier), *checkpoints)
+                )
             return loop.run(progress)
 
     datasets = [one.arrays for one in (data, validation) if isinstance(one, Dataset)]
@@ -268,6 +271,8 @@ def train(
 
         if not isinstance(data, Dataset):
             refuse_host_options(data=is_traced(state))
+            if checkpoints is not None:
+                data = loaders.watched(data)
             source = streams.passes(data, passes) if steps is None else streams.repeating(data, state.step)
             batches = streams.Prefetcher(source, put_batch, whole("prefetch", prefetch, 0), end - state.step)
             periods = problem.evaluate_every, callback_every, checkpoints and checkpoints[1]
@@ -289,7 +294,7 @@ def train(
         step = traced_step(problem, state)
         if not (is_transformed or is_traced(step, state)):
             with contextlib.suppress(TracedScores):
-                return on_host(ArrayLoop(problem, data, step, steps, put))
+                return on_host(ArrayLoop(problem, data, step, put))
         refuse_the_host()
         if problem.is_private and privacy.has_secret_key(problem.tx):
             problem = problem.but(noise_entropy=privacy.secret_entropy((step, state, problem.inputs)))
@@ -334,10 +339,21 @@ def _first_state(
     problem: Problem, weights: Weights, earlier: FitState | None, put: Callable[[Any], Any]
 ) -> TrainState:
     # Some of an optimizer's checks need its values, which the compiled call below does not know.
-    shapes = trace(functools.partial(_init, problem.tx), weights.params).shapes
+    init = trace(functools.partial(_init, problem.tx), weights.params)
     if earlier is not None:
-        return continued(problem, weights, earlier, shapes, put)
-    return problem.init(weights, put(cache.call(_init, problem.tx, weights.params)))
+        return continued(problem, weights, earlier, init.shapes, put)
+    # Most states begin as zeros, which are not worth compiling a program for.
+    opt_state = constant_results(init) if _is_on_the_host(weights.params) else None
+    if opt_state is None:
+        opt_state = cache.call(_init, problem.tx, weights.params)
+    return problem.init(weights, put(opt_state))
+
+
+def _is_on_the_host(params: Any) -> bool:
+    """Whether the params are on a CPU, and nobody has chosen a device or a sharding that their state should share."""
+    if is_staged() or is_traced(params) or jax.default_backend() != "cpu":
+        return False
+    return not any(leaf.committed for leaf in jax.tree.leaves(params))
 
 
 def _init(tx: Stage, params: Any) -> Any:
