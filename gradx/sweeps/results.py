@@ -232,7 +232,7 @@ class Results:
         All points see the same keys, so scores are compared in pairs, which is sharper than comparing `intervals`.
         """
         if len(points) == 1 and not isinstance(points[0], int | np.integer):
-            points, level = (), points[0]
+            level, points = points[0], ()
         if not points:
             return self._lead_of_winner(level)
         if len(points) != 2:

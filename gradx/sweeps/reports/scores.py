@@ -78,7 +78,7 @@ def plot_scores(
 
     ax.set_ylabel(literal(measure.name))
     _scale_upward(ax, measure, measure.means[drawn], bands[drawn])
-    keys = _keys(result, is_cut[drawn].any(), is_failed[drawn].any(), level)
+    keys = _keys(result, bool(is_cut[drawn].any()), bool(is_failed[drawn].any()), level)
     handles = lines if by is not None else []
     if handles or keys:
         beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False, "alignment": "left"}
