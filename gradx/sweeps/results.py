@@ -10,7 +10,7 @@ import numpy as np
 
 from gradx.drivers.scoring import Goal
 from gradx.sweeps.dimensions import codes
-from gradx.sweeps.edges import edges_at
+from gradx.sweeps.edges import Edges
 from gradx.sweeps.seeds import Folds, Seeds
 from gradx.sweeps.spaces import Space
 from gradx.sweeps.strategies import Copy
@@ -146,7 +146,7 @@ class Results:
 
     @property
     def best(self) -> Winner:
-        """The best point. One with a seed that has no finite score never is. Raises `NoWinnerError` if there is none."""
+        """The best point that has a finite score under every seed. Raises `NoWinnerError` if there is none."""
         if self._winner is None:
             raise NoWinnerError(self.why_no_winner())
         return self._winner
@@ -193,31 +193,28 @@ class Results:
         """The names whose best value is at the `"low"` or `"high"` edge of their range."""
         if self._winner is None:
             return {}
-        return self._edges_at(self._winner.index)
-
-    def _edges_at(self, point: int, held: Sequence[str] = ()) -> dict[str, str]:
-        means = self.mean_scores
-        return edges_at(self._ended, point, means == means[point], held)
+        return Edges(self._ended, self.mean_scores).at(self._winner.index)
 
     def best_by(self, name: str, *others: str) -> dict[Any, GroupWinner]:
-        """The best point for each value of a hyperparameter, such as each method at its own best rate, best first.
+        """The best point for each value of a name, such as each method at its own best rate, best first.
 
-        With several names, the keys are tuples. Points that lack a name are grouped under None, and a list or an array
+        With several names, the keys are tuples. Points that lack a name are under None, and a list or an array
         becomes a tuple. A group in which no point has a finite score is left out.
         """
         names, means = (name, *others), self.mean_scores
         is_complete = self._progress == self._round_steps[-1]
-        winners = {}
+        winners, spellings, edges = dict[Any, GroupWinner](), dict[Any, str](), Edges(self._ended, means)
         for point in self._best_of_groups(names):
             values = self._ended[point]
             key = _hashable([values.get(one) for one in names] if others else values.get(name))
-            if key in winners:
+            if spellings.setdefault(key, repr(key)) != repr(key):
                 raise ValueError(
                     f"Two values of {', '.join(names)} are both {key!r} as keys of a dict, as 1 and 1.0 are. "
-                    "Group the rows of to_dataframe() instead."
+                    "If they mean the same, write them alike. Otherwise group the rows of to_dataframe()."
                 )
-            edges = self._edges_at(point, names)
-            winners[key] = GroupWinner(point, values, float(means[point]), bool(is_complete[point]), edges)
+            if key not in winners:  # Equal values may be distinct objects, as in two parts of a sum.
+                score, sides = float(means[point]), edges.at(point, names)
+                winners[key] = GroupWinner(point, values, score, bool(is_complete[point]), sides)
         return winners
 
     def _best_of_groups(self, names: Sequence[str]) -> list[int]:
@@ -243,7 +240,7 @@ class Results:
         All points see the same keys, so scores are compared in pairs, which is sharper than comparing `intervals`.
         """
         if len(points) == 1 and not isinstance(points[0], int | np.integer):
-            points, level = (), points[0]
+            level, points = points[0], ()
         if not points:
             return self._lead_of_winner(level)
         if len(points) != 2:
