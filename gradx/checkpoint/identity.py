@@ -10,6 +10,7 @@ import functools
 import importlib.metadata
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +28,7 @@ from gradx.drivers.problem import Problem
 from gradx.drivers.tracing import Contents, Parameter, Unhashable, canonical_form, contents, trace
 from gradx.rules.privacy import differentially_private_aggregate
 
-_LIBRARIES = "equinox", "flax", "gradx", "numpy", "optax"
+_LIBRARIES = "equinox", "flax", "numpy", "optax"
 # Parameters of an operation that say where it runs. A callback's `repr` may show its state, which changes.
 _IGNORED = re.compile("sharding|mesh|layout|callback")
 # Libraries add and drop these from one version to the next.
@@ -120,7 +121,8 @@ def of_column(name: str, column: np.ndarray, dimension: Any) -> str:
     else:
         # In single precision, because another machine's exp may differ in the last bit of a double.
         data = (column.astype(np.float32) if column.dtype.kind == "f" else column).tobytes()
-    bounds = repr(dataclasses.astuple(dimension)) if dataclasses.is_dataclass(dimension) else ""
+    fields = dataclasses.fields(dimension) if dataclasses.is_dataclass(dimension) else ()
+    bounds = repr(tuple(getattr(dimension, field.name) for field in fields)) if fields else ""
     return f"{name}: {digest(data + bounds.encode())}"
 
 
@@ -162,9 +164,13 @@ def of_problem(
     code = of_function(optimizer, inputs, weights.params)
     # The gradient shows custom derivatives. Its constants are mostly JAX's own, which change with the version.
     forward, backward = (of_function(one, inputs, weights, batch, np.int32(0)) for one in (loss, gradient))
+    constants = {
+        "numbers": forward["numbers"],
+        "arrays": forward["arrays"],
+        "gradient's numbers": backward["numbers"],
+    }
     return {
-        "loss_fn": forward
-        | {"operations": backward["operations"], "gradient's numbers": backward["numbers"]},
+        "loss_fn": backward | constants,
         "the names of the metrics": metric_names,
         "batch_weight": of_function(batch_weight, inputs, batch),
         "the optimizer": declared | {"code": code},
@@ -269,6 +275,9 @@ def _one_update(tx: Stage, params: Any) -> Any:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    return {
-        name: found.version for name in _LIBRARIES for found in importlib.metadata.distributions(name=name)
+    """Many commits of gradx share one version, so its files tell whether it was upgraded."""
+    installed = {
+        name: one.version for name in _LIBRARIES for one in importlib.metadata.distributions(name=name)
     }
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return installed | {"gradx": digest(*map(Path.read_bytes, sources))}

@@ -29,7 +29,7 @@ VERSIONS = 1, 3
 _AS_WRITTEN = "as written"
 _WEIGHTS = "params", "model_state", "buffers"
 # What every study had for the options that came later.
-_LATER_OPTIONS = {
+_LATER_OPTIONS: dict[str, Any] = {
     "monitor": None,
     "maximize": False,
     "has_step": False,
@@ -133,6 +133,7 @@ def _numbers_read(function: dict[str, Any]) -> list[str]:
 def _of_the_optimizer(written: dict[str, Any], tx: Stage, code: dict[str, Any]) -> list[str]:
     """Its arguments must have the same values, and anyone else's code may read no new number."""
     new: set[str] = set()
+    now: Any
     if "steps" in written:  # Format 3.
         was, now = written["values"], dict(hyperparams(tx, None))
         new = set(code["numbers"]) - set(_numbers_read(written["steps"]))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 
@@ -46,9 +45,3 @@ def dtypes(jaxpr: Any) -> set[Any]:
     """The types of all inputs and intermediate results."""
     variables = [*opened(jaxpr).invars, *(var for equation in equations(jaxpr) for var in equation.outvars)]
     return {var.aval.dtype for var in variables if hasattr(var.aval, "dtype")}
-
-
-def coarsest_precision(types: Any) -> float:
-    """The largest epsilon among the floats of `types`, and at least float32's."""
-    floats = (dtype for dtype in (jnp.float32, *types) if jnp.issubdtype(dtype, jnp.inexact))
-    return max(float(jnp.finfo(dtype).eps) for dtype in floats)

@@ -140,7 +140,7 @@ class Description:
         def evaluate(inputs: Any, weights: Weights, held_out: Any) -> Any:
             return scoring.checked(problem_at(inputs, held_out).call_evaluate(weights))
 
-        found = {"init_fn": identity.of_function(first_weights, inputs)}
+        found: dict[str, Any] = {"init_fn": identity.of_function(first_weights, inputs)}
         weights = jax.eval_shape(first_weights, inputs)
         batch = study.dataset.batch_shapes(study.batch_size_at(point))
         found |= identity.of_problem(problem_at, tx_at, inputs, weights, batch)

@@ -113,7 +113,7 @@ class Checkpoints:
             return
         points, folder, chosen = self._points, self._folder, self._points.chosen()
         entries, result = table.export(chosen), SweepResult.of(points, table, is_finished)
-        tree = {
+        tree: dict[str, Any] = {
             "rows": {name: entries.pop(name) for name in list(entries) if name.partition("/")[0] in ROWS},
             "result": snapshots.as_tree(result, winning_weights(points, table, is_finished)),
         }
@@ -234,7 +234,8 @@ class Checkpoints:
 
     def _moved(self, saved: np.ndarray, identities: np.ndarray) -> dict[int, int]:
         """Where each saved point now is, unless it is gone. Equal points keep their order."""
-        chosen, places = self._points.chosen(), collections.defaultdict(collections.deque)
+        chosen = self._points.chosen()
+        places: dict[int, collections.deque[int]] = collections.defaultdict(collections.deque)
         for point, name in zip(chosen.tolist(), self._identified(chosen).tolist(), strict=True):
             places[name].append(point)
         pairs = zip(saved.tolist(), identities.tolist(), strict=True)

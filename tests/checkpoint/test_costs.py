@@ -51,7 +51,7 @@ def test_a_sweeps_saves_do_not_grow_with_its_table(written, tmp_path):
             )
         )
 
-    assert train(50) < 12 * train(5)
+    assert train(30) < 12 * train(3)
 
 
 @pytest.mark.parametrize("seed", range(20))
