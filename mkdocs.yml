@@ -34,6 +34,7 @@ nav:
   - Fit under jit, vmap and grad: transforming.md
   - Sweeps: sweeps.md
   - Guided search: search.md
+  - Guided search: tune.md
   - NNX, Equinox and Linen models: models.md
   - Checkpoints: checkpoints.md
   - Minimising a function: minimize.md

@@ -105,7 +105,7 @@ def logging():
             return gradx.fit(task.loss, params, tx, task.train, 2000, task.batch_size, progress=False).losses
 
         def unlogged(tx):
-            with mock.patch("gradx.training.readings.readings", lambda *_: {}):
+            with mock.patch("gradx.drivers.readings.readings", lambda *_: {}):
                 return fit(tx)
 
         for title, tx in {

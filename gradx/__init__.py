@@ -81,11 +81,11 @@ __all__ = [  # noqa: RUF022
     # Drivers
     "BacktrackingLinesearchInfo", "CheckpointError", "FitState", "GroupWinner", "Interrupted", "Lead",
     "NoWinnerError", "RangeTest", "Report", "Run", "Solution", "Space", "Status", "SweepResult", "Trial",
-    "TrialReport", "Winner", "ZoomLinesearchInfo",
-    "barzilai_borwein", "bfgs", "choice", "conjugate_gradient", "fit", "grid", "halving", "integer", "lbfgs",
-    "learning_rate_range_test", "load", "log_uniform", "map_trials", "minimize", "population", "sample",
-    "scale_by_backtracking_linesearch", "scale_by_barzilai_borwein", "scale_by_bfgs", "scale_by_conjugate_gradient",
-    "scale_by_lbfgs", "scale_by_zoom_linesearch", "search", "sweep", "tune", "uniform", "value_and_grad_from_state",
+    "TrialReport", "Winner", "ZoomLinesearchInfo", "barzilai_borwein", "bfgs", "choice", "conjugate_gradient", "fit",
+    "grid", "halving", "integer", "lbfgs", "learning_rate_range_test", "load", "log_uniform", "map_trials",
+    "minimize", "population", "sample", "scale_by_backtracking_linesearch", "scale_by_barzilai_borwein",
+    "scale_by_bfgs", "scale_by_conjugate_gradient", "scale_by_lbfgs", "scale_by_zoom_linesearch", "search", "sweep",
+    "tune", "uniform", "value_and_grad_from_state",
 ]  # fmt: skip
 
 if TYPE_CHECKING:  # A module-level `__getattr__` would make every misspelt name pass.

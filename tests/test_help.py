@@ -18,7 +18,7 @@ import gradx.plot
 from gradx.conventions import keras, pytorch, textbook
 from gradx.core.module import Module
 
-INTERNAL_MODULES = {"drivers", "vocabulary"}
+INTERNAL_MODULES = {"checkpoint", "drivers", "vocabulary"}
 
 
 def exported(module):

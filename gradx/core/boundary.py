@@ -109,7 +109,9 @@ def update(
         layout = ctx.layout
         wide = each(lambda grad, like: precision.cast(grad, like.dtype), grads, ctx.like)
         _check_carry(stage, state, ctx)
-        filled, inner = gaps.fill(wide, state, ctx.but(extra=extra, axes=axes, split=split))
+        filled, inner = wide, ctx.but(extra=extra, axes=axes, split=split)
+        if any(update is None for update in wide):
+            filled, inner = gaps.fill(wide, state, inner)
         steps, new_state = stage.pipeline.step(filled, state, inner)
         steps = each(lambda step, like: precision.cast(step, like.dtype), steps, ctx.like)
 

@@ -6,9 +6,8 @@ import jax
 
 from gradx.core import xla
 from gradx.core.ranges import is_staged, is_traced
-from gradx.drivers.jaxprs import equations
 from gradx.drivers.leaves import size_in_bytes
-from gradx.drivers.tracing import Traced
+from gradx.drivers.tracing import Traced, equations
 
 _SMALL_BYTES = 2**22
 

@@ -1,4 +1,4 @@
-"""The state of a training run, the compiled loop that advances it, and the test for divergence.
+"""The state and the history of a training run, the compiled loop that advances them, and the tests for going wrong.
 
 With traced bounds, one program serves every stretch of a run. With fixed ones and no log, it has a gradient.
 """
@@ -14,6 +14,7 @@ from jax import Array
 from gradx.core.ranges import is_traced
 from gradx.drivers.leaves import all_finite, is_trainable, keep_dtype
 from gradx.drivers.models import Weights
+from gradx.drivers.scoring import weighted_mean
 
 Ending = Literal[
     "finished", "stopped early", "diverged", "all skipped", "out of data", "interrupted", "failed"
@@ -23,6 +24,8 @@ ENDINGS: tuple[Ending, ...] = get_args(Ending)
 FINISHED, STOPPED_EARLY, DIVERGED, ALL_SKIPPED, OUT_OF_DATA, INTERRUPTED, FAILED = range(len(ENDINGS))
 
 _BLOCK = 16
+_TIMES_HIGHER = 20
+_SPAN, _FEWEST_SPANS = 20, 5
 
 
 class Best(NamedTuple):
@@ -78,6 +81,30 @@ class History(NamedTuple):
 
     def head(self, steps: int) -> "History":
         return jax.tree.map(lambda column: column[:steps], self)
+
+
+def joined(stretches: list[History]) -> History:
+    def concatenate(*columns: np.ndarray) -> np.ndarray:
+        if len({column.shape[1:] for column in columns}) > 1:
+            raise ValueError("The metrics of loss_fn change shape with the batch. Return means or sums.")
+        return np.concatenate(columns)
+
+    return jax.tree.map(concatenate, *stretches)
+
+
+def recent_means(stretches: list[History], steps: int) -> History:
+    """The weighted means over the last `steps` steps, or over all if there are fewer. Over none, they are NaN."""
+    first, count = len(stretches) - 1, len(stretches[-1].losses)
+    while count < steps and first > 0:
+        first -= 1
+        count += len(stretches[first].losses)
+    recent = jax.tree.map(lambda column: column[max(0, count - steps) :], joined(stretches[first:]))
+    if not len(recent.losses):
+        return jax.tree.map(lambda column: np.full(column.shape[1:], np.nan)[()], recent)
+    weights = (
+        np.ones(len(recent.losses)) if recent.batch_weights is None else recent.batch_weights.astype(float)
+    )
+    return weighted_mean(recent, weights)
 
 
 def take_steps(
@@ -159,6 +186,45 @@ def new_statistics(before: Weights, after: Weights) -> dict[str, Any]:
 
     old, new = ({"model_state": one.model_state, "model": one.buffers} for one in (before, after))
     return jax.tree.map(if_was_finite, old, new)
+
+
+class Rise(NamedTuple):
+    """The losses are above `ceiling` from entry `past` to their end, having climbed since entry `onset`."""
+
+    onset: int
+    past: int
+    ceiling: float
+
+
+def rise_in(losses: np.ndarray) -> Rise | None:
+    """The rise that these losses end in, if they end far above where they began."""
+    if len(losses) < 2 or not np.isfinite(losses[[0, -1]]).all():
+        return None
+    losses = losses.astype(float)
+    ceiling = _TIMES_HIGHER * max(abs(losses[0]), abs(np.nanmin(losses)))
+    if not 0 < ceiling < losses[-1]:
+        return None
+    past = int(np.flatnonzero(losses <= ceiling)[-1]) + 1
+    onset = int(np.flatnonzero(losses[:past] <= np.nanmedian(losses[:past]))[-1])
+    while onset and losses[onset - 1] < losses[onset]:
+        onset -= 1
+    return Rise(onset, past, ceiling)
+
+
+def relapse_in(losses: np.ndarray) -> tuple[int, float, float] | None:
+    """If the loss fell far and ends most of the way back up: the entry where its mean was lowest, that and the last.
+
+    A network whose units have died ends so, at the loss of a guess, with nothing that is not finite.
+    """
+    spans = len(losses) // _SPAN
+    if spans < _FEWEST_SPANS or not np.isfinite(losses).all():
+        return None
+    left_out = len(losses) - spans * _SPAN
+    table = losses[left_out:].astype(float).reshape(spans, _SPAN)
+    means, lowest = table.mean(axis=1), int(table.mean(axis=1).argmin())
+    rise, noise = means[-1] - means[lowest], table[[lowest, -1]].std(axis=1).max()
+    is_relapse = rise > (losses[0] - means[lowest]) / 2 > 0 and rise > 3 * noise
+    return (left_out + lowest * _SPAN + _SPAN // 2, means[lowest], means[-1]) if is_relapse else None
 
 
 def choose(condition: Any, if_true: Any, if_false: Any) -> Any:

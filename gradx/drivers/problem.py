@@ -18,7 +18,6 @@ from gradx.core.ranges import is_traced
 from gradx.drivers import accumulating, privacy, scoring
 from gradx.drivers.arguments import real_scalar
 from gradx.drivers.data import rows_at, rows_in, take_rows
-from gradx.drivers.guards import loss_scale, skipped_all, survives_bad_steps
 from gradx.drivers.leaves import all_finite, as_arrays, at_least_float32, is_key, keep_dtype
 from gradx.drivers.loop import (
     ALL_SKIPPED,
@@ -32,6 +31,7 @@ from gradx.drivers.loop import (
     new_statistics,
 )
 from gradx.drivers.models import Skeleton, Weights, fresh, matching
+from gradx.drivers.readings import loss_scale, skipped_all, survives_bad_steps
 from gradx.drivers.scoring import Goal, Scores
 from gradx.rules.plateau import with_value
 from gradx.wrappers.accumulation import MultiSteps

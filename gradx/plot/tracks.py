@@ -14,7 +14,7 @@ from gradx.core.ranges import check_size
 from gradx.core.types import Array, Params
 from gradx.drivers import cache
 from gradx.drivers.arguments import real_scalar
-from gradx.drivers.guards import loss_scale
+from gradx.drivers.readings import loss_scale
 from gradx.drivers.tracing import Traced, trace, with_derivatives
 from gradx.solvers import Solution
 

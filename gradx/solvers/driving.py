@@ -13,7 +13,7 @@ from gradx import tree
 from gradx.core import Stage, apply_updates, eval_params
 from gradx.core.layout import Layout
 from gradx.core.types import Array, OptState, Params
-from gradx.drivers.guards import loss_scale
+from gradx.drivers.readings import loss_scale
 from gradx.solvers.line_search import LineSearch
 from gradx.solvers.problem import Sample
 from gradx.solvers.stopping import RUNNING, Goal, Trail

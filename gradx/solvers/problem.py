@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core.types import Array
-from gradx.drivers.jaxprs import equations
-from gradx.drivers.tracing import Traced
+from gradx.drivers.tracing import Traced, equations
 
 Product: TypeAlias = Callable[[Array], Array]
 _NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from gradx.core.xla import OWN_VMAP_RULE
-from gradx.drivers.jaxprs import equations, inner_programs
+from gradx.drivers.tracing import equations, inner_programs
 from gradx.sweeps.limits import host_memory
 
 # The compiler fuses most results away. These it has to store.

@@ -167,7 +167,7 @@ class Study:
         return Weights(params, as_arrays(model_state), buffers), skeleton
 
     def problem(self, point: dict[str, Any], words: Any, skeleton: Skeleton, held_out: Any = None) -> Problem:
-        """The problem of one trial, less its training data. It is scored on `held_out`, which is from `scoring_data`."""
+        """The problem of one trial, less its training data. It is scored on the arrays `held_out`."""
         batch_size, span = self.batch_size_at(point), self.span_at(point)
         evaluate, validation = self.evaluate_fn(point, held_out), held_out
         if self.folds and self.evaluate:

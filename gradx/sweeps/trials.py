@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from gradx.drivers.jaxprs import dtypes, equations, inner_programs
-from gradx.drivers.tracing import Traced, fit_for_vmap, trace
+from gradx.drivers.tracing import Traced, dtypes, equations, fit_for_vmap, inner_programs, trace
 
 
 def _largest(*sizes: float) -> float:

@@ -16,9 +16,9 @@ from gradx.drivers.leaves import size_in_bytes
 from gradx.drivers.loop import History, TrainState, has_diverged, take_steps
 from gradx.drivers.models import Weights
 from gradx.drivers.problem import REFRESH_BATCHES, Problem
+from gradx.drivers.readings import with_readings
 from gradx.drivers.tracing import Program, Traced, trace
-from gradx.training.history import Batch
-from gradx.training.readings import with_readings
+from gradx.training.diagnosis import Batch
 
 _HISTORY_BYTES = 2**22
 
@@ -47,10 +47,8 @@ class ArrayLoop:
 
     def batch_at(self, step: int) -> Batch:
         """Under DP-SGD, whose batches are secret, it is as many of the first rows."""
-        if self._rows:
-            rows = self._rows(step, 1)[0]
-        else:
-            rows = np.arange(self._problem.batch_size or self._dataset.rows)
+        size = self._problem.batch_size or self._dataset.rows
+        rows = self._rows(step, 1)[0] if self._rows else np.arange(size)
         return Batch(step, self._dataset.take(rows), lambda place: self._dataset.describe_row(rows[place]))
 
     def prepare(self, state: TrainState) -> History:

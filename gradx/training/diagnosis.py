@@ -17,15 +17,22 @@ from gradx.core.norms import global_norm
 from gradx.core.ranges import is_traced
 from gradx.drivers import cache, compiling
 from gradx.drivers.leaves import is_trainable, leaf_name
-from gradx.drivers.loop import DIVERGED, History, TrainState, new_statistics
+from gradx.drivers.loop import DIVERGED, History, TrainState, new_statistics, relapse_in, rise_in
 from gradx.drivers.problem import Problem
+from gradx.drivers.readings import RATE
 from gradx.drivers.tracing import trace
-from gradx.training.history import Batch, relapse_in, rise_in
-from gradx.training.readings import RATE
 
 _MOST_NAMED, _MOST_ROWS, _SUDDEN = 3, 2**16, 1000
 _NEGLIGIBLE = 1e-7
 _LOWER_THE_RATE = "Lower the learning rate, or clip gradients."
+
+
+class Batch(NamedTuple):
+    """The batch of one step, and a function that says where one of its rows came from."""
+
+    step: int
+    arrays: Any
+    describe_row: Callable[[int], str]
 
 
 BatchAt = Callable[[int], Batch | None]
@@ -145,7 +152,8 @@ class _Failure:
                     if sizes.max() > _SUDDEN * np.quantile(sizes, 0.75, method="lower") > 0:
                         return (
                             f"The loss leapt to {losses[rise.past]:.3g} at step {start + rise.past}, on "
-                            f"{batch.describe_row(int(sizes.argmax()))}. Check that row for an outlier, or clip gradients."
+                            f"{batch.describe_row(int(sizes.argmax()))}. "
+                            "Check that row for an outlier, or clip gradients."
                         )
         return _rose(self.history, start, rise.onset, losses[rise.onset], losses[-1])
 
@@ -193,7 +201,8 @@ class _Failure:
                 leaves, state.opt_state, _Watching(**vars(ctx.but(extra=extra)), found=found)
             )
         if found:
-            return f"The loss, {float(record.losses):.3g}, and its gradient are finite, but {found[0]}. Check its arguments."
+            loss = float(record.losses)
+            return f"The loss, {loss:.3g}, and its gradient are finite, but {found[0]}. Check its arguments."
         moved = problem.update(state, record, after, grads, extra)[0]
         if names := not_finite(moved.weights.params):
             return f"The update is finite, but adding it overflows the params{_at(names)}. {_LOWER_THE_RATE}"

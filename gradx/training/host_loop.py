@@ -23,13 +23,17 @@ from gradx.drivers.loop import (
     Best,
     History,
     TrainState,
+    joined,
+    recent_means,
+    relapse_in,
+    rise_in,
 )
 from gradx.drivers.models import Weights
 from gradx.drivers.problem import Problem, weights_to_use
 from gradx.drivers.progress import FIRST_LENGTH, Bar, keeping_work, next_length
 from gradx.drivers.scoring import Scores
 from gradx.training import diagnosis
-from gradx.training.history import Batch, joined, recent_means, relapse_in, rise_in
+from gradx.training.diagnosis import Batch
 from gradx.training.run import FitState, Report, Run, metrics_and_readings, stacked
 
 # The last step of a run that goes on until its iterable ends.

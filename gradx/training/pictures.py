@@ -6,7 +6,7 @@ import numpy as np
 
 from gradx.core.extras import require
 from gradx.drivers.canvas import RED, literal, scale_for
-from gradx.training.history import rise_in
+from gradx.drivers.loop import rise_in
 
 _COLUMNS = 3
 

@@ -10,11 +10,10 @@ import numpy as np
 from gradx.checkpoint import checks
 from gradx.checkpoint.folder import Folder
 from gradx.drivers.leaves import size_in_bytes
-from gradx.drivers.loop import INTERRUPTED, TrainState
+from gradx.drivers.loop import INTERRUPTED, TrainState, recent_means
 from gradx.drivers.models import Weights
 from gradx.drivers.scoring import Scores
 from gradx.training import snapshots
-from gradx.training.history import recent_means
 from gradx.training.host_loop import HostLoop
 
 # A larger state is never held on the device just to be saved later.

@@ -9,9 +9,8 @@ import numpy as np
 
 from gradx.checkpoint.folder import Snapshot
 from gradx.checkpoint.template import Template
-from gradx.drivers.loop import ENDINGS, Best, History, TrainState
+from gradx.drivers.loop import ENDINGS, Best, History, TrainState, joined
 from gradx.drivers.scoring import Goal, Scores
-from gradx.training.history import joined
 from gradx.training.host_loop import HostLoop
 from gradx.training.run import FitState, Run, metrics_and_readings, stacked
 

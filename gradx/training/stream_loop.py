@@ -19,9 +19,9 @@ from gradx.drivers.loop import History, TrainState, has_diverged
 from gradx.drivers.models import Weights
 from gradx.drivers.packing import Packing
 from gradx.drivers.problem import REFRESH_BATCHES, Problem, refresh_passes
+from gradx.drivers.readings import with_readings
 from gradx.drivers.tracing import Traced, trace
-from gradx.training.history import Batch
-from gradx.training.readings import with_readings
+from gradx.training.diagnosis import Batch
 from gradx.training.streams import END, Prefetcher
 
 # With fewer small leaves, or fewer steps between stops, packing and unpacking cost more than they save.

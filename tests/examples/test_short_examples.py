@@ -55,3 +55,8 @@ def test_the_vae_s_bound_is_best_at_the_true_weight_of_its_kl_term():
     result = runpy.run_path(str(EXAMPLES / "vae.py"))["result"]
     assert result.best.hyperparams["kl_weight"] == 1
     assert result.history["weight"][:5, 3, 0] == pytest.approx([0.25, 0.5, 0.75, 1, 1], rel=1e-5)
+
+
+def test_the_tuned_learner_balances_the_pole():
+    curve = runpy.run_path(str(EXAMPLES / "cart_pole.py"))["curve"]
+    assert curve[0] < 40 and curve[-10:].mean() > 90

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import gradx
-from gradx.training.readings import readings
+from gradx.drivers.readings import readings
 from tests.training.problems import DATA, PARAMS, X, Y, assert_close, descend, fit, loss
 
 

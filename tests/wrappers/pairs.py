@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 import gradx
-from gradx.drivers.guards import loss_scale
+from gradx.drivers.readings import loss_scale
 from gradx.projections import projection_l2_ball, projection_non_negative
 from tests.catalogue import CATALOGUE
 from tests.catalogue.entry import Entry

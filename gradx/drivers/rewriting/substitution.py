@@ -12,10 +12,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, primitives
 from jax.interpreters import ad, batching, mlir
 
-from gradx.drivers.jaxprs import is_jaxpr
 from gradx.drivers.rewriting import convolutions, pooling
 
 # The primitives whose inner programs JAX lowers as usual. Others, such as Pallas kernels, would not know a twin.
@@ -74,10 +73,10 @@ def _rewritten_equation(equation: Any) -> Any:
 
 
 def _rewritten_parameter(value: Any) -> Any:
-    if isinstance(value, tuple) and value and all(map(is_jaxpr, value)):
+    if isinstance(value, tuple) and value and all(isinstance(one, ClosedJaxpr | Jaxpr) for one in value):
         branches = tuple(map(rewritten, value))
         return value if _are_same(branches, value) else branches
-    return rewritten(value) if is_jaxpr(value) else value
+    return rewritten(value) if isinstance(value, ClosedJaxpr | Jaxpr) else value
 
 
 def _are_same(new: Any, old: Any) -> bool:

@@ -1,9 +1,12 @@
-"""What `fit` reads off the optimizer at each step: the current learning rate, the norms and the loss scale."""
+"""What the drivers read off an optimizer's state: its learning rate, norms and loss scale, and the steps it skipped."""
 
+import functools
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from gradx.core import Stage, boundary
@@ -11,10 +14,13 @@ from gradx.core.foreign import Foreign
 from gradx.core.pipeline import Step
 from gradx.drivers.leaves import at_least_float32
 from gradx.drivers.loop import History, TrainState
+from gradx.rules.clipping import ZeroNansState
 from gradx.rules.plateau import reduce_on_plateau
 from gradx.rules.scaling import scale, scale_by_schedule
-from gradx.wrappers.loss_scaling import loss_scaled
+from gradx.wrappers.accumulation import MultiStepsState
+from gradx.wrappers.loss_scaling import LossScaleState, loss_scaled
 from gradx.wrappers.monitoring import with_norms
+from gradx.wrappers.skipping import ApplyIfFiniteState
 
 RATE = "learning_rate"
 
@@ -118,3 +124,56 @@ def _others(visit: _Visit) -> dict[str, Any]:
     if isinstance(visit.stage, loss_scaled):
         return {"loss_scale": visit.old.loss_scale}
     return {}
+
+
+# Skipped steps, under gradx's guards and under Optax's
+
+
+def _is(node: Any, *kinds: type) -> bool:
+    """Whether `node` is of one of these types, or of Optax's types of the same names."""
+    optax = sys.modules.get("optax")
+    return isinstance(node, (*kinds, *(getattr(optax, kind.__name__, ()) for kind in kinds)))
+
+
+def _outermost(state: Any) -> list[Any]:
+    def is_guard(node: Any) -> bool:
+        return _is(node, ApplyIfFiniteState, LossScaleState, MultiStepsState, ZeroNansState)
+
+    return [node for node in jax.tree.leaves(state, is_leaf=is_guard) if is_guard(node)]
+
+
+def _may_skip(accumulation: Any) -> bool:
+    if isinstance(accumulation, MultiStepsState):
+        return accumulation.skip_state is not None
+    return bool(jax.tree.leaves(accumulation.skip_state))
+
+
+def survives_bad_steps(state: Any) -> bool:
+    """Whether the optimizer skips or repairs non-finite steps, so that such a loss is no divergence."""
+    return any(
+        not _is(node, MultiStepsState) or _may_skip(node) or survives_bad_steps(node.inner_opt_state)
+        for node in _outermost(state)
+    )
+
+
+def loss_scale(state: Any) -> Any:
+    """What the optimizer expects the loss to be multiplied by, or None."""
+    return next((node.loss_scale for node in _outermost(state) if _is(node, LossScaleState)), None)
+
+
+def skipped_all(before: Any, after: Any, calls: Any) -> Any:
+    """Whether each of the `calls` of `update` between two states was skipped."""
+
+    def skipped(old: Any, new: Any) -> Any:
+        if _is(new, ApplyIfFiniteState, LossScaleState):
+            counter = "total_skipped" if _is(new, LossScaleState) else "total_notfinite"
+            passed = calls - (getattr(new, counter) - getattr(old, counter))
+            return (passed == 0) | skipped_all(old.inner_state, new.inner_state, passed)
+        if _is(new, MultiStepsState):
+            steps = new.gradient_step - old.gradient_step
+            inner = skipped_all(old.inner_opt_state, new.inner_opt_state, steps)
+            return jnp.where(steps == 0, new.mini_step == old.mini_step, inner)
+        return False
+
+    verdicts = list(map(skipped, _outermost(before), _outermost(after)))
+    return bool(verdicts) and functools.reduce(jnp.logical_and, verdicts)
