@@ -34,7 +34,7 @@ nav:
   - Fit under jit, vmap and grad: transforming.md
   - Sweeps: sweeps.md
   - Guided search: search.md
-  - Guided search: tune.md
+  - Tuning any function: tune.md
   - NNX, Equinox and Linen models: models.md
   - Checkpoints: checkpoints.md
   - Minimising a function: minimize.md
