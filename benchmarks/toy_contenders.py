@@ -103,24 +103,26 @@ def rates_below(rate):
 
 
 def vmap(task, model):
-    """Its losses are each trial's mean. Unlike `sweep`, it scores nothing at the end."""
+    """Unlike `sweep`, it scores nothing at the end."""
     train = jax.jit(jax.vmap(functools.partial(optax_scan, task), (None, 0, None, None)))
 
     def run(rate, steps):
         _, losses = train(model, rates_below(rate), task.data, batch_order(task.batch_size, steps))
-        return np.asarray(losses).mean(1)
+        return np.asarray(losses)
 
     return run
 
 
 def sweep(task, model):
+    """Its losses are each trial's means over at most 100 spans of steps."""
+
     def run(rate, steps):
         space = gradx.grid(learning_rate=rates_below(rate))
         options = {"has_key": task.has_key, "progress": False}
         result = gradx.sweep(
-            task.loss, model, gradx.adam, task.data, space, steps, task.batch_size, **options
+            task.loss, lambda key: model, gradx.adam, task.data, space, steps, task.batch_size, **options
         )
-        return np.asarray(result.curves)[:, 0].mean(-1)
+        return result.curves[:, 0]
 
     return run
 

@@ -6,6 +6,7 @@ Every first result is taken in a new process, after the imports and with the mod
 import argparse
 import concurrent.futures
 import gc
+import math
 import multiprocessing
 import re
 import statistics
@@ -21,6 +22,8 @@ from benchmarks.toy_tasks import HELD_OUT, TASKS
 
 RATE = 1e-3
 ROUNDS = 5
+# A hand-written `scan` over convolutions would take minutes, so only this many of its steps are timed.
+SLOW_STEPS = 4
 QUICK = "tiny MLP|Linen CNN"
 BY_HAND = {"scan": contenders.scan, "Python loop": contenders.python_loop}
 
@@ -56,13 +59,15 @@ def first_result(clock, name, make, steps, rate=RATE, cache=None):
     return timed(clock, make(task, model), rate, steps)
 
 
-def first_and_later(clock, name, make, steps, later_steps):
-    """The first result's seconds and losses, and a later call's seconds a step."""
+def first_and_later(clock, name, make, steps, timed_steps):
+    """The seconds to the first result of `steps`, its losses, and a later call's seconds a step.
+
+    It takes only `timed_steps`, and adds the rest at the later call's pace.
+    """
     run = make(*prepared(name))
-    seconds, losses = timed(clock, run, RATE, steps)
-    if later_steps != steps:
-        run(RATE, later_steps)  # Another length may compile.
-    return seconds, losses, timed(clock, run, RATE, later_steps)[0] / later_steps
+    seconds, losses = timed(clock, run, RATE, timed_steps)
+    pace = timed(clock, run, RATE, timed_steps)[0] / timed_steps
+    return seconds + pace * (steps - timed_steps), losses, pace
 
 
 def steady(clock, name, peer):
@@ -91,13 +96,12 @@ def require_same(task, ours, theirs):
 def fit_row(clock, name, peak):
     """Prints the model's row, and returns its ratios."""
     task = TASKS[name]()
-    # A convolution in a `scan` can take a minute, so there the rest of the run is worked out from a short one.
-    steps = task.steps // 25 if task.is_convolutional else task.steps
     firsts, later = {}, {}
     for peer, make in BY_HAND.items():
-        length = steps if peer == "scan" else task.steps
-        seconds, theirs, later[peer] = in_new_process(first_and_later, clock, name, make, length, steps)
-        firsts[peer] = seconds + later[peer] * (task.steps - length)
+        short = SLOW_STEPS if task.is_convolutional and peer == "scan" else task.steps
+        firsts[peer], theirs, later[peer] = in_new_process(
+            first_and_later, clock, name, make, task.steps, short
+        )
     first, ours = in_new_process(first_result, clock, name, contenders.fit, task.steps)
     require_same(task, ours[:5], theirs[:5])
     with tempfile.TemporaryDirectory() as cache:
@@ -114,15 +118,16 @@ def fit_row(clock, name, peak):
 
 
 def sweep_row(clock, name):
-    """A later `sweep` is a longer one, so that its fixed costs count for little. A later `vmap` has none."""
+    """Prints the model's row, and returns its ratios."""
     task = TASKS[name]()
-    steps = task.steps // (25 if task.is_convolutional else 4)
-    longer = task.steps // 2
-    first, ours, step = in_new_process(first_and_later, clock, name, contenders.sweep, steps, longer)
+    steps = task.steps // 4
+    short = SLOW_STEPS if task.is_convolutional else steps
+    first, ours, step = in_new_process(first_and_later, clock, name, contenders.sweep, steps, steps)
     their_first, theirs, their_step = in_new_process(
-        first_and_later, clock, name, contenders.vmap, steps, steps
+        first_and_later, clock, name, contenders.vmap, steps, short
     )
-    require_same(task, np.median(ours), np.median(theirs))
+    span = math.ceil(steps / 100)
+    require_same(task, ours[:, 1], theirs[:, span : 2 * span].mean(1))
     ratios = their_step / step, their_first / first
     step_cells = [f"{1e6 * seconds / contenders.TRIALS:.1f}" for seconds in (step, their_step)]
     first_cells = f"{first:.2f}", f"{their_first:.2f}", f"**{ratios[1]:.2f}**"
@@ -180,7 +185,14 @@ def main():
         ratios = {name: fit_row(clock, name, peak) for name in names}
         means(ratios, "steps", "first result", "with JAX's cache")
     if "sweep" in options.tables:
-        columns = ["µs a trial's step: sweep", "vmap", "ratio", "first result, s: sweep", "vmap", "ratio"]
+        columns = [
+            "later call, µs a trial's step: sweep",
+            "vmap",
+            "ratio",
+            "first result, s: sweep",
+            "vmap",
+            "ratio",
+        ]
         header(f"`sweep` of {contenders.TRIALS} rates, beside `jit(vmap(scan))`", "model", "steps", *columns)
         means({name: sweep_row(clock, name) for name in names}, "steps", "first result")
 
