@@ -143,10 +143,11 @@ def _taking(jaxpr: Any, inputs: list[Any], steps: list[Any]) -> Any:
 
 def constant_results(traced: Traced) -> Any:
     """Its results in NumPy, if all that it does is fill arrays with numbers that it holds. Otherwise None."""
-    jaxpr, values = traced.program.jaxpr, {}
+    jaxpr, values = traced.program.jaxpr, dict[Any, np.ndarray]()
 
     def value_of(atom: Any) -> Any:
-        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values.get(atom)
+        dtype = atom.aval.dtype
+        return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values.get(atom)
 
     for step in jaxpr.eqns:
         number = value_of(step.invars[0]) if step.primitive.name == "broadcast_in_dim" else None

@@ -157,10 +157,10 @@ class TrialTable:
         """By (point, seed)."""
         if ERRORS not in self.columns:
             return {}
-        trials = map(tuple, np.argwhere(self.endings == FAILED).tolist())
+        texts = self.columns[ERRORS]
         return {
-            trial: bytes(self.columns[ERRORS][trial]).rstrip(b"\0").decode(errors="ignore")
-            for trial in trials
+            (point, seed): bytes(texts[point, seed]).rstrip(b"\0").decode(errors="ignore")
+            for point, seed in np.argwhere(self.endings == FAILED).tolist()
         }
 
     @property

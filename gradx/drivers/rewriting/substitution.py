@@ -29,7 +29,7 @@ def for_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, with its convolutions and pooling rewritten. Each call traces it once, so use it under `jit`."""
 
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        results = []
+        results: list[Any] = []
 
         def arrays() -> list[jax.Array]:
             # The arguments are closed over and only arrays are returned, so other values pass as they are.

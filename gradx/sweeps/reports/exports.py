@@ -68,7 +68,11 @@ def to_optuna(result: Results, storage: Any = None, study_name: str | None = Non
         notes = {"scores": result.scores[point].tolist()} if state != states.FAIL else {}
         reason = result.invalid.get(point, "diverged" if result.diverged[point].any() else "not run")
         reason = next(
-            (result.errors[point, seed] for seed in np.flatnonzero(result.status[point] == "failed")), reason
+            (
+                result.errors[point, seed]
+                for seed in np.flatnonzero(result.status[point] == "failed").tolist()
+            ),
+            reason,
         )
         trials.append(
             optuna.trial.create_trial(
