@@ -81,6 +81,7 @@ class Run:
         diagnosis: If the run went wrong, what the cause was. None under `jit`, `vmap` or `grad`.
         goal: Its `monitor` and `maximize`.
         sampling_rate: Under DP-SGD on arrays, each row's chance to be in a batch. An accountant needs it and `step`.
+        evaluates_loss: Whether all scores come from the loss on `validation`, and none from `evaluate`.
     """
 
     params: Any
@@ -99,6 +100,7 @@ class Run:
     diagnosis: str | None = dataclasses.field(default=None, metadata={"static": True})
     goal: Goal = dataclasses.field(default=Goal(), metadata={"static": True})
     sampling_rate: float | None = dataclasses.field(default=None, metadata={"static": True})
+    evaluates_loss: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of(
@@ -113,6 +115,7 @@ class Run:
             losses=history.losses,
             metrics=metrics_and_readings(history),
             readings=history.readings,
+            evaluates_loss=problem.evaluate_fn is None,
             goal=problem.goal,
             sampling_rate=(problem.batch_size or problem.rows) / problem.rows if is_sampled else None,
             **fields,
@@ -246,6 +249,7 @@ class Run:
     def plot(self, ax: Any = None) -> Any:
         """Draws the loss, and each scalar metric and score in a panel of its own. It returns the loss's axes.
 
+        The validation loss shares the loss's panel, and so does a score of `evaluate` that is named "loss".
         If the loss blew up, the axes show the onset and not the end.
 
         Args:
@@ -259,7 +263,7 @@ class Run:
         if isinstance(run.evaluations, dict):
             evaluated = run._scalar_scores()
         else:
-            name = "evaluation" if run.goal.maximize and ax is None else "loss"
+            name = "loss" if run.evaluates_loss else "evaluation"
             evaluated = {name: run.evaluations} if len(run.evaluations) else {}
         return pictures.draw(run, training, evaluated, ax)
 

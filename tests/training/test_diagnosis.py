@@ -93,6 +93,22 @@ def test_a_blow_up_is_traced_to_its_onset_and_drawn_there():
     plt.close("all")
 
 
+@pytest.mark.parametrize(
+    ("options", "curves"),
+    [
+        ({"evaluate": lambda params: 500.0}, {"loss": 1, "evaluation": 1}),
+        ({"evaluate": lambda params: {"loss": 500.0}}, {"loss": 2}),
+        ({"validation": DATA}, {"loss": 2}),
+    ],
+)
+def test_only_a_loss_is_drawn_on_the_axis_of_the_loss(options, curves):
+    run = fit(**options)
+    drawn = {panel.get_ylabel(): len(panel.lines) for panel in run.plot().figure.axes}
+    assert drawn == curves | {"learning_rate": 1}
+    assert len(run.plot(plt.subplots()[1]).lines) == curves["loss"]
+    plt.close("all")
+
+
 def test_a_rise_that_stays_finite_is_noted_without_a_warning():
     assert "rose from" in fit(gradx.sgd(1.5), steps=12, batch_size=None).diagnosis
     assert fit().diagnosis is fit(steps=400, batch_size=1).diagnosis is None
