@@ -4,6 +4,7 @@ from gradx.plot import surfaces
 from gradx.plot.curves import convergence, schedules
 from gradx.plot.landscapes import paths, race, surface
 from gradx.plot.starts import basins
+from gradx.plot.stochastic import minibatches, noisy
 from gradx.plot.surfaces import Surface, beale, ravine, rosenbrock, saddle, several_minima
 from gradx.plot.tracks import Trajectory, trajectories
 from gradx.plot.vectors import momentum_step
@@ -24,7 +25,9 @@ __all__ = [
     "basins",
     "beale",
     "convergence",
+    "minibatches",
     "momentum_step",
+    "noisy",
     "paths",
     "plot_curves",
     "plot_heatmap",

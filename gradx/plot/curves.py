@@ -43,8 +43,8 @@ def convergence(
     if minimum is not None:
         curves = {name: np.maximum(values - minimum, 0) for name, values in curves.items()}
     entries = style.entries_of(ax)
-    for name, values in curves.items():
-        label, look = style.label(name, tracks[name].diverged), {**style.pen(len(entries)), "lw": 2}
+    for (name, values), pen in zip(curves.items(), style.pens(curves, entries), strict=True):
+        label, look = style.label(name, tracks[name].diverged), {**pen, "lw": 2}
         ax.plot(values, label=label, **look)
         entries.append((label, look))
     everything, start = np.concatenate(list(curves.values())), max(values[0] for values in curves.values())

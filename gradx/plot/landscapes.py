@@ -1,5 +1,6 @@
 """Optimizers moving over a function of one or two variables: on a curve or a map, in relief, or as a film."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any, Literal
@@ -121,6 +122,7 @@ def race(
     colorbar: bool = True,
     projection: Literal["3d"] | None = None,
     frames: int = 80,
+    even_time: bool = False,
     save: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Animate the picture of `paths` or `surface`, and return a matplotlib `FuncAnimation`.
@@ -139,6 +141,7 @@ def race(
         colorbar: Whether a map has a scale of its colours beside it.
         projection: "3d" for a race over the surface in three dimensions.
         frames: The most pictures to take. They are closer together at the start, where most happens.
+        even_time: Whether to take them at equal intervals instead, so that speeds on the screen are true.
         save: A file to write, such as "race.gif". A GIF needs no other program, and a video needs ffmpeg.
     """
     check_size(frames, "plot.race: frames", least=2)
@@ -157,9 +160,17 @@ def race(
         return [counter, *(line for line in ax.lines if line.get_zorder() >= style.ABOVE_GROUND)]
 
     last = max((trail.last_step for trail in trails), default=0)
-    count = min(frames, last + 1)
-    moments = np.arange(count) + np.round(np.linspace(0, 1, count) ** 2 * (last + 1 - count)).astype(int)
-    film = Film(ax.figure.figure, show, moments.tolist())
+    film = Film(ax.figure.figure, show, _frame_steps(last, frames, even_time))
     if save is not None:
         film.save(save)
     return film
+
+
+def _frame_steps(last: int, frames: int, even_time: bool) -> list[int]:
+    """The step that each frame shows, from 0 to `last`."""
+    if even_time:
+        stride = max(1, math.ceil(last / (frames - 1)))
+        return [*range(0, last, stride), last]
+    count = min(frames, last + 1)
+    skipped = np.round(np.linspace(0, 1, count) ** 2 * (last + 1 - count)).astype(int)
+    return (np.arange(count) + skipped).tolist()

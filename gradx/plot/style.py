@@ -1,11 +1,15 @@
 """How the pictures look: their colours, their size, and a legend that covers nothing."""
 
 import math
+import re
 import textwrap
+import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from gradx import optimizers
 from gradx.core.extras import require
 from gradx.drivers.canvas import axes, literal
 
@@ -14,6 +18,19 @@ _SHADES = [(0.42, 0.62, 0.84), (0.56, 0.79, 0.87), (0.74, 0.9, 0.84), (0.93, 0.9
 _COLOURS = "#d62718 #14213d #f08c00 #7b2cbf #0a7d33 #e6399b #1259e0 #7a4a1d #009e9e #8c8c00".split()  # noqa: SIM905
 _DASHES = ["-", "--", ":", "-."]
 PALETTE_SIZE = len(_COLOURS)
+# The pen of each common method, by a pattern for its label. The first that fits is taken.
+_METHOD_PENS = {
+    "adamw": 9,
+    "l-?bfgs": 8,
+    "nadam": 7,
+    "adam": 6,
+    "adadelta": 5,
+    "rmsprop": 4,
+    "adagrad": 3,
+    "nesterov": 2,
+    "momentum|heavy ball": 1,
+    "gradient.descent|sgd": 0,
+}
 SLATE, GROUND = (0.2, 0.3, 0.42), (0.86, 0.93, 0.95)
 ABOVE_GROUND = 3  # The order in depth of a path. Its marks come higher still.
 START = {"ls": "", "marker": "s", "color": "white", "mec": "black", "mew": 1.6, "ms": 10, "zorder": 4}
@@ -31,6 +48,36 @@ def pen(index: int) -> dict[str, Any]:
     """The colour and dashes of the line with this index."""
     lap, colour = divmod(index, PALETTE_SIZE)
     return {"color": _COLOURS[colour], "ls": _DASHES[lap % len(_DASHES)]}
+
+
+def pens(names: Iterable[object], drawn: list[tuple[str, dict[str, Any]]]) -> list[dict[str, Any]]:
+    """A different pen for each name. One that names a method gets that method's pen, if it is still free.
+
+    `drawn` lists the lines that are in the picture already.
+    """
+    wishes = [_method_pen(str(name).casefold()) for name in names]
+    taken = [{"color": look["color"], "ls": look["ls"]} for _, look in drawn]
+    chosen = {}
+    for place, wish in enumerate(wishes):
+        if wish is not None and pen(wish) not in taken:
+            chosen[place] = pen(wish)
+            taken.append(chosen[place])
+    for place in range(len(wishes)):
+        if place not in chosen:
+            chosen[place] = min(map(pen, range(PALETTE_SIZE * len(_DASHES))), key=taken.count)
+            taken.append(chosen[place])
+    return [chosen[place] for place in range(len(wishes))]
+
+
+def _method_pen(text: str) -> int | None:
+    for pattern, index in _METHOD_PENS.items():
+        if re.search(rf"\b({pattern})\b", text):
+            return index
+    # The other methods share the colours with those above, and are told apart by dashes.
+    for word in re.findall(r"\w+", text):
+        if word in optimizers.__all__:
+            return PALETTE_SIZE + zlib.crc32(word.encode()) % (PALETTE_SIZE * (len(_DASHES) - 1))
+    return None
 
 
 def halo(width: float) -> list[Any]:

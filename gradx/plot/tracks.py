@@ -1,5 +1,6 @@
 """Running optimizers for a picture: a fixed number of steps, with every point kept."""
 
+import inspect
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from gradx.core.types import Array, Params
 from gradx.drivers import cache
 from gradx.drivers.arguments import real_scalar
 from gradx.drivers.tracing import Traced, trace, with_derivatives
+from gradx.plot.names import method_name
+from gradx.plot.stochastic import Stochastic
 from gradx.solvers import Solution
 
 
@@ -59,36 +62,86 @@ def _by_name(optimizers: Any) -> dict[Any, Any]:
     several = type(optimizers) in (list, tuple) and not any(map(callable, optimizers))
     named = {}
     for number, one in enumerate(optimizers if several else [optimizers], 1):
-        stages = [] if isinstance(one, Solution | Trajectory) else as_stage(one).pipeline.descendants()
-        names = [stage.name.removeprefix("scale_by_") for stage in stages if stage.stateful]
-        name = " + ".join(names) or ("gradient descent" if stages else "path")
+        name = "path" if isinstance(one, Solution | Trajectory) else method_name(as_stage(one))
         named[f"{number}: {name}" if several else name] = one
     return named
 
 
 def traced_at(fn: Callable[[Params], Any], start: Params) -> Traced:
-    return trace(lambda x: real_scalar("The function to plot", fn(x)), start)
+    try:
+        return trace(lambda x: real_scalar("The function to plot", fn(x)), start)
+    except jax.errors.TracerBoolConversionError as error:
+        raise TypeError(
+            "The function to plot branches on its argument in Python, which JAX cannot trace. "
+            "Write jnp.where(condition, a, b) for an if, and jnp.maximum(a, b) for max(a, b)."
+        ) from error
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise TypeError(
+            "The function to plot passes its argument to NumPy, math or float, which JAX cannot differentiate. "
+            "Import jax.numpy as jnp, and write jnp.sin for np.sin or math.sin, and so on."
+        ) from error
+    except TypeError:
+        _require_one_argument(fn.exact if isinstance(fn, Stochastic) else fn)
+        raise
 
 
-def _descend(steps: int, optimizer: Stage, function: Traced, start: Params) -> tuple[Params, Array]:
-    def step(carry: Any, _: None) -> Any:
+def _require_one_argument(fn: Callable[..., Any]) -> None:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except ValueError:  # Some built-in functions have no signature.
+        return
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    required = [one.name for one in parameters if one.kind in positional and one.default is one.empty]
+    if len(required) > 1:
+        raise TypeError(
+            f"The function to plot must take one point, but it takes ({', '.join(required)}). "
+            "For a function f of several coordinates, pass lambda point: f(*point). "
+            "For a loss of params and a batch, pass plot.minibatches(loss, data, batch_size)."
+        )
+
+
+class _Objective(NamedTuple):
+    """A traced function. If it is stochastic, step k differentiates `estimate(params, samples[k])` instead."""
+
+    exact: Traced
+    estimate: Traced | None = None
+    samples: Any = None
+
+    @classmethod
+    def of(cls, fn: Callable[[Params], Any], start: Params, steps: int) -> "_Objective":
+        exact = traced_at(fn, start)
+        if not isinstance(fn, Stochastic):
+            return cls(with_derivatives(exact, start))
+        samples = fn.samples(start, steps + 1)
+        first = jax.tree.map(operator.itemgetter(0), samples)
+        # Any custom derivatives must be part of the key under which the program is cached.
+        rules = with_derivatives(trace(lambda x: fn.estimate(x, first), start), start).program
+        return cls(exact, trace(fn.estimate, start, first).keyed_by(rules), samples)
+
+    def at(self, sample: Any) -> Callable[[Params], Any]:
+        estimate = self.estimate
+        return self.exact if estimate is None else lambda params: estimate(params, sample)
+
+
+def _descend(steps: int, optimizer: Stage, objective: _Objective, start: Params) -> tuple[Params, Array]:
+    def step(carry: Any, sample: Any) -> Any:
+        function = objective.at(sample)
         params, state = carry
         value, grad = jax.value_and_grad(function)(params)
         grad = tree.conj(grad)
         updates, new_state = optimizer.update(grad, state, params, value=value, grad=grad, value_fn=function)
         shown = eval_params(optimizer, state, params)
-        return (apply_updates(params, updates), new_state), (
-            shown,
-            value if shown is params else function(shown),
-        )
+        if shown is not params or objective.estimate is not None:
+            value = objective.exact(shown)
+        return (apply_updates(params, updates), new_state), (shown, value)
 
-    return jax.lax.scan(step, (start, optimizer.init(start)), length=steps + 1)[1]
+    return jax.lax.scan(step, (start, optimizer.init(start)), objective.samples, length=steps + 1)[1]
 
 
 def _descend_from_each(
-    steps: int, optimizer: Stage, function: Traced, starts: Params
+    steps: int, optimizer: Stage, objective: _Objective, starts: Params
 ) -> tuple[Params, Array]:
-    return jax.lax.map(lambda start: _descend(steps, optimizer, function, start), starts)
+    return jax.lax.map(lambda start: _descend(steps, optimizer, objective, start), starts)
 
 
 def _finite_part(points: Any, values: np.ndarray) -> Trajectory:
@@ -104,9 +157,8 @@ def from_each(
     fn: Callable[[Params], Any], optimizer: Any, starts: list[Params], steps: int
 ) -> list[Trajectory]:
     """One optimizer's run from each of `starts`, in one program."""
-    function = with_derivatives(traced_at(fn, starts[0]), starts[0])
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
-    arguments = as_stage(optimizer).as_argument(), function, stacked
+    arguments = as_stage(optimizer).as_argument(), _Objective.of(fn, starts[0], steps), stacked
     found = jax.device_get(cache.with_optimizer(_descend_from_each, (steps,), *arguments))
     return [_finite_part(*jax.tree.map(operator.itemgetter(i), found)) for i in range(len(starts))]
 
@@ -117,7 +169,7 @@ def trajectories(
     """Run each optimizer on `fn`. A run that diverges ends at its last finite value.
 
     Args:
-        fn: A function of any number of variables.
+        fn: A function of any number of variables. `noisy` and `minibatches` make its gradients stochastic.
         optimizers: One, a list, or a dict by label. A `Trajectory`, or a `Solution` that kept its path, may
             stand in for one.
         x0: The start. A standard surface has its own.
@@ -138,7 +190,7 @@ def trajectories(
             found = one
         else:
             start = start_of(fn, x0)
-            arguments = as_stage(one).as_argument(), with_derivatives(traced_at(fn, start), start), start
+            arguments = as_stage(one).as_argument(), _Objective.of(fn, start, steps), start
             found = cache.with_optimizer(_descend, (steps,), *arguments)
         track = _finite_part(*jax.device_get(found))
         tracks[name] = CutShort(*track) if isinstance(one, CutShort) else track

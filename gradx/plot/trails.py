@@ -85,8 +85,9 @@ def _clipped(line: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 def lay(view: View, routes: dict[Any, Route], grow: bool) -> list[Trail]:
     """Draw each route in a colour of its own, with its start and a legend."""
     trails, entries = [], style.entries_of(view.ax)
+    pens = style.pens(routes, entries)
     for index, (name, route) in enumerate(routes.items()):
-        label, pen = style.label(name, route.diverged), style.pen(len(entries))
+        label, pen = style.label(name, route.diverged), pens[index]
         trails.append(Trail(view, route, pen, index / (len(routes) - 1) if len(routes) > 1 else 0.5, label))
         entries.append(
             (label, {**pen, "lw": 2.4, "marker": "X" if route.diverged else "o", "ms": 10, "mec": "white"})

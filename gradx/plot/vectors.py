@@ -10,6 +10,7 @@ from gradx.core.extras import require
 from gradx.core.ranges import check_size
 from gradx.core.types import Params
 from gradx.plot import style
+from gradx.plot.stochastic import Stochastic
 from gradx.plot.terrain import Terrain, rows
 from gradx.plot.tracks import start_of, trajectories
 from gradx.plot.views import Map
@@ -44,6 +45,10 @@ def momentum_step(
     """
     if callable(learning_rate) or callable(momentum):
         raise TypeError("plot.momentum_step takes numbers for learning_rate and momentum, and not schedules.")
+    if isinstance(fn, Stochastic):
+        raise TypeError(
+            "plot.momentum_step draws exact gradients. Pass the function without noise or minibatches."
+        )
     if step is not None:
         check_size(step, "plot.momentum_step: step", least=2)
     if axes is not None and np.shape(axes) != (2,):

@@ -45,6 +45,22 @@ def test_each_frame_of_a_gif_is_what_matplotlib_draws_in_full(fn, points, projec
     assert quick[0][0, 0].tolist() == [255, 255, 255]
 
 
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"frames": 5}, [0, 2, 6, 12, 20]),
+        ({"frames": 5, "even_time": True}, [0, 5, 10, 15, 20]),
+        ({"frames": 4, "even_time": True}, [0, 7, 14, 20]),
+        ({"even_time": True}, list(range(21))),
+    ],
+)
+def test_a_race_can_run_in_even_time(options, steps):
+    run = through(hyperbolic, np.linspace([0, 0], [1, 0], 21))
+    film = plot.race(hyperbolic, run, xlim=(-1, 2), ylim=(-1, 1), ax=plt.subplots(dpi=30)[1], **options)
+    assert list(film.new_frame_seq()) == steps
+    film._repr_html_()  # Or matplotlib warns of an animation that was never shown.
+
+
 def test_a_notebook_gets_one_gif_that_ends_when_the_run_has_left():
     run = through(hyperbolic, [[0, 0.1], [0, 0.5], [0, 2], [0, 8], [0, 32]])
     film = plot.race(hyperbolic, run, xlim=(-1, 1), ylim=(-1, 1), ax=plt.subplots(dpi=30)[1])

@@ -1,4 +1,5 @@
 import collections
+import math
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,12 @@ def test_schedules_of_every_kind():
         (jnp.sum, [1, 2, 3], "one or two real variables"),
         (jax.nn.relu, [1, 2], "must return a scalar"),
         (lambda x: jnp.log(x).sum(), [-1, 2], "nan at the start"),
+        (lambda x, y: x * y, [1, 2], r"takes \(x, y\).* lambda point: f\(\*point\)"),
+        (plot.noisy(lambda x, y: x * y, 1), [1, 2], r"takes \(x, y\)"),
+        (jax.jit(lambda x, y: x * y), [1, 2], r"takes \(x, y\)"),
+        (lambda p: np.sin(p[0]) + p[1], [1, 2], "jnp.sin for np.sin"),
+        (lambda p: math.exp(p[0]) + p[1], [1, 2], "jnp.sin for np.sin or math.sin"),
+        (lambda p: p[0] if p[1] > 0 else p[1], [1, 2], "jnp.where"),
     ],
 )
 def test_bad_input_is_named(fn, x0, words):
