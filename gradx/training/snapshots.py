@@ -36,6 +36,7 @@ def result_notes(loop: HostLoop, state: TrainState, status: int) -> dict[str, An
         "best_evaluation": float(best.evaluation) if best else None,
         "diagnosis": loop.diagnosis if state is loop.state else None,
         "sampling_rate": problem.sampling_rate,
+        "evaluates_loss": problem.evaluate_fn is None,
         "monitor": problem.goal.monitor,
         "maximize": problem.goal.maximize,
     }
@@ -94,6 +95,7 @@ def as_run(snapshot: Snapshot, template: Template) -> Run:
         ending=ENDINGS.index(notes["status"]),
         goal=Goal(notes["monitor"], notes["maximize"]),
         **{name: notes[name] for name in ("best_step", "best_evaluation", "diagnosis", "sampling_rate")},
+        evaluates_loss=notes.get("evaluates_loss", False),
     )
 
 
