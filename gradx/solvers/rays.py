@@ -39,10 +39,12 @@ def look_around(
     the value under rounding, and the evaluations made.
     """
     free, way, signs = ~problem.held(at), at.x - problem.start, scatter(size)
-    remote = ((seen.stiffness * size) ** 2 <= slack) | (jnp.abs(at.x) > 1e3 * problem.typical)
+    negligible, tiny = (seen.stiffness * size) ** 2 <= slack, jnp.finfo(size.dtype).tiny
+    remote = negligible | (jnp.abs(at.x) > 1e3 * problem.typical)
     faded = (seen.stiffness < problem.eps**0.5 * stiffest) & remote
-    lost, used, tiny = free & (seen.blank | faded), stiffest > 0, jnp.finfo(size.dtype).tiny
     # Near underflow, the curvature means nothing.
+    faded |= negligible & (seen.stiffness < (tiny / problem.eps) ** 0.5)
+    lost, used = free & (seen.blank | faded), stiffest > 0
     onward = jnp.where(jnp.abs(at.value) < tiny / problem.eps, way, seen.newton)
     astray = jnp.where(lost, jnp.where(way != 0, way, size * signs), 0)
     lines = jnp.where(free, jnp.stack([at.x * signs, onward, seen.softest, astray]), 0)

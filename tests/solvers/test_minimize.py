@@ -218,6 +218,9 @@ def test_a_peak_is_found_at_any_scale_and_not_claimed_when_it_is_missed(wide):
         for centre, width in itertools.product((60, 75, 90, 130, 300, -200), (0.5, 1, 3, 50)):
             found = fit(np.array([1.0, centre, width, 0]), shape, 0.0)
             assert not found.converged or found.value < 1e-6, (centre, width, found)
+        # From here the curvature is a few times the smallest float32, and the gradient has underflowed.
+        found = fit(np.array([0.64491, 176.60263, 11.51844, 0]), shape, 0.0)
+        assert not found.converged or found.value < 1e-6, found
         # On a level that the model lacks, a missed peak widens without end. One that converges is a true minimum.
         for centre, width in itertools.product((130, 300, -200), (10, 50)):
             found = fit(np.array([1.0, centre, width, 0]), shape + 3, 0.0)
