@@ -108,27 +108,30 @@ def with_derivatives(traced: Traced, example: Any) -> Traced:
         return traced
     inputs = [leaf for leaf in jax.tree.leaves((traced, example)) if _is_traced_float(leaf)]
     # What `jit` has traced may be differentiated later, any number of times. It is compiled anew in any case.
-    if inputs and (is_staged() or _order_of_differentiation(inputs) > 1):
+    if inputs and is_staged():
         return traced.keyed_by(object())
-    moving = [
-        leaf if _is_traced_float(leaf) and _order_of_differentiation(leaf) else None
-        for leaf in traced.constants
-    ]
+    order = _order_of_differentiation(inputs) if inputs else 0
+    if order > 1:
+        return traced.keyed_by(object())
+    moving = [leaf if order and _is_traced_float(leaf) else None for leaf in traced.constants]
 
-    def first(function: Traced, point: Any) -> Any:
-        def value(point: Any) -> Any:
-            return dataclasses.replace(function, constants=overlay(point[0], function.constants))(point[1])
+    def value(function: Traced, moved: list[Any], x: Any) -> Any:
+        return dataclasses.replace(function, constants=overlay(moved, function.constants))(x)
 
-        return jax.grad(value)(point)
+    def first(function: Traced, moved: list[Any], x: Any) -> Any:
+        return jax.grad(value, (1, 2))(function, moved, x)
 
-    def second(function: Traced, point: Any) -> Any:
-        slope = jax.grad(lambda at: sum(leaf.real.sum() for leaf in jax.tree.leaves(first(function, at))))
-        return jax.vmap(slope)(jax.tree.map(lambda leaf: leaf[None], point))
+    def second(function: Traced, moved: list[Any], x: Any) -> Any:
+        def total(moved: list[Any], x: Any) -> Any:
+            level, slope = jax.value_and_grad(value, 2)(function, moved, x)
+            return sum(leaf.real.sum() for leaf in jax.tree.leaves((level if order else None, slope)))
+
+        return jax.vmap(jax.grad(total, (0, 1)), (None, 0))(moved, jax.tree.map(lambda leaf: leaf[None], x))
 
     for derivative in (second, first):
         # If the caller needs this derivative, it will meet the same error.
         with contextlib.suppress(Exception):
-            result = trace(derivative, traced, (moving, example))
+            result = trace(derivative, traced, moving, example)
             return traced.keyed_by((result.program, *map(_contents, result.constants)))
     return traced.keyed_by(object())
 
