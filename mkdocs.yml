@@ -28,29 +28,34 @@ plugins:
             # It cannot see that a stage is a dataclass. tests/test_help.py checks the arguments.
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 nav:
-  - Quick start: index.md
-  - Coming from Optax or PyTorch: migrating.md
-  - Training: training.md
-  - Fit under jit, vmap and grad: transforming.md
-  - Sweeps: sweeps.md
-  - Guided search: search.md
-  - Tuning any function: tune.md
-  - NNX, Equinox and Linen models: models.md
-  - Checkpoints: checkpoints.md
-  - Minimising a function: minimize.md
-  - The classic methods: classic-methods.md
-  - Conventions: conventions.md
-  - Choosing an optimizer: choosing.md
-  - Float16, constraints and fine-tuning: wrappers.md
-  - Losses and projections: losses.md
-  - Privacy and microbatches: privacy.md
-  - Plots: plots.md
-  - On a GPU: gpu.md
-  - Several devices: devices.md
-  - Guarantees: guarantees.md
-  - Writing your own: custom.md
-  - Architecture: architecture.md
+  - Start:
+      - Quick start: index.md
+      - The classic methods: classic-methods.md
+      - Plots: plots.md
+      - Coming from Optax or PyTorch: migrating.md
+      - Choosing an optimizer: choosing.md
+      - Recipes: recipes.md
+  - Train:
+      - Training with fit: training.md
+      - NNX, Equinox and Linen models: models.md
+      - Checkpoints: checkpoints.md
+      - Float16, constraints and fine-tuning: wrappers.md
+      - Fit under jit, vmap and grad: transforming.md
+      - Privacy and microbatches: privacy.md
+      - On a GPU: gpu.md
+      - Several devices: devices.md
+      - Minimising a function: minimize.md
+  - Tune:
+      - Sweeps: sweeps.md
+      - Guided search: search.md
+      - Tuning any function: tune.md
+  - Extend:
+      - Writing your own: custom.md
+      - Architecture: architecture.md
   - Reference:
+      - Guarantees: guarantees.md
+      - Conventions: conventions.md
+      - Losses and projections: losses.md
       - api/optimizers.md
       - api/training.md
       - api/sweeps.md

@@ -7,20 +7,40 @@ from pathlib import Path
 import pytest
 
 import gradx
+from tests.helpers import import_nnx
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"
+GUIDES = [page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if page != RECIPES]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_blocks_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+def code_blocks(page):
+    """Each Python block, after enough blank lines that a traceback gives the page's own line."""
+    text = page.read_text(encoding="utf-8")
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     assert len(blocks) == text.count("```python"), "an indented block would not be run"
-    for block in blocks:
-        padding = "\n" * text.count("\n", 0, block.start(1))  # So that a traceback gives the page's own line.
-        exec(compile(padding + block[1], page, "exec"), namespace)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+def test_code_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for code in code_blocks(page):
+        exec(compile(code, page, "exec"), namespace)
+
+
+@pytest.mark.parametrize(
+    "code",
+    code_blocks(RECIPES),
+    ids=re.findall(r"^## (.*)", RECIPES.read_text(encoding="utf-8"), re.MULTILINE),
+)
+def test_a_recipe_is_a_whole_program_of_under_30_lines(code, tmp_path, monkeypatch):
+    assert len(code.strip().splitlines()) < 30
+    if "from flax import nnx" in code:
+        import_nnx()
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, RECIPES, "exec"), {"__name__": "__main__"})
 
 
 def test_the_migration_page_lists_every_name_that_is_not_offered():
