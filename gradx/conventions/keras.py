@@ -14,6 +14,7 @@ from gradx.conventions.variants import RawMaximum, WarmingNadam, rms_from_zero, 
 from gradx.core import At, Hyper, PerLeaf, Stage, chain, hyper, named, norms
 from gradx.core.numerics import sqrt
 from gradx.core.roles import Role
+from gradx.core.traits import DIAGONAL
 from gradx.core.types import Array, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed, rate
 from gradx.rules.clipping import shrinkage
@@ -295,6 +296,8 @@ class clip_by_leaf_norm(PerLeaf):
     """Scale each leaf so that its norm is at most `max_norm`."""
 
     max_norm: Hyper = hyper(within=_ABOVE_ZERO)
+
+    traits = DIAGONAL
 
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         return grad * shrinkage(norms.norm(grad), self.max_norm)

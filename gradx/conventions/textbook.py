@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from gradx import rules
 from gradx.conventions.variants import rms_from_zero
 from gradx.core import At, Context, Elementwise, Hyper, Stage, chain, decay, hyper, named, safe_increment
-from gradx.core.context import each
+from gradx.core.context import each, overlay
+from gradx.core.eval_points import Reader
 from gradx.core.ranges import UNIT
+from gradx.core.traits import ENTRYWISE
 from gradx.core.types import Array, Leaves, ScalarOrSchedule
 from gradx.optimizers.common_stages import rate
 from gradx.rules.adam import Moments
@@ -191,6 +193,9 @@ class textbook_adam(Moments):
 class LookAheadState(NamedTuple):
     lead: Any
 
+    def eval_point(self, params: Leaves, read: Reader) -> Leaves:
+        return overlay(each(jnp.subtract, params, read(self.lead)), params)
+
 
 class look_ahead(Elementwise):
     """Nesterov's momentum, for descent steps taken at the look-ahead point.
@@ -200,6 +205,11 @@ class look_ahead(Elementwise):
     """
 
     momentum: Hyper = hyper(within=UNIT)
+
+    traits = ENTRYWISE.but(
+        keeps_iterate=True,
+        remedy="Use {other} with sgd(rate, momentum, nesterov=True), which keeps no second point.",
+    )
 
     def at(self, count: Any) -> Self:
         # This step places the params for the next one, so it needs the next one's momentum.
@@ -215,4 +225,4 @@ class look_ahead(Elementwise):
         return grad + slots.lead
 
     def report(self, params: Leaves, slots: LookAheadState, ctx: Context) -> Leaves:
-        return each(jnp.subtract, params, ctx.layout.read(slots.lead))
+        return slots.eval_point(params, ctx.layout.read)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradx.core import carry, gaps, precision
+from gradx.core.compatibility import check_stages
 from gradx.core.context import Context, each, overlay
 from gradx.core.layout import Layout
 from gradx.core.pipeline import Step
@@ -56,6 +57,8 @@ def init(stage: Step, params: Params, whole_optimizer: bool) -> State:
     """`stage.init`."""
     with lenient_promotion():
         ctx = open_params(params).but(count=np.int32(0))
+        if any(one.traits.constrains or one.traits.alters_steps for one in stage.pipeline.descendants()):
+            check_stages(stage, ctx)
         passed = stage.pipeline.roles(ctx)
         if whole_optimizer:
             check_coverage(passed, ctx)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gradx.core.compatibility import check_stages
 from gradx.core.foreign import as_stage
 from gradx.core.module import call_repr, child
 from gradx.core.pair import GradientTransformation
@@ -25,6 +26,8 @@ class chain(Stage):
 
     def __init__(self, *args: GradientTransformation) -> None:
         self.assign(stages=tuple(map(as_stage, args)))
+        if any(member.traits.constrains for member in self.stages):
+            check_stages(self)
 
     def parts(self) -> Iterator[Part]:
         for index, member in enumerate(self.stages):

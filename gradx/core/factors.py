@@ -12,14 +12,14 @@ from gradx.core.context import Context, each, lift
 from gradx.core.grouping import LARGE, map_stacked, small_groups
 from gradx.core.sharding import Axes
 from gradx.core.stage import Stage
-from gradx.core.traits import ENTRYWISE, Traits
+from gradx.core.traits import DIAGONAL, LINEAR
 from gradx.core.types import Array, Leaves
 
 
 class LeafScale(Stage):
     """A rule that multiplies each leaf by one factor, which depends on that leaf alone."""
 
-    traits = Traits(handles_shards=True)
+    traits = DIAGONAL.but(handles_shards=True)
 
     def factor(self, grad: Array, param: Any, across: Axes) -> Array:
         """The factor, which is not negative. Hyperparameters are scalars here, as in a `Rule`."""
@@ -60,7 +60,7 @@ def _scale_after(rule: LeafScale, grad: Array, param: Any, previous: Array) -> t
 class TreeScale(Stage):
     """A rule that multiplies every leaf by one factor, which depends on their global norm."""
 
-    traits = ENTRYWISE
+    traits = LINEAR
 
     def factor(self, norm: Array, ctx: Context) -> Array:
         """The factor. Hyperparameters are scalars here, as in a `Rule`."""

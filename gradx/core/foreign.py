@@ -9,10 +9,12 @@ from typing import Any
 import jax
 
 from gradx.core.context import Context, each
+from gradx.core.eval_points import eval_point_in
 from gradx.core.module import call_repr, show
 from gradx.core.pair import GradientTransformation, GradientTransformationExtraArgs
 from gradx.core.roles import Role
 from gradx.core.stage import Stage
+from gradx.core.state import find_slots
 from gradx.core.traits import Traits
 from gradx.core.types import Leaves, TransformInitFn, TransformUpdateFn
 
@@ -30,7 +32,12 @@ class Foreign(Stage):
 
     def start(self, ctx: Context) -> Any:
         state = self.init_fn(ctx.layout.tree(ctx.like))
+        for slots in find_slots(state, lambda node: hasattr(type(node), "refuse_nesting")):
+            slots.refuse_nesting()
         return state if jax.tree.leaves(state) else None
+
+    def report(self, params: Leaves, slots: Any, ctx: Context) -> Leaves:
+        return eval_point_in(slots, params, ctx)
 
     def step(self, updates: Leaves, slots: Any, ctx: Context) -> tuple[Leaves, Any]:
         like = ctx.layout.tree(ctx.like)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 
 from gradx.core import boundary, precision
 from gradx.core.context import overlay
+from gradx.core.eval_points import eval_point_in, is_from_optax
 from gradx.core.foreign import as_stage
 from gradx.core.module import rebuilt
 from gradx.core.numerics import Decay
@@ -134,16 +135,20 @@ def eval_params(tx: GradientTransformation, state: OptState, params: Tree) -> Tr
     Schedule-Free or weight averaging the result is another point. Under any other optimizer it is `params`.
 
     Args:
-        tx: The transformation that made `state`.
+        tx: The transformation that made `state`, which may be Optax's.
         state: The optimizer's current state.
         params: The params that go with that state.
     """
-    if not isinstance(tx, Stage):
-        return params
-    tx.pipeline.slots(state)
+    if isinstance(tx, Stage):
+        tx.pipeline.slots(state)
+    elif is_from_optax(params, "LookaheadParams"):
+        return cast(Any, params).slow
     with boundary.lenient_promotion():
         ctx = boundary.open_params(params, state)
-        reported = tx.pipeline.report(ctx.like, state, ctx)
+        if isinstance(tx, Stage):
+            reported = tx.pipeline.report(ctx.like, state, ctx)
+        else:
+            reported = eval_point_in(state, ctx.like, ctx)
         if all(new is old for new, old in zip(reported, ctx.like, strict=True)):
             return params
         leaves = [

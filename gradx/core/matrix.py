@@ -16,6 +16,7 @@ from gradx.core.opacity import cached_if_safe
 from gradx.core.pipeline import Part
 from gradx.core.rule import At, Rule
 from gradx.core.sharding import divided, known_sharding, replicated, resharded
+from gradx.core.traits import MIXING, Traits
 from gradx.core.types import Array, Leaves
 from gradx.core.views import Matrices, View
 from gradx.core.xla import by_platform
@@ -35,6 +36,10 @@ class MatrixRule(Rule):
     """
 
     matrices = "hidden"  # type: Any
+
+    @property
+    def traits(self) -> Traits:
+        return MIXING
 
     def transform(self, grad: Array, slots: Any, at: At, count: Array) -> tuple[Array, Any]:
         """The batch's updates and next slots. `count` is the exact number of earlier steps."""

@@ -105,8 +105,12 @@ class Step(Module):
     def pipeline(self) -> "Pipeline":
         """This stage's parts, ready to run."""
         for inner in modules(self):
-            if inner is not self and isinstance(inner, Step) and inner.traits.outermost:
-                raise TypeError(f"{inner.title} must be outermost. Write {inner.title}(chain(...), ...).")
+            if inner is self or not isinstance(inner, Step):
+                continue
+            # What `inject_hyperparams` holds is not among its modules.
+            for stage in inner.pipeline.descendants() if inner.traits.found_by_position else [inner]:
+                if stage.traits.outermost:
+                    raise TypeError(f"{stage.title} must be outermost. Write {stage.title}(chain(...), ...).")
         return Pipeline(list(self.parts()))
 
     @property
@@ -124,12 +128,13 @@ class Step(Module):
             )
         return roles
 
-    def _governing(self, slots: Any, ctx: Context) -> list[tuple[Nested, Context]]:
+    def governing(self, slots: Any) -> list[Nested]:
         """What decides each leaf's step: its group's transformation, or else the first of `nested`."""
         nested = self.nested(slots)
-        return [(inner, inner.confine(ctx)) for inner in nested if inner.confine] or [
-            (x, ctx) for x in nested[:1]
-        ]
+        return [inner for inner in nested if inner.confine] or nested[:1]
+
+    def _governing(self, slots: Any, ctx: Context) -> list[tuple[Nested, Context]]:
+        return [(inner, inner.confine(ctx) if inner.confine else ctx) for inner in self.governing(slots)]
 
 
 class Pipeline:
@@ -160,6 +165,10 @@ class Pipeline:
                 if route not in confined:
                     confined[route] = outer.only(outer.choose(mask), mask.covers_extra)
             yield key, ctx.stand_in(part.stage), slots, confined[route]
+
+    def contexts(self, ctx: Context) -> list[Context]:
+        """For each part, the context of the leaves that its masks choose."""
+        return [inner for *_, inner in self._walk(ctx)]
 
     def slots(self, state: State | None, required: bool = False) -> list[Any]:
         """Each part's slots, after checking that `state` was made by a pipeline like this one."""

@@ -172,7 +172,10 @@ class Elementwise(Rule):
 
     @property
     def traits(self) -> Traits:
-        return ANY_LAYOUT if self.emits_from_old_slots else ENTRYWISE
+        traits = ANY_LAYOUT if self.emits_from_old_slots else ENTRYWISE
+        if type(self).report is not Stage.report:
+            return traits.but(keeps_iterate=True)
+        return traits.but(keeps_iterate=None) if self.stateful and self.reads_params else traits
 
 
 class PerLeaf(Rule):

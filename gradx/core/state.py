@@ -1,7 +1,10 @@
 """The state of every gradx transformation."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
+
+import jax
 
 
 class _Fields(NamedTuple):
@@ -59,6 +62,11 @@ class State(_Fields):
             f"gradx keys state by stage name, not by position, so state[{index!r}] means nothing. Use "
             f'gradx.tree.get(state, "mu") to find a slot. This state\'s stages are {list(self.stages)}.'
         )
+
+
+def find_slots(state: Any, wanted: Callable[[Any], bool]) -> list[Any]:
+    """The outermost nodes of any optimizer's state that are `wanted`."""
+    return [node for node in jax.tree.leaves(state, is_leaf=wanted) if wanted(node)]
 
 
 def positional_name(name: str, index: int, length: int) -> str:

@@ -11,6 +11,7 @@ from gradx.core.precision import real_like
 from gradx.core.ranges import NONNEGATIVE
 from gradx.core.roles import Role
 from gradx.core.rule import At, Elementwise
+from gradx.core.traits import ENTRYWISE
 from gradx.core.types import Array, Hyper, MaskOrFn, Scalar, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed
 from gradx.rules import scale_by_learning_rate
@@ -39,6 +40,7 @@ class scale_by_cocob(Elementwise):
 
     reads_params = True
     squares_gradient = True  # It squares none, but the same limit keeps its sums finite.
+    traits = ENTRYWISE
 
     def role(self) -> Role:
         return Role.SETS_STEP

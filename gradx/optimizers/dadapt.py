@@ -38,7 +38,7 @@ class _dadapt_adamw(Stage):
     estim_lr0: Hyper = hyper(within=POSITIVE, schedule=False)
 
     title = "dadapt_adamw"
-    traits = ANY_LAYOUT
+    traits = ANY_LAYOUT.but(keeps_iterate=True)  # `grad_sum` stands for the way that it has come.
 
     def role(self) -> Role:
         return Role.SETS_STEP

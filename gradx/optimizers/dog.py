@@ -10,7 +10,7 @@ from gradx.core.factors import scaled
 from gradx.core.module import hyper
 from gradx.core.numerics import below_overflow, divide, sqrt
 from gradx.core.ranges import POSITIVE, check_choice
-from gradx.core.traits import ANY_LAYOUT
+from gradx.core.traits import ONE_FACTOR
 from gradx.core.types import Hyper, Leaves, MaskOrFn, Scalar, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed, rate
 from gradx.rules.distance import travelled, with_norm
@@ -28,7 +28,7 @@ class scale_by_dog(Stage):
     eps: Hyper = hyper()
 
     reads_params = True
-    traits = ANY_LAYOUT
+    traits = ONE_FACTOR
 
     def validate(self) -> None:
         check_choice(self.init_kind, ("heuristic", "distance", "learning_rate"), "dog: init_step[0]")

@@ -16,6 +16,7 @@ from gradx.core.numerics import underivable
 from gradx.core.ranges import ANY, COUNT, check_size
 from gradx.core.roles import Role
 from gradx.core.sharding import gathered, placed_like
+from gradx.core.traits import MIXING
 from gradx.core.types import Array, Hyper, Leaves, MaskOrFn, ScalarOrSchedule
 from gradx.core.views import Matrices, View
 from gradx.optimizers.common_stages import decayed, rate
@@ -49,6 +50,8 @@ class scale_by_galore(Wrapper):
     scale: Hyper = hyper(default=1.0, within=ANY)
     base_optimizer: Any = child(default=None)
     weight_dimension_numbers: Any = None
+
+    traits = MIXING
 
     def validate(self) -> None:
         check_size(self.rank, "galore: rank")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from gradx.core import Stage
 from gradx.core.context import Context, each
 from gradx.core.module import child
+from gradx.core.traits import DIAGONAL
 from gradx.core.types import Array, Leaves
 from gradx.rules.noise import hashable_key, key_data
 
@@ -30,6 +31,7 @@ class hutchinson_estimator_diag_hessian(Stage):
 
     keywords = ("obj_fn", "value_fn")
     reads_params = True
+    traits = DIAGONAL
 
     def validate(self) -> None:
         self.assign(random_seed=hashable_key(0 if self.random_seed is None else self.random_seed))

@@ -24,7 +24,7 @@ from gradx.core.precision import real_like
 from gradx.core.products import SIDES, along, both_sides, diagonal_like, gram, size
 from gradx.core.ranges import POSITIVE, UNIT, check_size
 from gradx.core.rule import At
-from gradx.core.traits import Traits
+from gradx.core.traits import MIXING
 from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed, side_adam, with_adamw
 from gradx.rules.clipping import shrinkage
@@ -69,7 +69,7 @@ class scale_by_kron(MatrixRule):
     matrices: MaskOrFn = "all"
 
     squares_gradient = True
-    traits = Traits(either_way=True)
+    traits = MIXING.but(either_way=True)
     shared = ("steps_since_fit",)
 
     def validate(self) -> None:

@@ -10,6 +10,7 @@ from gradx.core.numerics import abs_square, below_overflow, divide
 from gradx.core.precision import real_like
 from gradx.core.roles import Role
 from gradx.core.rule import At, Elementwise
+from gradx.core.traits import ENTRYWISE
 from gradx.core.types import Array, Hyper, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed
 
@@ -42,6 +43,7 @@ class scale_by_madgrad(Elementwise):
 
     reads_params = True
     squares_gradient = True
+    traits = ENTRYWISE
 
     def role(self) -> Role:
         return Role.SETS_STEP

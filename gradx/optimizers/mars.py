@@ -10,6 +10,7 @@ from gradx.core import Stage, norms
 from gradx.core.module import decay, hyper
 from gradx.core.precision import real_like
 from gradx.core.rule import At, PerLeaf
+from gradx.core.traits import DIAGONAL
 from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
 from gradx.core.views import WholeLeaves
 from gradx.optimizers.common_stages import decayed, side_adam, with_adamw
@@ -41,6 +42,7 @@ class scale_by_mars(PerLeaf):
     eps: Hyper = hyper(default=1e-8)
 
     squares_gradient = True
+    traits = DIAGONAL
 
     def init_slots(self, param: Array) -> ScaleByMarsState:
         return ScaleByMarsState(jnp.zeros_like(param), real_like(param), jnp.zeros_like(param))

@@ -13,7 +13,7 @@ from gradx.core.numerics import Decay, debiased, divide, ema, inner, saturate, s
 from gradx.core.precision import real_like
 from gradx.core.ranges import ANY
 from gradx.core.roles import Role
-from gradx.core.traits import ANY_LAYOUT
+from gradx.core.traits import ANY_LAYOUT, Traits
 from gradx.core.types import Array, Hyper, Leaves, Scalar, ScalarOrSchedule
 from gradx.core.xla import opaque
 from gradx.rules.adam import ScaleByAdamState, adam_moments
@@ -37,7 +37,11 @@ class _momo(Stage):
     title = "momo"
     keywords = ("value",)
     reads_params = True
-    traits = ANY_LAYOUT
+
+    @property
+    def traits(self) -> Traits:
+        # The adapted bound is worked out at the point where the step is meant to end.
+        return ANY_LAYOUT.but(keeps_iterate=self.adapt_lower_bound)
 
     def role(self) -> Role:
         return Role.SETS_STEP

@@ -16,6 +16,7 @@ from gradx.core.precision import real_like
 from gradx.core.ranges import POSITIVE, UNIT
 from gradx.core.roles import Role
 from gradx.core.state import State
+from gradx.core.traits import DIAGONAL
 from gradx.core.types import Array, Hyper, Leaves, MaskOrFn, Scalar, ScalarOrSchedule
 from gradx.core.xla import add_up
 from gradx.optimizers.common_stages import decayed
@@ -44,6 +45,7 @@ class _prodigy(Stage):
 
     title = "prodigy"
     reads_params = True
+    traits = DIAGONAL
 
     def role(self) -> Role:
         return Role.SETS_STEP

@@ -22,7 +22,7 @@ from gradx.core.precision import real_like
 from gradx.core.products import SIDES, along, both_sides, diagonal_like, gram, size
 from gradx.core.ranges import COUNT, UNIT, check_choice, check_size
 from gradx.core.rule import At
-from gradx.core.traits import Traits
+from gradx.core.traits import MIXING, Traits
 from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed, side_adam, with_adamw
 from gradx.rules.adam import adam_direction, adam_moments
@@ -68,7 +68,7 @@ class scale_by_shampoo(MatrixRule):
 
     @property
     def traits(self) -> Traits:
-        return Traits(either_way=True, like_param=("mu", "nu"), block_size=self.block_size)
+        return MIXING.but(either_way=True, like_param=("mu", "nu"), block_size=self.block_size)
 
     def validate(self) -> None:
         super().validate()

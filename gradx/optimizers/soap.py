@@ -22,7 +22,7 @@ from gradx.core.precision import real_like
 from gradx.core.products import SIDES, both_sides, diagonal_like, exact_product, gram, size
 from gradx.core.ranges import COUNT, check_size
 from gradx.core.rule import At
-from gradx.core.traits import Traits
+from gradx.core.traits import MIXING
 from gradx.core.types import Array, Hyper, MaskOrFn, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed, side_adam, with_adamw
 from gradx.rules.adam import adam_direction, adam_moments
@@ -62,7 +62,7 @@ class scale_by_soap(MatrixRule):
     matrices: MaskOrFn = "all"
 
     squares_gradient = True
-    traits = Traits(either_way=True, like_param=("mu", "nu"))
+    traits = MIXING.but(either_way=True, like_param=("mu", "nu"))
 
     def validate(self) -> None:
         super().validate()

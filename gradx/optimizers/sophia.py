@@ -11,6 +11,7 @@ from gradx.core.context import Context, columns, each
 from gradx.core.module import child, decay, hyper
 from gradx.core.numerics import debiased, divide, ema, zero_count
 from gradx.core.ranges import COUNT, check_size
+from gradx.core.traits import DIAGONAL
 from gradx.core.types import Array, Hyper, Leaves, MaskOrFn, ScalarOrSchedule
 from gradx.optimizers.common_stages import decayed, rate
 from gradx.optimizers.hutchinson import hutchinson_estimator_diag_hessian
@@ -35,6 +36,8 @@ class scale_by_sophia(Wrapper):
     update_interval: Hyper = hyper(within=COUNT, whole=True)
     mu_dtype: Any = dataclasses.field()
     print_every: int = dataclasses.field()
+
+    traits = DIAGONAL
 
     def validate(self) -> None:
         super().validate()

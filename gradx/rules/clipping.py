@@ -16,7 +16,7 @@ from gradx.core.numerics import abs_square, below_overflow, divide, sqrt
 from gradx.core.ranges import LIMIT, check_range
 from gradx.core.rule import At, Elementwise, PerLeaf
 from gradx.core.sharding import Axes, AxisName, axis_names
-from gradx.core.traits import ORDERED
+from gradx.core.traits import DIAGONAL, ISOTROPIC, ORDERED
 from gradx.core.types import Array, ArrayTree, Hyper, Leaves, Scalar
 from gradx.rules.per_example import clipped_sums, count_examples
 
@@ -92,6 +92,7 @@ class adaptive_grad_clip(PerLeaf):
     axis: Any = None
 
     reads_params = True
+    traits = DIAGONAL
 
     def validate(self) -> None:
         self.assign(axis=tuple(self.axis) if isinstance(self.axis, list) else self.axis)
@@ -112,6 +113,8 @@ class ZeroNansState(NamedTuple):
 
 class zero_nans(PerLeaf):
     """Replace NaN entries by zero. The slot `found_nan` says which leaves had any in the last step."""
+
+    traits = ISOTROPIC
 
     def slot_axes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {"found_nan": ()}

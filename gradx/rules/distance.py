@@ -12,6 +12,7 @@ from gradx.core.numerics import abs_square, below_overflow, divide, headroom, in
 from gradx.core.ranges import ANY, POSITIVE
 from gradx.core.roles import Role
 from gradx.core.rule import At, PerLeaf
+from gradx.core.traits import DIAGONAL
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.rules.scaling import role_of_factor
 
@@ -68,6 +69,7 @@ class scale_by_distance_over_gradients(PerLeaf):
 
     reads_params = True
     reduces = False  # Stacking would copy the first params at every step.
+    traits = DIAGONAL
 
     def validate(self) -> None:
         self.assign(param_dtype=precision.storage_dtype(self.param_dtype))

@@ -22,6 +22,7 @@ from gradx.core.numerics import (
 from gradx.core.precision import real_like, reduced_like
 from gradx.core.ranges import ANY, UNIT, check_size
 from gradx.core.rule import At, PerLeaf
+from gradx.core.traits import DIAGONAL
 from gradx.core.types import Array, Hyper
 
 
@@ -59,6 +60,8 @@ class scale_by_factored_rms(PerLeaf):
     min_dim_size_to_factor: int = 128
     epsilon: Hyper = hyper(default=1e-30)
     decay_rate_fn: Callable[[Any, Any], Any] | None = None
+
+    traits = DIAGONAL
 
     def validate(self) -> None:
         check_size(self.min_dim_size_to_factor, "min_dim_size_to_factor", least=0)
@@ -136,6 +139,7 @@ class scale_by_sm3(PerLeaf):
     eps: Hyper = hyper(default=1e-8)
 
     squares_gradient = True
+    traits = DIAGONAL
 
     def init_slots(self, param: Array) -> ScaleBySM3State:
         bounds = [reduced_like(param, (axis,)) for axis in range(param.ndim)] or [real_like(param)]

@@ -9,6 +9,7 @@ from gradx.core.context import Context
 from gradx.core.foreign import Foreign
 from gradx.core.roles import Role
 from gradx.core.stage import Stage
+from gradx.core.traits import ISOTROPIC
 from gradx.core.types import Array, Leaves, Params, Updates
 
 
@@ -63,6 +64,8 @@ class snapshot(Stage):
 
     measure_name: str
     measure: Callable[[Updates], Any]
+
+    traits = ISOTROPIC
 
     def _measured(self, leaves: Leaves, ctx: Context) -> SnapshotState:
         return SnapshotState({self.measure_name: self.measure(ctx.layout.tree(ctx.filled(leaves)))})

@@ -14,7 +14,7 @@ from gradx.core.ranges import ANY, LIMIT, UNIT, check_choice
 from gradx.core.roles import Role
 from gradx.core.rule import At, PerLeaf
 from gradx.core.sharding import Axes
-from gradx.core.traits import Traits
+from gradx.core.traits import DIAGONAL
 from gradx.core.types import Array, Hyper
 
 
@@ -51,7 +51,7 @@ class scale_by_param_block_norm(LeafScale):
     min_scale: Hyper = hyper(default=1e-3)
 
     reads_params = True
-    traits = Traits(handles_shards=True, reads_updates=False)
+    traits = DIAGONAL.but(handles_shards=True, reads_updates=False)
 
     def factor(self, grad: Array, param: Array, across: Axes) -> Array:
         return jnp.maximum(norms.norm(param, across=across), self.min_scale)
@@ -93,7 +93,7 @@ class scale_by_novograd(PerLeaf):
     mu_dtype: Any = None
 
     reads_params = True
-    traits = Traits(replayable=True)
+    traits = DIAGONAL.but(replayable=True)
 
     def validate(self) -> None:
         self.assign(mu_dtype=storage_dtype(self.mu_dtype))

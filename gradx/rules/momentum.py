@@ -10,7 +10,7 @@ from gradx.core.module import decay, hyper
 from gradx.core.precision import slot_like, storage_dtype
 from gradx.core.ranges import ANY, BELOW_ONE, UNIT, check_choice, check_range
 from gradx.core.rule import At, Elementwise
-from gradx.core.traits import ORDERED
+from gradx.core.traits import LINEAR, ONE_FACTOR, ORDERED
 from gradx.core.types import Array, Hyper
 
 
@@ -32,6 +32,8 @@ class trace(Elementwise):
     decay: Hyper = hyper(within=UNIT)
     nesterov: bool = False
     accumulator_dtype: Any = None
+
+    traits = LINEAR
 
     def validate(self) -> None:
         self.assign(accumulator_dtype=storage_dtype(self.accumulator_dtype))
@@ -62,6 +64,8 @@ class ema(Elementwise):
     decay: Hyper = decay(within=UNIT)
     debias: bool = True
     accumulator_dtype: Any = None
+
+    traits = LINEAR
 
     def validate(self) -> None:
         self.assign(accumulator_dtype=storage_dtype(self.accumulator_dtype))
@@ -142,6 +146,7 @@ class scale_by_optimistic_gradient(Elementwise):
     beta: Hyper = hyper(default=1.0, within=ANY)
 
     emits_from_old_slots = True
+    traits = ONE_FACTOR
 
     def init_slots(self, param: Array) -> ScaleByOptimisticGradientState:
         return ScaleByOptimisticGradientState(jnp.zeros_like(param))

@@ -11,6 +11,7 @@ from gradx.core.module import child, hyper
 from gradx.core.numerics import sqrt
 from gradx.core.ranges import is_traced
 from gradx.core.stage import Stage
+from gradx.core.traits import ISOTROPIC
 from gradx.core.types import Array, Hyper, Leaves
 
 
@@ -62,6 +63,8 @@ class add_noise(Stage):
     key: Any = child(default=None)
     _: dataclasses.KW_ONLY
     seed: int | None = dataclasses.field(default=None, repr=False)
+
+    traits = ISOTROPIC
 
     def validate(self) -> None:
         key = given_key(self.title, self.key, self.seed)

@@ -15,7 +15,7 @@ from gradx.core.ranges import ANY, NONNEGATIVE, check_range, is_traced
 from gradx.core.roles import Role
 from gradx.core.rule import At, Elementwise, PerLeaf
 from gradx.core.stage import Stage
-from gradx.core.traits import ENTRYWISE, ORDERED
+from gradx.core.traits import LINEAR, MIXING, ORDERED
 from gradx.core.types import Array, Hyper, Leaves
 
 # Where a schedule is probed for its sign. Several steps, since a warm-up starts at zero.
@@ -35,7 +35,7 @@ def role_of_factor(factor: Any) -> Role | None:
 class identity(Stage):
     """Pass updates on unchanged."""
 
-    traits = ENTRYWISE
+    traits = LINEAR
 
     def step(self, updates: Leaves, slots: None, ctx: Context) -> tuple[Leaves, None]:
         return updates, None
@@ -43,6 +43,8 @@ class identity(Stage):
 
 class set_to_zero(Elementwise):
     """Replace updates by zeros. As a group of `partition`, it holds that group still."""
+
+    traits = LINEAR
 
     def role(self) -> Role:
         return Role.HOLDS_STILL
@@ -60,6 +62,8 @@ class scale(Elementwise):
 
     step_size: Hyper = hyper(within=ANY)
 
+    traits = LINEAR
+
     def role(self) -> Role | None:
         return role_of_factor(self.step_size)
 
@@ -76,6 +80,8 @@ class scale_by_schedule(Elementwise):
     """
 
     step_size_fn: Hyper = hyper(within=ANY)
+
+    traits = LINEAR
 
     def role(self) -> Role | None:
         return role_of_factor(self.step_size_fn)
@@ -96,6 +102,8 @@ class scale_by_learning_rate(Elementwise):
     _: dataclasses.KW_ONLY
     flip_sign: bool = True
 
+    traits = LINEAR
+
     def validate(self) -> None:
         rate = self.learning_rate
         if rate is not None and self.flip_sign:
@@ -115,6 +123,8 @@ class scale_by_learning_rate(Elementwise):
 
 class negate(Elementwise):
     """Turn a step uphill into the same step downhill."""
+
+    traits = LINEAR
 
     def role(self) -> Role:
         return Role.SETS_STEP
@@ -140,6 +150,8 @@ class scale_by_sign(Elementwise):
 class centralize(PerLeaf):
     """Subtract from each leaf of two or more axes its mean over all axes but the first (Yong et al., 2020)."""
 
+    traits = MIXING
+
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         if grad.ndim < 2:
             return grad
@@ -150,7 +162,7 @@ class keep_params_nonnegative(Elementwise):
     """Shorten any update that would take its param below zero. It belongs at the end of a chain."""
 
     reads_params = True
-    traits = ORDERED
+    traits = ORDERED.but(constrains=True)
 
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         return jnp.maximum(grad, -at.param)

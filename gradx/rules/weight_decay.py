@@ -11,6 +11,7 @@ from gradx.core.ranges import ANY
 from gradx.core.roles import Role
 from gradx.core.rule import At, Elementwise
 from gradx.core.selectors import Mask
+from gradx.core.traits import LINEAR
 from gradx.core.types import Array, Hyper, Leaves, MaskOrFn
 
 
@@ -29,6 +30,7 @@ class add_decayed_weights(Elementwise):
     mask: MaskOrFn = None
 
     reads_params = True
+    traits = LINEAR
 
     def validate(self) -> None:
         if self.mask is not None:

@@ -16,7 +16,7 @@ from gradx.core.numerics import divide, zero_count
 from gradx.core.ranges import COUNT, NONNEGATIVE, check_range
 from gradx.core.rule import At, Elementwise
 from gradx.core.stage import Stage
-from gradx.core.traits import Traits
+from gradx.core.traits import ISOTROPIC, Traits
 from gradx.core.types import Array, Hyper, Leaves, OptState, Params, Scalar, Updates
 from gradx.core.xla import add_up
 from gradx.wrappers.base import Wrapper
@@ -75,7 +75,7 @@ class MultiSteps(Wrapper):
 
     @property
     def traits(self) -> Traits:
-        return Traits(ignores_layout=self.should_skip_update_fn is None)  # That function sees the tree.
+        return ISOTROPIC.but(ignores_layout=self.should_skip_update_fn is None)  # That one sees the tree.
 
     def settings(self, slots: Any, count: Any) -> dict[str, Any]:
         return super().settings(slots, None if slots is None else slots.gradient_step)

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core.context import Context, columns, each, overlay
+from gradx.core.eval_points import Reader
 from gradx.core.module import child, decay, hyper
 from gradx.core.numerics import Decay, ema, safe_increment, zero_count
 from gradx.core.ranges import COUNT, UNIT
 from gradx.core.roles import DOUBTFUL, Role, has_role
 from gradx.core.stage import Stage
-from gradx.core.traits import ANY_LAYOUT
+from gradx.core.traits import ONE_FACTOR
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.wrappers.base import Wrapper
 
@@ -42,6 +43,9 @@ class LookaheadState(NamedTuple):
     steps_since_sync: Any
     slow: Any
 
+    def eval_point(self, params: Leaves, read: Reader) -> Leaves:
+        return overlay(read(self.slow), params)
+
 
 class lookahead(Averaging):
     """Lookahead: every `sync_period` steps, go back to `slow_step_size` of the way travelled (Zhang et al., 2019).
@@ -61,7 +65,7 @@ class lookahead(Averaging):
     slow_step_size: Hyper = hyper()
     reset_state: bool = False
 
-    traits = ANY_LAYOUT
+    traits = ONE_FACTOR.but(jumps_back=True)
 
     def start(self, ctx: Context) -> LookaheadState:
         fast_state = self.wrapped.start(ctx, zero_count() if self.reset_state else None)
@@ -86,7 +90,7 @@ class lookahead(Averaging):
         return overlay(moves, updates), LookaheadState(fast_state, jnp.where(sync, 0, steps), slow)
 
     def report(self, params: Leaves, slots: LookaheadState, ctx: Context) -> Leaves:
-        return overlay(ctx.layout.read(slots.slow), params)
+        return slots.eval_point(params, ctx.layout.read)
 
 
 @jax.jit
@@ -99,6 +103,9 @@ class AveragedState(NamedTuple):
     inner_state: Any
     average: Any
     average_mass: Any
+
+    def eval_point(self, params: Leaves, read: Reader) -> Leaves:
+        return overlay(read(self.average), params)
 
 
 class averaged(Averaging):
@@ -115,7 +122,7 @@ class averaged(Averaging):
     average_decay: Hyper = decay(default=0.999, within=UNIT)
     average_from: Hyper = hyper(default=0, whole=True)
 
-    traits = ANY_LAYOUT
+    traits = ONE_FACTOR
 
     def start(self, ctx: Context) -> AveragedState:
         return AveragedState(
@@ -133,7 +140,7 @@ class averaged(Averaging):
         return updates, AveragedState(inner_state, ctx.layout.write(slots.average, average), mass)
 
     def report(self, params: Leaves, slots: AveragedState, ctx: Context) -> Leaves:
-        return overlay(ctx.layout.read(slots.average), params)
+        return slots.eval_point(params, ctx.layout.read)
 
 
 @jax.jit

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from gradx.core.compatibility import check_stages
 from gradx.core.context import Context
 from gradx.core.foreign import as_stage
 from gradx.core.pipeline import Pipeline
@@ -16,6 +17,11 @@ class Wrapper(Stage):
 
     Keep that one's state among your slots. `hyperparams`, `eval_params` and the rest then see through the wrapper.
     """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.traits.constrains or self.traits.alters_steps:
+            check_stages(self)
 
     def validate(self) -> None:
         inner = next(field for field in self._dynamic if field not in self.specs)

@@ -16,6 +16,7 @@ from gradx.core.pipeline import Pipeline
 from gradx.core.roles import DOUBTFUL, Role, Roles, has_role
 from gradx.core.rule import At
 from gradx.core.state import State
+from gradx.core.traits import DIAGONAL, ENTRYWISE
 from gradx.core.types import Array, Leaves
 from gradx.rules.scaling import negate, scale, scale_by_learning_rate, scale_by_schedule
 from gradx.rules.weight_decay import add_decayed_weights
@@ -46,6 +47,10 @@ class cautious(Wrapper):
     """
 
     inner: Stage = child()
+
+    traits = DIAGONAL.but(
+        alters_steps=True, remedy="Put cautious directly around the optimizer, and {other} outside it."
+    )
 
     def validate(self) -> None:
         super().validate()
@@ -111,6 +116,8 @@ def _masked(step: Array, grad: Array, turned: Array) -> Array:
 
 class add_cautiously_decayed_weights(add_decayed_weights):
     """`add_decayed_weights`, only where the update already moves the param toward zero or not at all."""
+
+    traits = ENTRYWISE
 
     def emit(self, grad: Array, slots: None, at: At) -> Array:
         return jnp.where(_agreement(grad, at.param) >= 0, super().emit(grad, slots, at), grad)

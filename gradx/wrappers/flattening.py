@@ -10,7 +10,7 @@ from gradx.core.layout import Layout
 from gradx.core.module import child
 from gradx.core.sharding import gathered, placed_like
 from gradx.core.stage import Stage
-from gradx.core.traits import Traits
+from gradx.core.traits import ISOTROPIC
 from gradx.core.types import Array, Leaves
 from gradx.wrappers.rearranging import Rearranging
 
@@ -38,7 +38,7 @@ class flatten(Rearranging):
 
     inner: Stage = child()
 
-    traits = Traits(replayable=True)
+    traits = ISOTROPIC.but(replayable=True)
 
     def validate(self) -> None:
         super().validate()

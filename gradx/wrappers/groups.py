@@ -14,7 +14,7 @@ from gradx.core.pipeline import Nested
 from gradx.core.selectors import Labels
 from gradx.core.stage import Stage
 from gradx.core.state import State
-from gradx.core.traits import Traits
+from gradx.core.traits import LINEAR, Traits
 from gradx.core.types import Leaves, MaskOrFn
 from gradx.wrappers.base import Wrapper
 
@@ -41,9 +41,7 @@ class partition(Stage):
     param_labels: Labels
     mask_compatible_extra_args: bool
 
-    traits = Traits(
-        ignores_layout=True, replayable=True, may_keep_nothing=True
-    )  # Each group checks its own state.
+    traits = LINEAR.but(may_keep_nothing=True)  # Each group checks its own state.
 
     def __init__(
         self,
@@ -116,7 +114,7 @@ class _named_stage(Wrapper):
 
     @property
     def traits(self) -> Traits:
-        return Traits(ignores_layout=True, replayable=True, key=self.label)
+        return LINEAR.but(key=self.label)
 
     @property
     def stateful(self) -> bool:

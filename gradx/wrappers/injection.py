@@ -18,7 +18,7 @@ from gradx.core.pair import GradientTransformation
 from gradx.core.pipeline import Nested
 from gradx.core.ranges import as_number, is_traced
 from gradx.core.stage import Stage
-from gradx.core.traits import Traits
+from gradx.core.traits import ONE_FACTOR
 from gradx.core.types import Leaves
 
 # Integer arguments of gradx's own optimizers that are seeds or decide shapes.
@@ -56,7 +56,7 @@ class _Injected(Stage):
     fixed: _Arguments
     dtype: Any
 
-    traits = Traits(ignores_layout=True, found_by_position=True, key="inject_hyperparams")
+    traits = ONE_FACTOR.but(found_by_position=True, key="inject_hyperparams")
 
     def build(self, values: dict[str, Any]) -> Stage:
         """The optimizer, with these values."""

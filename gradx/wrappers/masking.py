@@ -11,7 +11,7 @@ from gradx.core.pipeline import Part
 from gradx.core.roles import Role
 from gradx.core.selectors import Mask, all_but
 from gradx.core.stage import Stage
-from gradx.core.traits import ENTRYWISE
+from gradx.core.traits import LINEAR
 from gradx.core.types import Leaves, MaskOrFn
 from gradx.rules.scaling import set_to_zero
 
@@ -47,7 +47,7 @@ class masked(Stage):
 
 
 class _hold_still(Stage):
-    traits = ENTRYWISE
+    traits = LINEAR
 
     def role(self) -> Role:
         return Role.HOLDS_STILL

@@ -12,7 +12,7 @@ from gradx.core.numerics import below_overflow, divide, inner, limited, sqrt
 from gradx.core.ranges import POSITIVE, check_size
 from gradx.core.roles import Role, has_role
 from gradx.core.stage import Stage
-from gradx.core.traits import ANY_LAYOUT
+from gradx.core.traits import ONE_FACTOR
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.core.xla import once_summed
 from gradx.rules.distance import with_norm
@@ -57,7 +57,7 @@ class mechanize(Averaging):
     s_init: Hyper = hyper(default=1e-6, within=POSITIVE, schedule=False)
     num_betas: int = 6
 
-    traits = ANY_LAYOUT
+    traits = ONE_FACTOR.but(keeps_iterate=True, alters_steps=True)
 
     def validate(self) -> None:
         super().validate()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from gradx.core.context import Context
 from gradx.core.module import child
 from gradx.core.stage import Stage
-from gradx.core.traits import ANY_LAYOUT
+from gradx.core.traits import ONE_FACTOR
 from gradx.core.types import Leaves
 from gradx.wrappers.base import Wrapper
 
@@ -30,7 +30,7 @@ class with_norms(Wrapper):
 
     inner: Stage = child()
 
-    traits = ANY_LAYOUT
+    traits = ONE_FACTOR
 
     def start(self, ctx: Context) -> NormsState:
         return NormsState(self.wrapped.start(ctx), jnp.zeros((), ctx.dtype), jnp.zeros((), ctx.dtype))

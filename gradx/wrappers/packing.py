@@ -14,7 +14,7 @@ from gradx.core.layout import Layout
 from gradx.core.module import child
 from gradx.core.pipeline import Step
 from gradx.core.stage import Stage
-from gradx.core.traits import Traits
+from gradx.core.traits import ISOTROPIC
 from gradx.core.types import Leaves
 from gradx.wrappers.base import Wrapper
 
@@ -46,7 +46,10 @@ class _Buffers:
         if not self.whole.like:
             return self.whole  # Keeps the tree, by which `tree.map_params` finds the slots.
         like = self.pack(self.whole.like)
-        return _PackedContext(**vars(self.whole.but(layout=Layout(like), like=like, active={})), buffers=self)
+        inside = self.whole.but(layout=Layout(like), like=like, active={})
+        # The context may be a subclass, with fields of its own.
+        fields = {field.name: getattr(inside, field.name) for field in dataclasses.fields(Context)}
+        return _PackedContext(**fields, buffers=self)
 
     def pack(self, leaves: Leaves) -> Leaves:
         for group in self.groups:
@@ -129,7 +132,7 @@ class packed(Wrapper):
 
     tx: Stage = child()
 
-    traits = Traits(replayable=True)
+    traits = ISOTROPIC.but(replayable=True)
 
     def _packing(self, ctx: Context) -> _Buffers:
         # With no state there is nothing to gain, so each leaf is then a kind of its own.

@@ -7,6 +7,7 @@ from gradx.core.module import child, hyper, value_at
 from gradx.core.roles import Role, has_role
 from gradx.core.stage import Stage
 from gradx.core.state import State
+from gradx.core.traits import Traits
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.wrappers.accumulation import MultiSteps
 from gradx.wrappers.projecting import AfterTheStep
@@ -25,7 +26,7 @@ class proximal_l1(AfterTheStep):
 
     With `sgd` this is the soft threshold of ISTA, except that an entry which changes sign rests at zero for a step.
     A threshold of rate × strength would solve another problem under momentum or Adam. This form (Andrew and Gao,
-    2007) has the lasso's solution under all of them.
+    2007) has the lasso's solution under all of them. An optimizer that keeps its own iterate is refused.
 
     Args:
         tx: The whole optimizer. `MultiSteps` goes outside.
@@ -36,6 +37,10 @@ class proximal_l1(AfterTheStep):
 
     tx: Stage = child()
     strength: Hyper = hyper()
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits.but(hides_held_gradients=True)
 
     def validate(self) -> None:
         super().validate()

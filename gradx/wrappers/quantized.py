@@ -13,7 +13,7 @@ from gradx.core.layout import Layout
 from gradx.core.module import child
 from gradx.core.ranges import check_choice
 from gradx.core.rule import Elementwise
-from gradx.core.traits import Traits
+from gradx.core.traits import ISOTROPIC, Traits
 from gradx.core.types import Array, Leaves
 from gradx.wrappers.base import swapped
 from gradx.wrappers.codes import Plan, Slots, decode_slots, encode, encode_slots
@@ -66,7 +66,7 @@ class _Quantized(Stage):
 
     @property
     def traits(self) -> Traits:
-        return Traits(key=f"quantized_{self.rule.name}")
+        return ISOTROPIC.but(key=f"quantized_{self.rule.name}")
 
     @property
     def _dtype(self) -> Any:

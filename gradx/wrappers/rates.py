@@ -8,7 +8,7 @@ from gradx.core.ranges import UNIT
 from gradx.core.rule import At, Elementwise
 from gradx.core.selectors import by_path
 from gradx.core.stage import Stage
-from gradx.core.traits import Traits
+from gradx.core.traits import DIAGONAL
 from gradx.core.types import Array, Hyper, Leaves, ScalarOrSchedule
 from gradx.rules.scaling import identity
 from gradx.wrappers.groups import partition
@@ -52,7 +52,7 @@ class layerwise_decay(Stage):
     layer_decay: Hyper = hyper(within=UNIT)
     layers: Sequence[str] = ()
 
-    traits = Traits(replayable=True, handles_shards=True)
+    traits = DIAGONAL.but(replayable=True, handles_shards=True)
 
     def validate(self) -> None:
         if isinstance(self.layers, str):

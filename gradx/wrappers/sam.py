@@ -10,12 +10,14 @@ import jax.numpy as jnp
 
 from gradx.core import GradientTransformation, Stage, as_stage, precision
 from gradx.core.context import Context, each, overlay
+from gradx.core.eval_points import Reader, before_climb, sam_eval_point
 from gradx.core.factors import TreeScale
 from gradx.core.module import Module, child, hyper, rebuilt
 from gradx.core.numerics import divide, zero_count
 from gradx.core.ranges import COUNT, check_size
 from gradx.core.roles import Role, has_role
 from gradx.core.state import State
+from gradx.core.traits import ISOTROPIC
 from gradx.core.types import Array, Hyper, Leaves, ScalarOrSchedule
 from gradx.wrappers.averaging import Averaging
 
@@ -33,6 +35,9 @@ class SAMState(NamedTuple):
     adv_state: Any
     cache: Any
 
+    def eval_point(self, params: Leaves, read: Reader) -> Leaves:
+        return sam_eval_point(self, params, read)
+
 
 class _Sam(Averaging):
     inner: Stage = child()
@@ -40,6 +45,7 @@ class _Sam(Averaging):
     reset_state: bool = dataclasses.field()
 
     title = "sam"
+    traits = ISOTROPIC
 
     def climbing(self, ctx: Context) -> Context:
         """`ctx`, without the leaves that the optimizer holds still."""
@@ -63,15 +69,14 @@ class _Sam(Averaging):
 class _SamAcrossCalls(_Sam):
     sync_period: Hyper = hyper(within=COUNT, whole=True)
 
+    traits = ISOTROPIC.but(jumps_back=True)
+
     def start(self, ctx: Context) -> SAMState:
         return super().start(ctx)._replace(cache=ctx.layout.slot(self.moving_params(ctx)))
 
     def _origin(self, params: Leaves, slots: SAMState, ctx: Context) -> Leaves:
         """Where the current climb began."""
-        at_origin = slots.steps_since_sync == 0
-        return each(
-            lambda param, kept: jnp.where(at_origin, param, kept), params, self.copy_in(slots.cache, ctx)
-        )
+        return before_climb(params, self.copy_in(slots.cache, ctx), slots.steps_since_sync)
 
     def step(self, updates: Leaves, slots: SAMState, ctx: Context) -> tuple[Leaves, SAMState]:
         params = ctx.params(self.title)

@@ -12,8 +12,11 @@ import jax.numpy as jnp
 
 from gradx.core import Stage, boundary, hyperparams, named, precision
 from gradx.core.context import Context, columns, each, overlay
+from gradx.core.eval_points import Reader, schedule_free_average
 from gradx.core.module import child, hyper
 from gradx.core.numerics import divide, safe_increment
+from gradx.core.state import find_slots
+from gradx.core.traits import ISOTROPIC
 from gradx.core.types import Array, Hyper, Leaves, OptState, Params
 from gradx.wrappers.averaging import Averaging
 
@@ -25,12 +28,16 @@ class ScheduleFreeState(NamedTuple):
     base_optimizer_state: Any
     z: Any
 
+    def eval_point(self, params: Leaves, read: Reader) -> Leaves:
+        return schedule_free_average(params, read(self.z), self.b1)
+
 
 class schedule_free(Averaging):
     """Replace a decaying rate, and momentum, by averaging. Evaluate and keep `eval_params`, not the params.
 
     Args:
-        base_optimizer: A whole optimizer, best without momentum, at a constant rate after its warm-up.
+        base_optimizer: A whole optimizer, best without momentum, at a constant rate after its warm-up. A constraint
+            such as `projected` goes here, and the base then sees z in place of the params.
         learning_rate: The rate that weights the average, called "averaging_rate" in `hyperparams`. By
             default it is the base optimizer's, and follows `replace`.
         b1: How near to the average gradients are taken. It plays the part of momentum.
@@ -43,6 +50,14 @@ class schedule_free(Averaging):
     b1: Hyper = hyper(default=0.9, within="(0, 1]")
     weight_lr_power: Hyper = hyper(default=2.0)
     state_dtype: Any = None
+
+    traits = ISOTROPIC.but(
+        keeps_iterate=True,
+        alters_steps=True,
+        keeps_constraints=True,
+        remedy="Put {other} inside schedule_free: apply it to a base optimizer without momentum, such as "
+        "adamw(rate, b1=0), and pass the result to gradx.schedule_free.",
+    )
 
     def __post_init__(self) -> None:
         self.assign(learning_rate=named("averaging_rate", self.learning_rate))
@@ -80,14 +95,18 @@ class schedule_free(Averaging):
         share, change = divide(weight, slots.weight_sum + weight), rule.b1 / slots.b1
         # The new y, written without x. `change` is 1 unless b1 has moved since y was formed.
         pull, push = share + (1 - change) * (1 - share), (1 - share) * (change - rule.b1)
-        steps, base_state = self.wrapped.step(updates, slots.base_optimizer_state, ctx)
-        pairs = each(lambda *leaf: _move(*leaf, pull, push), steps, params, self.copy_in(slots.z, ctx))
+        z, inner = self.copy_in(slots.z, ctx), ctx
+        if any(stage.traits.constrains for stage in self.wrapped.descendants()):
+            # The steps are added to z, so z is what a constraint must see. Its averages x and y then stay inside.
+            inner = ctx.but(like=overlay(each(lambda z, y: z.astype(y.dtype), z, params), params))
+        steps, base_state = self.wrapped.step(updates, slots.base_optimizer_state, inner)
+        pairs = each(lambda *leaf: _move(*leaf, pull, push), steps, params, z)
         moves, z = columns(pairs, 2)
         updates, z = overlay(moves, steps), ctx.advanced(slots.z, z)
         return updates, ScheduleFreeState(rule.b1, slots.weight_sum + weight, highest, base_state, z)
 
     def report(self, params: Leaves, slots: ScheduleFreeState, ctx: Context) -> Leaves:
-        return _averages(params, ctx.layout.read(slots.z), slots.b1)
+        return slots.eval_point(params, ctx.layout.read)
 
 
 @jax.jit
@@ -98,11 +117,6 @@ def _move(step: Array, y: Array, z: Array, pull: Array, push: Array) -> tuple[Ar
     return pull.astype(y.dtype) * (moved.astype(y.dtype) - y) + push.astype(y.dtype) * step, moved
 
 
-def _averages(params: Leaves, z: Leaves, b1: Array) -> Leaves:
-    reach = (1 - b1) / b1
-    return overlay(each(lambda y, z: y + reach.astype(y.dtype) * (y - z.astype(y.dtype)), params, z), params)
-
-
 def schedule_free_eval_params(state: OptState, params: Params) -> Params:
     """The weights to evaluate under a Schedule-Free optimizer. `eval_params` does this for any optimizer.
 
@@ -110,11 +124,7 @@ def schedule_free_eval_params(state: OptState, params: Params) -> Params:
         state: The optimizer's state, which holds z and `b1`.
         params: The params that go with that state.
     """
-
-    def is_ours(node: Any) -> bool:
-        return isinstance(node, ScheduleFreeState)
-
-    found = [node for node in jax.tree.leaves(state, is_leaf=is_ours) if is_ours(node)]
+    found = find_slots(state, lambda node: isinstance(node, ScheduleFreeState))
     if not found:
         raise ValueError(
             "This is not a Schedule-Free optimizer's state. Use gradx.eval_params(tx, state, params)."
@@ -123,7 +133,7 @@ def schedule_free_eval_params(state: OptState, params: Params) -> Params:
         ctx = boundary.open_params(params, state)
         points = ctx.like
         for slots in found:
-            points = _averages(points, ctx.layout.read(slots.z), slots.b1)
+            points = slots.eval_point(points, ctx.layout.read)
         rounded = each(
             lambda x, param: precision.cast(x, precision.dtype_of(param)), points, ctx.layout.leaves
         )

@@ -11,7 +11,7 @@ from gradx.core.norms import all_finite
 from gradx.core.numerics import safe_increment, zero_count
 from gradx.core.ranges import LIMIT
 from gradx.core.stage import Stage
-from gradx.core.traits import ANY_LAYOUT, ENTRYWISE
+from gradx.core.traits import LINEAR, ONE_FACTOR
 from gradx.core.types import Hyper, Leaves
 from gradx.wrappers.base import Wrapper
 
@@ -35,7 +35,7 @@ class apply_if_finite(Wrapper):
     inner: Stage = child()
     max_consecutive_errors: Hyper = hyper(within=LIMIT, whole=True)
 
-    traits = ENTRYWISE
+    traits = LINEAR
 
     def start(self, ctx: Context) -> ApplyIfFiniteState:
         return ApplyIfFiniteState(
@@ -77,7 +77,7 @@ class conditionally_mask(Wrapper):
     should_transform_fn: Callable[..., Any]
     forward_extra_args: bool = False
 
-    traits = ANY_LAYOUT
+    traits = ONE_FACTOR
     passes_through: ClassVar[bool] = False
 
     def start(self, ctx: Context) -> ConditionalState:

@@ -12,7 +12,7 @@ from gradx.core.gaps import pending_sums
 from gradx.core.layout import Layout
 from gradx.core.module import child
 from gradx.core.stage import Stage
-from gradx.core.traits import Traits
+from gradx.core.traits import ISOTROPIC
 from gradx.core.types import Array, Leaves
 from gradx.wrappers.rearranging import Rearranging
 
@@ -62,7 +62,7 @@ class split_real_and_imaginary(Rearranging):
 
     inner: Stage = child()
 
-    traits = Traits(replayable=True, handles_shards=True)
+    traits = ISOTROPIC.but(replayable=True, handles_shards=True)
 
     def _context(self, ctx: Context) -> Context:
         like, count = self._inward(ctx.like, ctx), len(ctx.like)

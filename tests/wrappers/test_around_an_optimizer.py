@@ -126,7 +126,7 @@ def test_rounding_never_takes_a_step_past_a_bound():
 
 
 def test_frozen_leaves_take_no_part_and_the_weights_to_use_are_feasible():
-    tx = gradx.projected(gradx.frozen(gradx.schedule_free_sgd(0.5), "b"), projection_l2_ball)
+    tx = gradx.projected(gradx.frozen(gradx.averaged(gradx.sgd(0.5), 0.5), "b"), projection_l2_ball)
     run = gradx.fit(loss, PARAMS | {"b": 7.0}, tx, DATA, 30)
     for params in (run.params, run.eval_params):
         assert params["b"] == 7 and 0.9 < np.linalg.norm(params["w"]) <= 1 + 1e-6
