@@ -13,6 +13,7 @@ from gradx.core.module import hyper
 from gradx.core.numerics import safe_increment, zero_count
 from gradx.core.ranges import COUNT, UNIT
 from gradx.core.stage import Stage
+from gradx.core.traits import ISOTROPIC
 from gradx.core.types import Hyper, Leaves
 
 
@@ -58,6 +59,7 @@ class reduce_on_plateau(Stage):
     min_scale: Hyper = hyper(default=0.0)
 
     keywords = ("value", "check_every")
+    traits = ISOTROPIC
 
     def start(self, ctx: Context) -> ReduceLROnPlateauState:
         scale, best, average = (jnp.full((), value, ctx.dtype) for value in (1, jnp.inf, 0))

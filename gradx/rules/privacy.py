@@ -17,6 +17,7 @@ from gradx.core.pipeline import Step
 from gradx.core.roles import Role
 from gradx.core.sharding import varying
 from gradx.core.stage import Stage
+from gradx.core.traits import ISOTROPIC
 from gradx.core.types import Array, Hyper, Leaves, Params, Updates
 from gradx.rules.noise import given_key, key_data, perturbed
 from gradx.rules.per_example import HOW_TO_TAKE, clipped_sums, count_examples
@@ -88,6 +89,7 @@ class differentially_private_aggregate(Stage):
     seed: int | None = dataclasses.field(default=None, repr=False)
 
     keywords = (_KEYWORD,)
+    traits = ISOTROPIC
 
     def validate(self) -> None:
         self.assign(key=given_key(self.title, self.key, self.seed), seed=None)
