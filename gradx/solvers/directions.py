@@ -16,6 +16,7 @@ from gradx.core.norms import global_norm
 from gradx.core.numerics import divide
 from gradx.core.ranges import POSITIVE, check_choice, check_size
 from gradx.core.stage import Stage
+from gradx.core.traits import ISOTROPIC, MIXING
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.solvers.secants import History, bfgs_update, inner, row_products, times
 from gradx.solvers.vectors import offsets, real_size, to_leaves, to_vector
@@ -37,6 +38,7 @@ class SecantRule(Stage):
     """A stage that works on one vector, from the last step and the change of the gradient over it."""
 
     reads_params: ClassVar[bool] = True
+    traits = MIXING
 
     def blank(self, zeros: Array) -> Any:
         """What is known of the curvature at first."""
@@ -101,6 +103,7 @@ class scale_by_lbfgs(Stage):
     scale_init_precond: bool = True
 
     reads_params: ClassVar[bool] = True
+    traits = MIXING
 
     def validate(self) -> None:
         check_size(self.memory_size, f"{self.title}: memory_size")
@@ -229,6 +232,8 @@ class scale_by_barzilai_borwein(SecantRule):
     initial_step: Hyper = hyper(default=1e-3, within=POSITIVE)
     max_step: Hyper = hyper(default=1e10, within="(0, inf]")
     variant: str = "long"
+
+    traits = ISOTROPIC
 
     def validate(self) -> None:
         check_choice(self.variant, ("long", "short"), f"{self.title}: variant")

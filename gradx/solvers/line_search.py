@@ -19,6 +19,7 @@ from gradx.core.layout import Layout
 from gradx.core.norms import all_finite
 from gradx.core.roles import Role
 from gradx.core.stage import Stage
+from gradx.core.traits import MIXING
 from gradx.core.types import Array, Leaves, OptState, Params
 from gradx.core.xla import add_up
 from gradx.drivers.objective import real_scalar
@@ -83,6 +84,7 @@ class LineSearch(Stage):
 
     keywords: ClassVar[tuple[str, ...]] = ("value", "grad", "value_fn")
     reads_params: ClassVar[bool] = True
+    traits = MIXING
     info_type: ClassVar[Any]
     """A NamedTuple of the number of trials, and then of the amounts by which conditions were missed."""
 
