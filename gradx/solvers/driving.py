@@ -13,6 +13,7 @@ from gradx import tree
 from gradx.core import Stage, apply_updates, eval_params
 from gradx.core.layout import Layout
 from gradx.core.types import Array, OptState, Params
+from gradx.drivers.guards import loss_scale
 from gradx.solvers.line_search import LineSearch
 from gradx.solvers.problem import Sample
 from gradx.solvers.stopping import RUNNING, Goal, Trail
@@ -106,6 +107,11 @@ def run_optimizer(goal: Goal, optimizer: Stage, like: Params, trail: Trail) -> t
         return run._replace(trail=verdict.trail, gate=gate, due=code != RUNNING, code=code)
 
     state = optimizer.init(as_tree(at.x))
+    if loss_scale(state) is not None:
+        raise TypeError(
+            "minimize takes its own gradients, of the unscaled function, so it cannot use loss_scaled. Pass the "
+            "optimizer inside it, and compute the function in float32 or wider."
+        )
     run = _Run(at, at, state, trail.reach(at, no), jnp.int32(0), at.value, ~no, no, jnp.int32(RUNNING))
     run = jax.lax.while_loop(lambda run: run.code == RUNNING, stretch, run)
     return run.shown, run.trail, run.code
