@@ -138,7 +138,9 @@ class scale_by_zoom_linesearch(LineSearch):
 
         bare = new._replace(grad=[])
         best = pick(zooming, search.low, search.last._replace(grad=[]))
-        too_far = (decrease > 0) | ((new.value >= best.value) & (trials > 1))
+        # A step that changes neither value nor slope is too short for the function to resolve, so it must grow.
+        unresolved = ~zooming & (new.value == best.value) & (new.slope == best.slope)
+        too_far = (decrease > 0) | ((new.value >= best.value) & (trials > 1) & ~unresolved)
         turned = ~too_far & (new.slope * jnp.where(zooming, search.high.step - best.step, 1) >= 0)
         low = pick(too_far, best, bare)
         high = pick(too_far, bare, pick(turned, best, search.high))
