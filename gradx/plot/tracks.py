@@ -13,6 +13,7 @@ from gradx.core import Stage, apply_updates, as_stage, eval_params, precision
 from gradx.core.ranges import check_size
 from gradx.core.types import Array, Params
 from gradx.drivers import cache
+from gradx.drivers.guards import loss_scale
 from gradx.drivers.objective import real_scalar
 from gradx.drivers.tracing import Traced, trace, with_derivatives
 from gradx.solvers import Solution
@@ -73,8 +74,9 @@ def traced_at(fn: Callable[[Params], Any], start: Params) -> Traced:
 def _descend(steps: int, optimizer: Stage, function: Traced, start: Params) -> tuple[Params, Array]:
     def step(carry: Any, _: None) -> Any:
         params, state = carry
-        value, grad = jax.value_and_grad(function)(params)
-        grad = tree.conj(grad)
+        value, pull_back = jax.vjp(function, params)
+        scale = loss_scale(state)
+        grad = tree.conj(*pull_back(jnp.full_like(value, 1 if scale is None else scale)))
         updates, new_state = optimizer.update(grad, state, params, value=value, grad=grad, value_fn=function)
         shown = eval_params(optimizer, state, params)
         return (apply_updates(params, updates), new_state), (
