@@ -77,15 +77,6 @@ class Step(Module):
         """Whether `start` returns slots."""
         return type(self).start is not Step.start
 
-    @property
-    def constraint_mask(self) -> Mask | None:
-        """For a stage that `constrains`, the leaves that it chooses, if not all that reach it."""
-        return None
-
-    def order_that_works(self, other: str) -> str:
-        """The remedy when this stage is refused with the stage called `other`."""
-        return f"Use {other} with an optimizer such as sgd or adam."
-
     def check_inputs(self, slots: Any, extra: dict[str, Any]) -> None:
         """Check values that come with each call, while they are still concrete."""
 

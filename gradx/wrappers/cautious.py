@@ -48,7 +48,9 @@ class cautious(Wrapper):
 
     inner: Stage = child()
 
-    traits = DIAGONAL.but(alters_steps=True)
+    traits = DIAGONAL.but(
+        alters_steps=True, remedy="Put cautious directly around the optimizer, and {other} outside it."
+    )
 
     def validate(self) -> None:
         super().validate()
@@ -64,9 +66,6 @@ class cautious(Wrapper):
                     f"cautious must act before weight decay, but cannot reach inside {part.stage.name}. "
                     "Put cautious inside it, around the optimizer, or leave its weight decay at 0."
                 )
-
-    def order_that_works(self, other: str) -> str:
-        return f"Put cautious directly around the optimizer, and {other} outside it."
 
     @functools.cached_property
     def _halves(self) -> tuple[Pipeline, Pipeline]:
