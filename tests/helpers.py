@@ -13,6 +13,9 @@ OPTAX_OPTIMIZERS = [name for name in gradx.optimizers.__all__ if name in vars(op
 SHAPES = {"gain": (), "bias": (4,), "kernel": (3, 5), "heads": (2, 5, 3), "conv": (2, 1, 3, 4)}
 # Each leaf adds its own kernels to a program, and a rule that treats each entry alone has no use for more shapes.
 TWO_SHAPES = {name: SHAPES[name] for name in ("gain", "kernel")}
+# In float32, Optax's 1 - 0.999**count cancels three digits, so one ulp in the power moves Adam's step by 3e-5
+# of its length. This allows three: relative to a step, or absolute for params that have moved by less than 1.
+ADAM_TOLERANCE = 1e-4
 
 
 def thorough_except(default, names):
@@ -75,4 +78,5 @@ def assert_matches_optax(make, steps=50, shapes=SHAPES, **extra):
         params, grads = jax.tree.map(np.float64, (random_tree(0, shapes), random_tree(1, shapes, steps)))
         ours = scan(make(gradx), params, grads, **extra)[2]
         theirs = scan(make(optax), params, grads, apply=optax.apply_updates, **extra)[2]
-    assert_close(ours, theirs, rtol=2e-6, atol=1e-9)
+    # Optax's schedules are float32 even so, and one that has fallen to a tenth of its peak is off by 1e-6 an ulp.
+    assert_close(ours, theirs, rtol=1e-5, atol=1e-9)

@@ -8,7 +8,7 @@ from flax import serialization
 from flax.training.train_state import TrainState
 
 import gradx
-from tests.helpers import assert_close, import_nnx
+from tests.helpers import ADAM_TOLERANCE, assert_close, import_nnx
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 KERNEL_AXES = ("rows", "columns")
@@ -43,7 +43,7 @@ def test_train_state_trains_as_with_optax_and_serialises():
     compiled = len(traces)
     again = train(recipe(gradx, "*/kernel"))
     assert len(traces) == compiled, "an equal optimizer must not compile again"
-    assert_close(ours.params, train(recipe(optax, is_matrix)).params)
+    assert_close(ours.params, train(recipe(optax, is_matrix)).params, atol=ADAM_TOLERANCE)
     restored = serialization.from_bytes(again, serialization.to_bytes(ours))
     assert_close(step(restored).opt_state, step(ours).opt_state, 0, 0)
 
@@ -76,7 +76,7 @@ def train_nnx(tx, **options):
 def test_nnx_trains_as_with_optax(mask):
     nnx = import_nnx()
     ours, theirs = (nnx.state(train_nnx(tx)[0]) for tx in (recipe(gradx, mask), recipe(optax, is_matrix)))
-    assert_close(ours, theirs)
+    assert_close(ours, theirs, atol=ADAM_TOLERANCE)
 
 
 def test_nnx_with_groups_injection_and_16_bit_params():

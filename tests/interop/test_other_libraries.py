@@ -10,7 +10,7 @@ import pytest
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 
 import gradx
-from tests.helpers import assert_close
+from tests.helpers import ADAM_TOLERANCE, assert_close
 
 X = np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32)
 
@@ -34,11 +34,11 @@ def test_equinox_trains_as_with_optax(compile):
     expected = train(
         optax.adamw(0.1, weight_decay=0.5, mask=lambda _: module_mask), lambda m: eqx.filter(m, eqx.is_array)
     )
-    assert_close(
-        train(gradx.adamw(0.1, weight_decay=0.5, mask=module_mask), lambda m: eqx.filter(m, eqx.is_array)),
-        expected,
+    by_module = train(
+        gradx.adamw(0.1, weight_decay=0.5, mask=module_mask), lambda m: eqx.filter(m, eqx.is_array)
     )
-    assert_close(train(gradx.adamw(0.1, weight_decay=0.5, mask="*weight"), lambda model: model), expected)
+    by_path = train(gradx.adamw(0.1, weight_decay=0.5, mask="*weight"), lambda model: model)
+    assert_close((by_module, by_path), (expected, expected), atol=ADAM_TOLERANCE)
 
 
 def test_numpyro_svi():

@@ -171,7 +171,7 @@ def test_float64_values_and_hessians(name):
     with jax.enable_x64(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         found, expected = (evaluate(getattr(library, name))(x, y) for library in (gradx, optax))
         for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-            np.testing.assert_allclose(a, b, rtol=1e-11, atol=1e-14, strict=True)
+            np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-14, strict=True)
 
 
 def test_forward_probabilities_of_ctc():

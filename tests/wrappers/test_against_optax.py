@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradx
-from tests.helpers import SHAPES, assert_close, assert_matches_optax, random_tree, scan
+from tests.helpers import ADAM_TOLERANCE, SHAPES, assert_close, assert_matches_optax, random_tree, scan
 
 MATRICES = {name: len(shape) > 1 for name, shape in SHAPES.items()}
 OTHERS = {name: not chosen for name, chosen in MATRICES.items()}
@@ -73,7 +73,10 @@ def test_apply_if_finite_skips_counts_and_gives_up(inner):
     params, grads = random_tree(0), random_tree(1, steps=12)
     grads["bias"][[0, 3, 4, 9, 10, 11], 1] = [np.nan, np.inf, -np.inf, np.nan, np.nan, np.nan]
     ours, theirs = (scan(lib.apply_if_finite(inner(lib), 2), params, grads) for lib in (gradx, optax))
-    assert_close(*(jax.tree.map(lambda steps: steps[:-1], run[2]) for run in (ours, theirs)))
+    assert_close(
+        *(jax.tree.map(lambda steps: np.asarray(steps)[:-1], run[2]) for run in (ours, theirs)),
+        ADAM_TOLERANCE,
+    )
     assert np.isnan(ours[0]["bias"][1])
     for slot in ("notfinite_count", "last_finite", "total_notfinite"):
         assert getattr(ours[1], slot) == getattr(theirs[1], slot)
@@ -86,7 +89,7 @@ def test_skip_not_finite_leaves_a_microbatch_out():
         scan(lib.MultiSteps(adam(lib), 2, should_skip_update_fn=lib.skip_not_finite), params, grads)
         for lib in (gradx, optax)
     ]
-    assert_close(runs[0][2], runs[1][2])
+    assert_close(runs[0][2], runs[1][2], ADAM_TOLERANCE)
     for slot in ("mini_step", "gradient_step", "skip_state", "acc_grads"):
         assert_close(*(getattr(run[1], slot) for run in runs))
 
@@ -98,4 +101,4 @@ def test_lookahead_takes_plain_params(reset_state):
     with jax.numpy_dtype_promotion("standard"):
         fast, state, _ = scan(ours, params, grads)
     expected = scan(theirs, optax.LookaheadParams.init_synced(params), grads, apply=optax.apply_updates)[0]
-    assert_close((fast, gradx.eval_params(ours, state, fast)), tuple(expected), atol=1e-5)
+    assert_close((fast, gradx.eval_params(ours, state, fast)), tuple(expected), atol=ADAM_TOLERANCE)
