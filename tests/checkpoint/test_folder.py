@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import shutil
@@ -9,6 +10,7 @@ import optax
 import pytest
 
 import gradx
+from tests.drivers.test_models import nnx_loss, nnx_model, numbers
 from tests.training.problems import DATA, PARAMS, X, Y, assert_same, contents, evaluate, fit, loss
 
 OPTIONS = {"evaluate": evaluate, "evaluate_every": 4, "patience": 50}
@@ -137,3 +139,26 @@ def test_a_folder_in_use_is_refused(folder):
         checkpoint_dir=folder, callback=lambda report: refused(folder, "in use"), callback_every=20, **OPTIONS
     )
     assert json.loads((folder / "gradx.json").read_text())["snapshot"]["step"] == 20
+
+
+def test_a_model_with_statistics_and_random_streams_resumes_in_fit_and_in_sweep(tmp_path):
+    options = {"data": DATA, "batch_size": 8, "validation": (X[32:], Y[32:]), "evaluate_every": 2}
+    train = functools.partial(gradx.fit, nnx_loss, nnx_model(), gradx.sgd(0.05), patience=9, **options)
+    train(steps=5, checkpoint_dir=tmp_path / "fit")
+    resumed, whole = train(steps=8, checkpoint_dir=tmp_path / "fit"), train(steps=8)
+    assert_same(*((one.losses, one.evaluations, numbers(one.params)) for one in (resumed, whole)))
+
+    options |= {"space": {"learning_rate": [0.01, 0.05]}, "steps": 10, "strategy": gradx.halving(2)}
+    sweep = functools.partial(gradx.sweep, nnx_loss, lambda key: nnx_model(), gradx.sgd, **options)
+    assert not sweep(checkpoint_dir=tmp_path / "sweep", callback=lambda report: True).finished
+    assert_same(sweep(checkpoint_dir=tmp_path / "sweep").evaluations, sweep().evaluations)
+
+
+def test_a_run_that_continues_a_state_resumes_from_that_state_alone(tmp_path):
+    first = fit(steps=4, **OPTIONS)
+    carry_on = functools.partial(fit, params=first.params, **OPTIONS)
+    carry_on(steps=6, state=first.state, checkpoint_dir=tmp_path)
+    assert_same(carry_on(state=first.state, checkpoint_dir=tmp_path), carry_on(state=first.state))
+    other = first.state._replace(opt_state=jax.tree.map(jnp.zeros_like, first.state.opt_state))
+    with pytest.raises(gradx.CheckpointError, match="differs in state"):
+        carry_on(state=other, checkpoint_dir=tmp_path)

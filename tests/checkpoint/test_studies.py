@@ -16,7 +16,7 @@ import pytest
 
 import gradx
 from gradx.drivers import tracing
-from tests.helpers import a_third_unless_thorough
+from tests.helpers import thorough_except
 from tests.training.problems import (
     DATA,
     PARAMS,
@@ -129,7 +129,9 @@ def saved(request, tmp_path_factory):
     return request.param, folder, run(request.param, folder, FIRST)
 
 
-@pytest.mark.parametrize("name", a_third_unless_thorough(CHANGES, which=1))
+@pytest.mark.parametrize(
+    "name", thorough_except({"callback", "margin", "labels", "targets", "side"}, CHANGES)
+)
 def test_one_change_to_a_study_is_refused_before_and_after_an_upgrade(saved, name):
     driver, folder, _ = saved
     study, before = FIRST | {name: CHANGES[name](random.Random(driver + name))}, contents(folder)
