@@ -50,7 +50,7 @@ def from_optax_state(state: OptState, tx: GradientTransformation, params: Params
         for index, (path, leaf) in enumerate(zip(layout.paths, layout.leaves, strict=True))
         if index in layout.settings or not precision.is_float(leaf)
     }
-    return _Converter(untrained).state(tx, tx.init(params), as_record(state), _Clock(), ())
+    return _Converter(untrained).state(tx, tx.init(params), as_record(state), _StepCounter(), ())
 
 
 def _refusal(where: Path, problem: str, remedy: str = _SAME_CHAIN) -> ValueError:
@@ -58,7 +58,7 @@ def _refusal(where: Path, problem: str, remedy: str = _SAME_CHAIN) -> ValueError
 
 
 @dataclasses.dataclass
-class _Clock:
+class _StepCounter:
     """What Optax's stages say about one of gradx's step counts."""
 
     counts: list[Any] = dataclasses.field(default_factory=list)
@@ -89,41 +89,41 @@ class _Converter:
 
     untrained: Collection[Path]
 
-    def state(self, tx: Step, fresh: State, source: Any, clock: _Clock, where: Path) -> State:
+    def state(self, tx: Step, fresh: State, source: Any, counter: _StepCounter, where: Path) -> State:
         """The state of `tx`, from the whole of Optax's `source`."""
-        chain = Chain(source, clock.counts)
-        state = self._stages(tx, fresh, chain, clock, where)
+        chain = Chain(source, counter.counts)
+        state = self._stages(tx, fresh, chain, counter, where)
         if leftover := chain.leftover():
             raise _refusal(where, f"has no stage for what comes next in Optax's state, {leftover}")
         if fresh.count is None:
             return state
-        return state._replace(count=_like(fresh.count, clock.read(where), (*where, "count")))
+        return state._replace(count=_like(fresh.count, counter.read(where), (*where, "count")))
 
-    def _stages(self, tx: Step, fresh: State, chain: Chain, clock: _Clock, where: Path) -> State:
+    def _stages(self, tx: Step, fresh: State, chain: Chain, counter: _StepCounter, where: Path) -> State:
         pipeline, stages = tx.pipeline, {}
         for key, part, slots in zip(pipeline.keys, pipeline.parts, pipeline.slots(fresh), strict=True):
             is_innermost = slots is None or not part.stage.nested(slots)
             if is_innermost and any(isinstance(module, BaseSchedule) for module in modules(part.stage)):
-                clock.scheduled.append((*where, key))
+                counter.scheduled.append((*where, key))
             if slots is not None:
-                stages[key] = self._slots(part.stage, slots, chain, clock, (*where, key))
+                stages[key] = self._slots(part.stage, slots, chain, counter, (*where, key))
         return fresh._replace(stages=stages)
 
-    def _slots(self, stage: Step, fresh: Any, chain: Chain, clock: _Clock, where: Path) -> Any:
+    def _slots(self, stage: Step, fresh: Any, chain: Chain, counter: _StepCounter, where: Path) -> Any:
         if counterpart := counterpart_of(stage):
-            return self._by_field(stage, counterpart, fresh, chain, clock, where)
+            return self._by_field(stage, counterpart, fresh, chain, counter, where)
         if isinstance(stage, Foreign):
             return self._foreign(fresh, chain, where)
         if isinstance(stage, partition):
-            return self._groups(stage, fresh, chain, clock, where)
+            return self._groups(stage, fresh, chain, counter, where)
         if isinstance(fresh, InjectHyperparamsState):
-            return self._injected(stage, fresh, chain, clock, where)
+            return self._injected(stage, fresh, chain, counter, where)
         if isinstance(stage, flatten):  # Optax's has no state of its own.
             return fresh._replace(
-                inner_state=self._stages(stage.inner, fresh.inner_state, chain, clock, where)
+                inner_state=self._stages(stage.inner, fresh.inner_state, chain, counter, where)
             )
         if isinstance(fresh, State) and (member := stage.nested(fresh)[0]).label is not None:
-            return self.state(member.stage, fresh, chain.take_named(member.label) or Record(), clock, where)
+            return self.state(member.stage, fresh, chain.take_named(member.label) or Record(), counter, where)
         raise _refusal(
             where,
             "cannot continue from Optax's state, since Optax lacks it, stores other values or takes other steps",
@@ -131,7 +131,7 @@ class _Converter:
         )
 
     def _by_field(
-        self, stage: Step, counterpart: Counterpart, fresh: Any, chain: Chain, clock: _Clock, where: Path
+        self, stage: Step, counterpart: Counterpart, fresh: Any, chain: Chain, counter: _StepCounter, where: Path
     ) -> Any:
         inner_states = [name for name, slot in fresh._asdict().items() if isinstance(slot, State)]
         fields = {
@@ -152,42 +152,42 @@ class _Converter:
             for name, field in fields.items()
         }
         if counterpart.count:
-            clock.counts.append(unboxed(record[counterpart.count]) - counterpart.first_count)
+            counter.counts.append(unboxed(record[counterpart.count]) - counterpart.first_count)
         for name, inner in zip(inner_states, stage.nested(fresh), strict=True):
             template = getattr(fresh, name)
-            inner_clock = clock if template.count is None else _Clock()
+            inner_counter = counter if template.count is None else _StepCounter()
             if isinstance(stage, MultiSteps):
-                inner_clock.counts.append(values["gradient_step"])
-            values[name] = self.state(inner.stage, template, record.get(name, Record()), inner_clock, where)
+                inner_counter.counts.append(values["gradient_step"])
+            values[name] = self.state(inner.stage, template, record.get(name, Record()), inner_counter, where)
         slots = fresh._replace(**values)
-        clock.estimate = jnp.maximum(clock.estimate, _calls_so_far(stage, slots, record))
+        counter.estimate = jnp.maximum(counter.estimate, _calls_so_far(stage, slots, record))
         return slots
 
-    def _groups(self, stage: Step, fresh: PartitionState, chain: Chain, clock: _Clock, where: Path) -> Any:
+    def _groups(self, stage: Step, fresh: PartitionState, chain: Chain, counter: _StepCounter, where: Path) -> Any:
         record = chain.take(lambda record: _fits(record, {"inner_states"}))
         groups = Record() if record is None else record["inner_states"]
         states = {}
         for inner in stage.nested(fresh):
             label, template = str(inner.label), inner.state or State(None, {})
-            state = self.state(inner.stage, template, groups.pop(label, Record()), clock, (*where, label))
+            state = self.state(inner.stage, template, groups.pop(label, Record()), counter, (*where, label))
             if inner.state is not None:
                 states[label] = MaskedState(state)
         for label, group in groups.items():
-            if Chain(group, clock.counts).leftover():
+            if Chain(group, counter.counts).leftover():
                 raise _refusal(where, f"has no transformation for Optax's label {label!r}")
         return PartitionState(states)
 
-    def _injected(self, stage: Any, fresh: Any, chain: Chain, clock: _Clock, where: Path) -> Any:
+    def _injected(self, stage: Any, fresh: Any, chain: Chain, counter: _StepCounter, where: Path) -> Any:
         optional = {"hyperparams", "hyperparams_states", "inner_state"}
         required = {"count", "hyperparams"} if fresh.hyperparams else {"count"}
         record = chain.take(lambda record: _fits(record, required, optional))
         if record is None:
             raise _missing(where, "the state of inject_hyperparams", chain)
-        clock.counts.append(unboxed(record["count"]))
+        counter.counts.append(unboxed(record["count"]))
         # Optax takes a type such as `jnp.float32` for a schedule, since it is callable, and stores what it returns.
         types = {name for name, value in stage.fixed.items() if isinstance(value, type)}
         for name, schedule in record.get("hyperparams_states", {}).items():
-            if Chain(schedule, clock.counts).leftover():
+            if Chain(schedule, counter.counts).leftover():
                 raise _refusal(
                     where, f"cannot follow the stateful schedule of {name}", "Use a plain schedule."
                 )
@@ -202,7 +202,7 @@ class _Converter:
                     where, f"has {name}={show(stage.fixed.get(name))}, but Optax's is {unboxed(value)}"
                 )
         inner, source = stage.nested(fresh)[0].stage, record.get("inner_state", Record())
-        return InjectHyperparamsState(hyperparams, self.state(inner, fresh.inner_state, source, clock, where))
+        return InjectHyperparamsState(hyperparams, self.state(inner, fresh.inner_state, source, counter, where))
 
     def _foreign(self, fresh: Any, chain: Chain, where: Path) -> Any:
         """The state of one of Optax's own transformations, which may be a whole chain."""

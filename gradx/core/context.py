@@ -41,7 +41,7 @@ class Context:
         like: For each leaf that the stage acts on, an array of its shape and its type for arithmetic: the
             param if `has_params`, else the gradient. `None` for masked and non-float leaves.
         has_params: Whether the caller passed params.
-        count: The steps that this stage's clock has taken before this one.
+        count: The steps that this stage has taken before this one.
         extra: The extra keywords of `update`.
         replay: Whether the state has been advanced already, so that a stage must only emit.
         axes: The axes of a `shard_map` or `pmap` along which leaves are split.

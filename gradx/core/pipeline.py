@@ -154,7 +154,7 @@ class Pipeline:
         self.certain = {key for key, stage in keepers.items() if not stage.traits.may_keep_nothing}
 
     def _walk(self, ctx: Context, state: State | None = None) -> Iterator[tuple[str, Any, Any, Context]]:
-        """Each stage with its key, its slots and its context, which is on the state's own clock if it has one."""
+        """Each stage with its key, its slots and its context, which is on the state's own step count if it has one."""
         if state is not None and state.count is not None and state.count is not ctx.count:
             ctx = ctx.but(count=state.count)
         confined: dict[tuple[int, ...], Context] = {(): ctx}
@@ -196,12 +196,12 @@ class Pipeline:
                 inner.stage.pipeline.check_inputs(inner.state, extra)
 
     def start(self, ctx: Context, count: Any = None) -> State:
-        """The first state. Given a `count`, it has a clock of its own."""
+        """The first state. Given a `count`, it has a step count of its own."""
         started = {key: stage.start(inner) for key, stage, _, inner in self._walk(ctx) if stage.stateful}
         return State(count, {key: slots for key, slots in started.items() if slots is not None})
 
     def step(self, updates: Leaves, state: State, ctx: Context) -> tuple[Leaves, State]:
-        """Pass `updates` through every stage, and advance the state's clock if it has one."""
+        """Pass `updates` through every stage, and advance the state's step count if it has one."""
         stages = {}
         for key, stage, slots, inner in self._walk(ctx, state):
             result, slots = stage.step(inner.select(updates), slots, inner)
@@ -219,7 +219,7 @@ class Pipeline:
         otherwise: Leaves | None = None,
         likely: bool = False,
     ) -> tuple[Leaves, State]:
-        """`step`, on the state's own clock, if `go`. If not, the state stays and the result is `otherwise` or zeros.
+        """`step`, on the state's own step count, if `go`. If not, the state stays and the result is `otherwise` or zeros.
 
         `likely` says that few steps are skipped.
         """

@@ -19,7 +19,7 @@ class State(_Fields):
     A slot that only one stage has can be read as an attribute, such as `state.mu` or `state.hyperparams`.
 
     Attributes:
-        count: The number of steps taken, or `None` in a nested state that shares the outer clock.
+        count: The number of steps taken, or `None` in a nested state that shares the outer count.
         stages: The slots of each stateful stage, by the stage's name.
         carry: For each 16-bit param, its float32 value, which keeps what rounding drops. `None` if there are none.
     """

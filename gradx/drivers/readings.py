@@ -26,7 +26,7 @@ RATE = "learning_rate"
 
 
 class _Visit(NamedTuple):
-    """A stage, its slots before and after the step, its clock, its groups' labels, and all that confines it."""
+    """A stage, its slots before and after the step, its step count, its groups' labels, and all that confines it."""
 
     stage: Step
     old: Any

@@ -75,7 +75,7 @@ def find_structures(
     """`trace(point, traced_shapes)` must raise if the code needs the value of a traced name.
 
     The `functions` of its result take the traced values first. With `invalid`, points whose values cannot be traced
-    together are entered there and left out. An error that one name alone explains is always raised. `warned`
+    together are entered there and left out. If a single hyperparameter is to blame, it raises. `warned`
     collects the names that `warn_if_many` has reported, so that a search's later batches do not repeat it.
     """
     structures, warned = [], set() if warned is None else warned

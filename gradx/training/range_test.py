@@ -93,7 +93,7 @@ def learning_rate_range_test(
     def at_rate(rate: Any) -> Any:
         return optimizer(learning_rate=lambda count: rate)
 
-    # The optimizer's own clock may run slower than the steps, as under `MultiSteps`. This one counts them all.
+    # The optimizer's own count may lag behind the steps, as under `MultiSteps`. This one counts them all.
     tx = inject_hyperparams(at_rate)(lambda step: low * jnp.exp(growth * jnp.asarray(step, jnp.float32)))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fit diverged")  # It is meant to.

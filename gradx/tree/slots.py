@@ -61,7 +61,7 @@ def get_all_with_path(tree: ArrayTree, key: Any, filtering: Filter | None = None
 
 
 def get(tree: ArrayTree, key: Any, default: Any = None, filtering: Filter | None = None) -> Any:
-    """The slot called `key`, such as "mu". "count" is the outermost clock.
+    """The slot called `key`, such as "mu". "count" is the outermost step count.
 
     If several stages have one, it raises a `KeyError` that lists them: choose with `filtering`.
 

@@ -50,7 +50,7 @@ class MultiSteps(Wrapper):
     in a whole cycle stays as it is.
 
     Args:
-        opt: The optimizer. Its clock, and so its schedules, count only real steps.
+        opt: The optimizer. Its step count, which its schedules read, advances only at real steps.
         every_k_schedule: How many gradients make a step: a number, or a schedule over real steps.
         use_grad_mean: Whether to step on the weighted mean, or on the weighted sum.
         should_skip_update_fn: A function such as `skip_not_finite`, to leave some gradients out.

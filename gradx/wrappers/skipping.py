@@ -1,4 +1,4 @@
-"""Wrappers that skip some steps. A skipped step leaves the inner state, and its clock, as they were."""
+"""Wrappers that skip some steps. A skipped step leaves the inner state, and its step count, as they were."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -27,7 +27,7 @@ class apply_if_finite(Wrapper):
     """Skip any step whose gradients hold a NaN or an infinity.
 
     Args:
-        inner: The whole optimizer. A skipped step leaves its state and its clock as they were.
+        inner: The whole optimizer. A skipped step leaves its state and its step count as they were.
         max_consecutive_errors: How many steps in a row may be skipped. Further ones are let through, so that
             a run which cannot recover fails where you can see it.
     """

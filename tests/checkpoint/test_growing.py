@@ -25,7 +25,7 @@ def test_more_points_and_seeds_train_only_the_new_trials(tmp_path):
     for seeds, trials in [(1, 6), (3, 24), (3, 0)]:
         with training() as steps:
             result = sweep(LARGE, seeds=seeds, checkpoint_dir=tmp_path)
-        # With more seeds, the winner's best may be an old one whose weights were let go.
+        # With more seeds, the winner's best may be an old one whose weights were discarded.
         assert trials <= len(steps) <= trials + (trials == 24)
         assert_close(numbers(result), numbers(sweep(LARGE, seeds=seeds)))
     before = contents(tmp_path)
