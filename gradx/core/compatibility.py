@@ -71,7 +71,7 @@ def placed_stages(whole: Placed) -> Iterator[Placed]:
 
 
 def _check_constraint(constraint: Placed, stages: list[Placed]) -> None:
-    name, mask = constraint.stage.title, constraint.stage.constraint_mask
+    name, mask = constraint.stage.title, constraint.stage.traits.constraint_mask
     if constraint.ctx is None and (constraint.masked or mask is not None):
         return
     held = constraint.ctx
@@ -99,7 +99,7 @@ def _check_inside(wrapper: Step, inner: Placed) -> None:
     if inner.stage.traits.constrains and not wrapper.traits.keeps_constraints:
         raise ValueError(
             f"{wrapper.title} would change the steps after {inner.stage.title} has placed them, and so break the "
-            f"constraint. {wrapper.order_that_works(inner.stage.title)}"
+            f"constraint. {wrapper.traits.remedy.format(other=inner.stage.title)}"
         )
     if inner.stage.traits.jumps_back:
         raise ValueError(
@@ -115,7 +115,7 @@ def _check_iterate(changer: Step, other: Placed) -> None:
     if changer.traits.keeps_iterate:
         remedy = "Both keep one, so use only one of them."
     else:
-        remedy = other.stage.order_that_works(changer.title)
+        remedy = other.stage.traits.remedy.format(other=changer.title)
     raise ValueError(
         f"{changer.title} changes the steps of {_name(other.stage)}, which keeps an iterate of its own and would not "
         f"learn of the change, so the run could miss the minimum. {remedy}"

@@ -17,7 +17,7 @@ from gradx.core.roles import DOUBTFUL, Role, has_role
 from gradx.core.selectors import Mask
 from gradx.core.stage import Stage
 from gradx.core.state import State
-from gradx.core.traits import ISOTROPIC
+from gradx.core.traits import ISOTROPIC, Traits
 from gradx.core.types import Array, Leaves, MaskOrFn
 from gradx.rules.clipping import shrinkage
 from gradx.wrappers.base import Wrapper
@@ -34,15 +34,14 @@ class AfterTheStep(Wrapper):
     mask: MaskOrFn = dataclasses.field(default=None, kw_only=True)
 
     reads_params = True
-    traits = ISOTROPIC.but(constrains=True)
 
     def validate(self) -> None:
         super().validate()
         self.assign(mask=None if self.mask is None else Mask.of(self.mask))
 
     @property
-    def constraint_mask(self) -> Mask | None:
-        return None if self.mask is None else Mask.of(self.mask)
+    def traits(self) -> Traits:
+        return ISOTROPIC.but(constrains=True, constraint_mask=self.mask)
 
     def start(self, ctx: Context) -> State:
         stepping = Role.SETS_STEP, Role.HOLDS_STILL, *DOUBTFUL

@@ -7,7 +7,7 @@ from gradx.core.module import child, hyper, value_at
 from gradx.core.roles import Role, has_role
 from gradx.core.stage import Stage
 from gradx.core.state import State
-from gradx.core.traits import ISOTROPIC
+from gradx.core.traits import Traits
 from gradx.core.types import Array, Hyper, Leaves
 from gradx.wrappers.accumulation import MultiSteps
 from gradx.wrappers.projecting import AfterTheStep
@@ -38,7 +38,9 @@ class proximal_l1(AfterTheStep):
     tx: Stage = child()
     strength: Hyper = hyper()
 
-    traits = ISOTROPIC.but(constrains=True, hides_held_gradients=True)
+    @property
+    def traits(self) -> Traits:
+        return super().traits.but(hides_held_gradients=True)
 
     def validate(self) -> None:
         super().validate()

@@ -51,7 +51,13 @@ class schedule_free(Averaging):
     weight_lr_power: Hyper = hyper(default=2.0)
     state_dtype: Any = None
 
-    traits = ISOTROPIC.but(keeps_iterate=True, alters_steps=True, keeps_constraints=True)
+    traits = ISOTROPIC.but(
+        keeps_iterate=True,
+        alters_steps=True,
+        keeps_constraints=True,
+        remedy="Put {other} inside schedule_free: apply it to a base optimizer without momentum, such as "
+        "adamw(rate, b1=0), and pass the result to gradx.schedule_free.",
+    )
 
     def __post_init__(self) -> None:
         self.assign(learning_rate=named("averaging_rate", self.learning_rate))
@@ -60,12 +66,6 @@ class schedule_free(Averaging):
     def validate(self) -> None:
         super().validate()
         self.assign(state_dtype=precision.storage_dtype(self.state_dtype))
-
-    def order_that_works(self, other: str) -> str:
-        return (
-            f"Put {other} inside schedule_free: apply it to a base optimizer without momentum, such as "
-            "adamw(rate, b1=0), and pass the result to gradx.schedule_free."
-        )
 
     def _rate(self, state: Any, count: Any) -> Any:
         if self.learning_rate is not None:
