@@ -15,6 +15,7 @@ import gradx
 from gradx.sweeps.chunk_runner import ChunkRunner
 from gradx.sweeps.trial_table import TrialTable
 from tests.checkpoint.child import STUDIES, summary
+from tests.helpers import thorough_except
 from tests.sweeps.problems import WIDE
 from tests.training.problems import assert_close, assert_same, compilations, contents
 
@@ -44,14 +45,7 @@ def wait_for_saves(process, count):
     return [float(next(saves).split()[1]) for _ in range(count)][-1]
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "fit",
-        "population",
-        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("halving", "search")),
-    ],
-)
+@pytest.mark.parametrize("kind", thorough_except({"fit", "population"}, STUDIES))
 def test_a_run_killed_at_a_random_moment_resumes_to_the_same_result(kind, unbroken, tmp_path):
     chance = random.Random(kind)
     with child(tmp_path, kind) as process:

@@ -70,7 +70,8 @@ def test_a_large_state_is_saved_at_its_best_rather_than_held(tmp_path, monkeypat
 
 def test_after_a_divergence_go_back_and_lower_the_rate(tmp_path):
     with pytest.warns(RuntimeWarning):
-        run = fit(gradx.sgd(gradx.linear_schedule(0.0, 5.0, 400), 0.5), steps=400, checkpoint_dir=tmp_path)
+        tx = gradx.sgd(gradx.linear_schedule(0.0, 5.0, 400), 0.5)
+        run = fit(tx, steps=400, checkpoint_dir=tmp_path, checkpoint_every=20)
     last, best = gradx.load(tmp_path, PARAMS), gradx.load(tmp_path, PARAMS, which="best")
     assert (last.status, last.diagnosis) == ("diverged", run.diagnosis)
     assert evaluate(best.params) < 0.5 < 1e20 < evaluate(last.params)

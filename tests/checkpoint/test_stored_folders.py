@@ -14,10 +14,12 @@ import gradx
 from gradx.checkpoint.folder import VERSION
 from tests.checkpoint import record
 from tests.checkpoint.record import HERE, SINCE_FORMAT_3, summary
+from tests.helpers import thorough_except
 from tests.sweeps.problems import training
 from tests.training.problems import assert_close, contents
 
 STUDIES = record.STUDIES | SINCE_FORMAT_3
+ALWAYS = {"fit-many", "fit-loader", "fit-state", "sweep-equinox", "sweep-state", "sweep-members"}
 NAMES = {1: list(record.STUDIES), 3: list(STUDIES), 4: list(SINCE_FORMAT_3)}
 
 
@@ -38,7 +40,7 @@ def model_of(name):
     return STUDIES[name].args[1]() if "fit" in name else STUDIES[name].args[1](None)
 
 
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize("name", thorough_except(ALWAYS, STUDIES))
 def test_a_stored_folder_resumes(stored, name, tmp_path):
     for version in (version for version, names in NAMES.items() if name in names):
         root = shutil.copytree(stored / str(version) / name, tmp_path / f"[{version}]")
