@@ -154,7 +154,7 @@ class Pipeline:
         self.certain = {key for key, stage in keepers.items() if not stage.traits.may_keep_nothing}
 
     def _walk(self, ctx: Context, state: State | None = None) -> Iterator[tuple[str, Any, Any, Context]]:
-        """Each stage with its key, its slots and its context, which is on the state's own step count if it has one."""
+        """Each stage with its key, its slots and its context, which has the state's own step count if there is one."""
         if state is not None and state.count is not None and state.count is not ctx.count:
             ctx = ctx.but(count=state.count)
         confined: dict[tuple[int, ...], Context] = {(): ctx}
@@ -219,7 +219,7 @@ class Pipeline:
         otherwise: Leaves | None = None,
         likely: bool = False,
     ) -> tuple[Leaves, State]:
-        """`step`, on the state's own step count, if `go`. If not, the state stays and the result is `otherwise` or zeros.
+        """`step`, on the state's own count, if `go`. If not, the state stays and the result is `otherwise` or zeros.
 
         `likely` says that few steps are skipped.
         """

@@ -124,7 +124,8 @@ class Saver:
                 if (score := goal.watched(self.evaluated.scores)) is not None:
                     self._offer(state, float(goal.cost(score)))
         is_unwatched = self.evaluated and goal.watched(self.evaluated.scores) is None
-        if is_unwatched or not loop.problem.evaluates_on_the_way:
+        # Under DP-SGD the loss has no noise, so it must not choose a snapshot.
+        if (is_unwatched or not loop.problem.evaluates_on_the_way) and not loop.problem.is_private:
             self._offer(loop.state, float(recent_means(loop.stretches, _RECENT_STEPS).losses))
 
     def _offer(self, state: TrainState, cost: float) -> None:

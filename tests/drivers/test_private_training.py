@@ -138,7 +138,10 @@ def test_a_row_of_nans_adds_zero_and_stops_nothing():
     assert_close(*(in_each_driver(linear, jnp.zeros(3), rows, 4, 30) for rows in (holed, zeroed)))
 
 
-def test_the_loss_chooses_neither_a_winner_nor_a_stop():
+def test_the_loss_chooses_no_winner_stop_or_snapshot(tmp_path):
+    noise_of(checkpoint_dir=tmp_path, checkpoint_every=1)
+    with pytest.raises(gradx.CheckpointError, match="no 'best' snapshot"):
+        gradx.load(tmp_path, which="best")
     with pytest.raises(ValueError, match="must not choose the winner"):
         gradx.sweep(loss, PARAMS, lambda rate: gradx.dpsgd(rate, 1.0, 1.0), DATA, {"rate": [0.1, 1.0]}, 5)
     run = gradx.fit(lambda w, batch: jnp.nan * w, 0.0, NOISY, ROWS, 5)
