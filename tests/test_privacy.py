@@ -46,7 +46,7 @@ def test_the_aggregate_runs_eagerly_with_any_form_of_key_or_call():
         tx = gradx.differentially_private_aggregate(4.0, 1.1, key)
         assert_close(tx.update(examples(), tx.init(PARAMS))[0], expected)
     # A gradient beside the examples is not read.
-    assert tx.needs == {"per_example_grads"}
+    assert tx.needs == {"per_example_grads", "expected_batch_size"}
     assert_close(tx.update(PARAMS, tx.init(PARAMS), per_example_grads=examples())[0], expected)
 
 

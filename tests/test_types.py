@@ -62,7 +62,7 @@ def test_right_calls_pass_the_type_checker_and_wrong_ones_fail(tmp_path, monkeyp
 
 
 def test_the_top_level_lists_every_public_name():
-    packages = "core losses optimizers rules schedules solvers sweeps tracking training unpickling wrappers"
+    packages = "conversion core losses optimizers rules schedules solvers sweeps tracking training unpickling wrappers"
     names = {name for package in packages.split() for name in getattr(gradx, package).__all__}
     listed = {name for name in gradx.__all__ if not isinstance(getattr(gradx, name), type(gradx))}
     assert listed == names | {"load", "microbatch"}
