@@ -131,7 +131,13 @@ class _Converter:
         )
 
     def _by_field(
-        self, stage: Step, counterpart: Counterpart, fresh: Any, chain: Chain, counter: _StepCounter, where: Path
+        self,
+        stage: Step,
+        counterpart: Counterpart,
+        fresh: Any,
+        chain: Chain,
+        counter: _StepCounter,
+        where: Path,
     ) -> Any:
         inner_states = [name for name, slot in fresh._asdict().items() if isinstance(slot, State)]
         fields = {
@@ -163,7 +169,9 @@ class _Converter:
         counter.estimate = jnp.maximum(counter.estimate, _calls_so_far(stage, slots, record))
         return slots
 
-    def _groups(self, stage: Step, fresh: PartitionState, chain: Chain, counter: _StepCounter, where: Path) -> Any:
+    def _groups(
+        self, stage: Step, fresh: PartitionState, chain: Chain, counter: _StepCounter, where: Path
+    ) -> Any:
         record = chain.take(lambda record: _fits(record, {"inner_states"}))
         groups = Record() if record is None else record["inner_states"]
         states = {}
@@ -202,7 +210,9 @@ class _Converter:
                     where, f"has {name}={show(stage.fixed.get(name))}, but Optax's is {unboxed(value)}"
                 )
         inner, source = stage.nested(fresh)[0].stage, record.get("inner_state", Record())
-        return InjectHyperparamsState(hyperparams, self.state(inner, fresh.inner_state, source, counter, where))
+        return InjectHyperparamsState(
+            hyperparams, self.state(inner, fresh.inner_state, source, counter, where)
+        )
 
     def _foreign(self, fresh: Any, chain: Chain, where: Path) -> Any:
         """The state of one of Optax's own transformations, which may be a whole chain."""

@@ -34,14 +34,17 @@ _SHORTEST_GROUPED = 16
 
 
 class _Progress(NamedTuple):
-    """`kept` follows `running` until the run stops, and then stays at the end of the last period that was well.
+    """Where the steps have come to, and a state that stays behind once the run has stopped.
 
     If `running` itself stayed, its step counts would differ between the lanes of a `vmap`, which is slow.
+
+    Attributes:
+        kept: If the run diverged, the start of that period. If its patience ran out, the state at that evaluation.
     """
 
     running: TrainState
     kept: TrainState
-    diverged: Array
+    diverged: Any
 
 
 def train(problem: Problem, step: Traced, start: TrainState, steps: int) -> Run:
@@ -88,8 +91,9 @@ class _Loop:
         due = []
         if problem.evaluates_on_the_way:
             due = scoring.evaluation_steps(self.first, end, problem.evaluate_every, problem.evaluate_at)
-        (_, kept, diverged), history, evaluations = self._periods(start, due)
-        state = choose(diverged, self._last_finite(kept, diverged, history.losses), kept)
+        (running, kept, diverged), history, evaluations = self._periods(start, due)
+        state = running if problem.patience is None else kept
+        state = choose(diverged, self._last_finite(kept, diverged, history.losses), state)
         weights, best = self._weights_to_score(state), state.best
         evaluation_steps = jnp.array(due, jnp.int32)
         can_evaluate = problem.validation is not None or problem.scores_training_loss or problem.evaluate_fn
@@ -113,7 +117,7 @@ class _Loop:
 
     def _periods(self, start: TrainState, due: list[int]) -> tuple[_Progress, History, list[Scores]]:
         """All the steps, with an evaluation at each one that is `due`. Periods of one length share a `scan`."""
-        progress = _Progress(start._replace(best=None), start, jnp.zeros((), bool))
+        progress = _Progress(start._replace(best=None), start, np.False_)
         histories, evaluations = [], []
 
         def periods(steps: int, progress: _Progress, count: int) -> tuple[_Progress, Any]:
@@ -144,11 +148,15 @@ class _Loop:
                 weights = self._weights_to_score(state)
                 scores = self._scores(weights, state.step)
                 state = self.problem.after_evaluation(state, weights, scores)
-            return ~goes_on, (state, failed, history, scores)
+            return jnp.logical_not(goes_on), (state, failed, history, scores)
 
-        # Steps that are taken after patience has run out may diverge, and must not spoil the derivative.
-        _, (state, failed, history, scores) = period() if kept.best is None else isolated(period, 0.0)
-        kept = choose(goes_on & ~failed, state, kept)
+        if kept.best is None:
+            _, (state, failed, history, scores) = period()
+            kept = choose(diverged, kept, jax.lax.stop_gradient(running))
+        else:
+            # Steps that are taken after patience has run out may diverge, and must not spoil the derivative.
+            _, (state, failed, history, scores) = isolated(period, 0.0)
+            kept = choose(goes_on & ~failed, state, kept)
         return _Progress(state._replace(best=None), kept, diverged | (goes_on & failed)), (history, scores)
 
     def _stretch(self, state: TrainState, steps: int) -> tuple[TrainState, History]:
