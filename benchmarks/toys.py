@@ -23,7 +23,7 @@ from benchmarks.toy_tasks import HELD_OUT, TASKS
 RATE = 1e-3
 ROUNDS = 5
 # A hand-written `scan` over convolutions would take minutes, so only this many of its steps are timed.
-SLOW_STEPS = 4
+SLOW_STEPS = 2
 QUICK = "tiny MLP|Linen CNN"
 BY_HAND = {"scan": contenders.scan, "Python loop": contenders.python_loop}
 
@@ -74,11 +74,12 @@ def steady(clock, name, peer):
     """The seconds of a step of `fit` and of the peer, of `fit` beyond its steps, and the arithmetic of a step."""
     task, model = prepared(name)
     ours, theirs = contenders.fit(task, model), peer(task, model)
-    calls = [(ours, RATE, task.steps), (ours, RATE, 1), (theirs, RATE, task.steps)]
+    their_steps = task.steps // 4 if peer is contenders.python_loop else task.steps
+    calls = [(ours, RATE, task.steps), (ours, RATE, 1), (theirs, RATE, their_steps)]
     rounds = [[timed(clock, *call)[0] for call in calls] for _ in range(1 + ROUNDS)]
     whole, one_step, by_hand = np.median(rounds[1:], axis=0)
     step = (whole - one_step) / (task.steps - 1)
-    return step, by_hand / task.steps, one_step - step, contenders.operations(task, model)
+    return step, by_hand / their_steps, one_step - step, contenders.operations(task, model)
 
 
 def peak_rate():
@@ -126,8 +127,7 @@ def sweep_row(clock, name):
     their_first, theirs, their_step = in_new_process(
         first_and_later, clock, name, contenders.vmap, steps, short
     )
-    span = math.ceil(steps / 100)
-    require_same(task, ours[:, 1], theirs[:, span : 2 * span].mean(1))
+    require_same(task, ours[:, 0], theirs[:, : math.ceil(steps / 100)].mean(1))
     ratios = their_step / step, their_first / first
     step_cells = [f"{1e6 * seconds / contenders.TRIALS:.1f}" for seconds in (step, their_step)]
     first_cells = f"{first:.2f}", f"{their_first:.2f}", f"**{ratios[1]:.2f}**"
@@ -140,7 +140,7 @@ def title(name):
 
 
 def means(ratios, *columns):
-    header("Geometric means", "models", "how many", *columns)
+    header("Geometric means, and medians in brackets", "models", "how many", *columns)
     convolutional = {name for name in ratios if TASKS[name]().is_convolutional}
     groups = {
         "all": set(ratios),
@@ -150,8 +150,9 @@ def means(ratios, *columns):
     }
     for group, names in groups.items():
         if names:
-            values = np.exp(np.log([ratios[name] for name in names]).mean(0))
-            row(group, len(names), *(f"{value:.2f}" for value in values))
+            each = zip(*(ratios[name] for name in names), strict=True)
+            cells = (f"{statistics.geometric_mean(one):.2f} ({statistics.median(one):.2f})" for one in each)
+            row(group, len(names), *cells)
 
 
 def has_nnx():
