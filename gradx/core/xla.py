@@ -40,11 +40,15 @@ def quick_compilation(device: Any) -> dict[str, Any] | None:
     return {"xla_backend_optimization_level": 0} if device.platform == "cpu" else None
 
 
-def light_optimisation(device: Any) -> dict[str, Any] | None:
-    """Options for a training loop. On a CPU it then compiles sooner and runs as fast. The user's own level is kept."""
-    if device.platform != "cpu" or "xla_backend_optimization_level" in os.environ.get("XLA_FLAGS", ""):
+def light_optimisation(device: Any, has_inner_loop: bool = False) -> dict[str, Any] | None:
+    """Options under which a CPU compiles a training loop sooner, and runs it as fast. `XLA_FLAGS` overrules each."""
+    if device.platform != "cpu":
         return None
-    return {"xla_backend_optimization_level": 1}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    # Scheduled for concurrency, an RNN's step can take half as long again. A later XLA may not know the option.
+    if has_inner_loop and jax.__version_info__ < (0, 13):
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 FEWER_CPU_PASSES = (

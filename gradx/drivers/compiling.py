@@ -26,7 +26,6 @@ def for_solver(function: Traced, variables: int, is_default: bool, *inputs: Any)
     steps = list(equations(function.program.jaxpr))
     entries = max([0, *(getattr(v.aval, "size", 0) for step in steps for v in (*step.invars, *step.outvars))])
     options = dict(xla.FEWER_CPU_PASSES) if entries <= 8192 and variables <= 1000 else {}
-    loops = any(step.primitive.name in ("scan", "while") for step in steps)
-    if entries <= 128 and variables <= 16 and is_default and not loops:
+    if entries <= 128 and variables <= 16 and is_default and not function.program.has_loop:
         options |= xla.quick_compilation(jax.local_devices()[0]) or {}
     return options

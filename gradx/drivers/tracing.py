@@ -72,9 +72,17 @@ class Program:
         return hash(self._key)
 
     @functools.cached_property
+    def _primitives(self) -> set[str]:
+        return {equation.primitive.name for equation in equations(self.jaxpr)}
+
+    @property
+    def has_loop(self) -> bool:
+        return not self._primitives.isdisjoint({"scan", "while"})
+
+    @functools.cached_property
     def _quickest(self) -> Any:
         """What is run in place of `jaxpr`. Everything that inspects or compares programs reads the original."""
-        if not any(equation.primitive.name in _WINDOWED for equation in equations(self.jaxpr)):
+        if self._primitives.isdisjoint(_WINDOWED):
             return self.jaxpr
         from gradx.drivers.rewriting import rewritten  # Few models need it, and it takes time to import.
 

@@ -65,7 +65,10 @@ class ChunkRunner:
         self._keeps_starts = trial.starts_alike and affordable
         draws = len(study.seeds) * (1 if self._keeps_starts else columns)
         param_bytes = size_in_bytes(trial.state.weights.params)
-        self._options: dict[str, Any] = dict.fromkeys(["advance", "score"], xla.light_optimisation(device))
+        self._options: dict[str, Any] = {
+            "advance": xla.light_optimisation(device, trial.step.program.has_loop),
+            "score": xla.light_optimisation(device),
+        }
         if self._on_cpu and draws * param_bytes < _UNOPTIMISED_BYTES:
             self._options["start"] = xla.quick_compilation(device)
 

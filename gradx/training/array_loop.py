@@ -57,7 +57,8 @@ class ArrayLoop:
         fitting = _HISTORY_BYTES // size_in_bytes(record)
         self._window = max(1, min(window_length(self._problem.batch_size), fitting))
         device = next(iter(jax.tree.leaves(state.weights)[0].devices()))
-        on_cpu, options = xla.platform_of(device) == "cpu", xla.light_optimisation(device)
+        on_cpu = xla.platform_of(device) == "cpu"
+        options = xla.light_optimisation(device, self._step.program.has_loop)
         self._train = cache.jitted(
             train, self._step.program, self._window, not on_cpu, compiler_options=options
         )

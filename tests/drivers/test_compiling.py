@@ -64,7 +64,15 @@ def test_the_users_own_level_of_optimisation_is_kept():
     with mock.patch.dict(os.environ, XLA_FLAGS=""):
         assert xla.light_optimisation(jax.devices()[0]) == {"xla_backend_optimization_level": 1}
     with mock.patch.dict(os.environ, XLA_FLAGS="--xla_backend_optimization_level=3"):
-        assert xla.light_optimisation(jax.devices()[0]) is None
+        assert xla.light_optimisation(jax.devices()[0]) == {}
+
+
+def test_xla_takes_the_options_for_a_step_with_a_loop():
+    def loss(w):
+        return jax.lax.scan(lambda total, _: (total + w**2 / 4, None), 0.0, length=2)[0]
+
+    with mock.patch.dict(os.environ, XLA_FLAGS=""):
+        np.testing.assert_allclose(gradx.fit(loss, np.float32(1), gradx.sgd(0.5), steps=3).params, 0.5**3)
 
 
 def test_products_count_once_for_each_turn_of_a_scan():
