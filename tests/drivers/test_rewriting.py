@@ -62,6 +62,15 @@ def random_convolution(rng):
     ]
 
 
+def padded_first(convolution, lhs, rhs):
+    """The same convolution by JAX, with the padding taken out of it. On jax 0.10, XLA can get a negative one wrong."""
+    options, widths = convolution.keywords, [(0, 0, 0)] * lhs.ndim
+    space = options["dimension_numbers"].lhs_spec[2:]
+    for axis, (low, high), dilation in zip(space, options["padding"], options["lhs_dilation"], strict=True):
+        widths[axis] = low, high, dilation - 1
+    return convolution(lax.pad(lhs, lhs.dtype.type(0), widths), rhs, padding="VALID", lhs_dilation=None)
+
+
 def with_gradients(function):
     def run(cotangent, *operands):
         out, pull_back = jax.vjp(function, *operands)
@@ -76,7 +85,7 @@ def assert_same(ours, theirs, tolerance=0.0):
         np.testing.assert_allclose(np.float64(mine), np.float64(expected), tolerance, tolerance)
 
 
-def compare(rng, function, shapes, dtype, *, mapped, special=()):
+def compare(rng, function, shapes, dtype, *, mapped, special=(), reference=None):
     """Checks the value and the gradients, with the rewriting done either before or after the transformations."""
     out = jax.eval_shape(function, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
     shapes, dtypes = [out.shape, *map(tuple, shapes)], [out.dtype, *[dtype] * len(shapes)]
@@ -93,16 +102,19 @@ def compare(rng, function, shapes, dtype, *, mapped, special=()):
         return jax.vmap(with_gradients(function), tuple(in_axes)) if mapped else with_gradients(function)
 
     ours = transformed(for_cpu(function)) if rng.random() < 0.5 else for_cpu(transformed(function))
-    assert_same(jax.jit(ours)(*operands), jax.jit(transformed(function))(*operands))
+    assert_same(jax.jit(ours)(*operands), jax.jit(transformed(reference or function))(*operands))
 
 
 @pytest.mark.parametrize("seed", seeds(6, 30))
-def test_convolutions_match_jax(seed):
+def test_convolutions_match_jax(seed, monkeypatch):
+    if seed % 3 == 2:  # As for images that are too large for patches.
+        monkeypatch.setattr(convolutions, "_MOST_PATCH_BYTES", 0)
     rng = np.random.default_rng(seed)
     convolution, shapes = random_convolution(rng)
     dtype = [np.float32, np.float64, jnp.bfloat16, np.float32, np.float16][seed % 5]
     with jax.enable_x64(dtype is np.float64):
-        compare(rng, convolution, shapes, dtype, mapped=seed % 2)
+        reference = functools.partial(padded_first, convolution)
+        compare(rng, convolution, shapes, dtype, mapped=seed % 2, reference=reference)
 
 
 @pytest.mark.parametrize("seed", seeds(6, 18))

@@ -116,8 +116,9 @@ def _in_turn(form: Form, axes: Sequence[Axis]) -> Callable[[Array, Array], Array
 
 def _channels_last(axes: Sequence[Axis], x: Array, kernel: Array) -> Array:
     """XLA's own kernel. The barriers keep it from folding the transposes around it back in."""
-    if any(axis.taps > axis.size for axis in axes):
-        # XLA would swap the operands, and has no quick kernel for the result.
+    # Given a window longer than the input, XLA would swap the operands, and has no quick kernel for the result. And
+    # on jax 0.10, it can get negative padding wrong.
+    if any(axis.taps > axis.size or axis.crops for axis in axes):
         x = padded(x, axes, 1)
         axes = [
             axis._replace(size=size, input_dilation=1, low_padding=0)
@@ -128,7 +129,7 @@ def _channels_last(axes: Sequence[Axis], x: Array, kernel: Array) -> Array:
         opaque(x),
         opaque(kernel),
         window_strides=[axis.stride for axis in axes],
-        padding=[axis.padding[:2] for axis in axes],
+        padding=[(axis.low_padding, max(axis.padding[1], 0)) for axis in axes],
         lhs_dilation=[axis.input_dilation for axis in axes],
         rhs_dilation=[axis.dilation for axis in axes],
         dimension_numbers=jax.lax.ConvDimensionNumbers(

@@ -28,6 +28,11 @@ class Axis(NamedTuple):
         high = reach - self.low_padding - (self.size - 1) * self.input_dilation - 1
         return self.low_padding, high, self.input_dilation - 1
 
+    @property
+    def crops(self) -> bool:
+        """Whether it needs negative padding, since there would be other windows without it."""
+        return self.low_padding < 0 or self.padding[1] <= -self.stride
+
     def at(self, tap: int) -> slice:
         """That tap of every window, in the padded input."""
         start = tap * self.dilation
