@@ -10,6 +10,7 @@ import functools
 import importlib.metadata
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +28,7 @@ from gradx.drivers.problem import Problem
 from gradx.drivers.tracing import Contents, Parameter, Unhashable, canonical_form, contents, trace
 from gradx.rules.privacy import differentially_private_aggregate
 
-_LIBRARIES = "equinox", "flax", "gradx", "numpy", "optax"
+_LIBRARIES = "equinox", "flax", "numpy", "optax"
 # Parameters of an operation that say where it runs. A callback's `repr` may show its state, which changes.
 _IGNORED = re.compile("sharding|mesh|layout|callback")
 # Libraries add and drop these from one version to the next.
@@ -120,14 +121,19 @@ def of_column(name: str, column: np.ndarray, dimension: Any) -> str:
     else:
         # In single precision, because another machine's exp may differ in the last bit of a double.
         data = (column.astype(np.float32) if column.dtype.kind == "f" else column).tobytes()
-    bounds = repr(dataclasses.astuple(dimension)) if dataclasses.is_dataclass(dimension) else ""
+    fields = dataclasses.fields(dimension) if dataclasses.is_dataclass(dimension) else ()
+    bounds = repr(tuple(getattr(dimension, field.name) for field in fields)) if fields else ""
     return f"{name}: {digest(data + bounds.encode())}"
 
 
 def of_problem(
-    problem_at: Callable[[Any], Problem], inputs: Any, weights: Weights, batch: Any
+    problem_at: Callable[[Any], Problem],
+    tx_at: Callable[[Any], Stage],
+    inputs: Any,
+    weights: Weights,
+    batch: Any,
 ) -> dict[str, Any]:
-    """The loss with its gradient, `batch_weight` and the optimizer of `problem_at(inputs)`, for any such inputs."""
+    """The loss and `batch_weight` of `problem_at(inputs)`, and the optimizer `tx_at(inputs)`, for any such inputs."""
     inputs, weights, batch = jax.eval_shape(lambda *trees: trees, inputs, weights, batch)
     metric_names: list[str] = []
     declared: dict[str, Any] = {}
@@ -150,7 +156,7 @@ def of_problem(
 
     def optimizer(inputs: Any, params: Any) -> Any:
         """gradx's own stages are known by their arguments. Anyone else's code has to be traced."""
-        tx = problem_at(inputs).tx
+        tx = tx_at(inputs)
         _declare(tx, "", declared)
         swept = [leaf for leaf in jax.tree.leaves(tx) if isinstance(leaf, jax.core.Tracer)]
         return swept, _one_update(rebuilt(tx, _without_secrets), params) if opaque_parts(tx) else None
@@ -158,9 +164,13 @@ def of_problem(
     code = of_function(optimizer, inputs, weights.params)
     # The gradient shows custom derivatives. Its constants are mostly JAX's own, which change with the version.
     forward, backward = (of_function(one, inputs, weights, batch, np.int32(0)) for one in (loss, gradient))
+    constants = {
+        "numbers": forward["numbers"],
+        "arrays": forward["arrays"],
+        "gradient's numbers": backward["numbers"],
+    }
     return {
-        "loss_fn": forward
-        | {"operations": backward["operations"], "gradient's numbers": backward["numbers"]},
+        "loss_fn": backward | constants,
         "the names of the metrics": metric_names,
         "batch_weight": of_function(batch_weight, inputs, batch),
         "the optimizer": declared | {"code": code},
@@ -265,6 +275,9 @@ def _one_update(tx: Stage, params: Any) -> Any:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    return {
-        name: found.version for name in _LIBRARIES for found in importlib.metadata.distributions(name=name)
+    """Many commits of gradx share one version, so its files tell whether it was upgraded."""
+    installed = {
+        name: one.version for name in _LIBRARIES for one in importlib.metadata.distributions(name=name)
     }
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return installed | {"gradx": digest(*map(Path.read_bytes, sources))}

@@ -1,5 +1,6 @@
 """What tells the study of one `sweep` from another's. Its points and seeds are left to `resuming.py`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,10 +10,12 @@ import numpy as np
 
 from gradx.checkpoint import checks, identity, trees
 from gradx.checkpoint.folder import Folder
+from gradx.core import Stage
 from gradx.drivers import scoring
 from gradx.drivers.models import Skeleton, Weights
 from gradx.drivers.problem import Problem
 from gradx.drivers.scoring import Scores
+from gradx.rules import set_to_zero
 from gradx.sweeps.dimensions import codes
 from gradx.sweeps.points import Points
 from gradx.sweeps.repeating import repeated
@@ -28,12 +31,14 @@ class Witness(NamedTuple):
         point: The point that it began as.
         weights: Its arrays, by path.
         curve: Its first mean losses, over those spans of steps that it finished as that point.
+        score: Its score at the last step.
     """
 
     point: int
     seed: int
     weights: dict[str, np.ndarray]
     curve: np.ndarray
+    score: float = np.nan
 
 
 class Description:
@@ -84,25 +89,32 @@ class Description:
         for number, rows in moved.items():
             structure, shared = saved["structures"][number], list(rows.values())
             row = rows.get(structure["point"], shared[0])
-            # A function in the space is known only by its name, so the points that shared one must still do so.
-            objects = [name for name, kind in structure["types"].items() if kind not in _NUMBERS]
-            if any(
-                codes(self._points.space[name][shared]).any()
-                for name in set(objects) - set(structure["traced"])
-            ):
+            if not self._shares_objects(structure, shared):
                 found.differences.append("space")
             point = self._values(row, structure["types"])
             try:
                 now = self._functions(row, structure["types"], structure["traced"]) | environment
-                problem, weights = self._problem(point, 0)
+                trial = self._for_old_formats(point)
             except INVALID:
                 found.differences.append(f"what the functions make of {point}")
                 continue
             was = structure["functions"] | {"environment": saved["environment"]}
-            found = found.joined(
-                folder.compare(was, now, problem.but(data=self._study.dataset.arrays), weights)
-            )
+            found = found.joined(folder.compare(was, now, *trial))
         return found
+
+    def expect(self, saved: dict[str, Any]) -> None:
+        """Hears of the folder's study, before anything is traced."""
+
+    def _shares_objects(self, structure: dict[str, Any], rows: list[int]) -> bool:
+        """A function in the space is known only by its name, so the points that shared one must still do so."""
+        objects = {name for name, kind in structure["types"].items() if kind not in _NUMBERS}
+        return not any(
+            codes(self._points.space[name][rows]).any() for name in objects - set(structure["traced"])
+        )
+
+    def _for_old_formats(self, point: dict[str, Any]) -> tuple:
+        problem, weights = self._problem(point, 0)
+        return problem.but(data=self._study.dataset.arrays), weights
 
     def _values(self, row: int, types: dict[str, str]) -> dict[str, Any]:
         """More values may have turned a column of integers into one of floats."""
@@ -120,6 +132,8 @@ class Description:
             jax.eval_shape(lambda values: values, {name: point[name] for name in traced}),
             study.seeds.shape,
         )
+        # Otherwise what the optimizer's factory computes would count as part of each function.
+        without_optimizer = dataclasses.replace(study, optimizer=lambda **_: set_to_zero())
 
         def first_weights(inputs: Any) -> Weights:
             weights, skeleton = study.first_weights(point | inputs[0], inputs[1])
@@ -127,15 +141,18 @@ class Description:
             return weights
 
         def problem_at(inputs: Any, held_out: Any = None) -> Problem:
-            return study.problem(point | inputs[0], inputs[1], skeletons[0], held_out)
+            return without_optimizer.problem(point | inputs[0], inputs[1], skeletons[0], held_out)
+
+        def tx_at(inputs: Any) -> Stage:
+            return study.optimizer_at(point | inputs[0])
 
         def evaluate(inputs: Any, weights: Weights, held_out: Any) -> Any:
             return scoring.checked(problem_at(inputs, held_out).call_evaluate(weights))
 
-        found = {"init_fn": identity.of_function(first_weights, inputs)}
+        found: dict[str, Any] = {"init_fn": identity.of_function(first_weights, inputs)}
         weights = jax.eval_shape(first_weights, inputs)
         batch = study.dataset.batch_shapes(study.batch_size_at(point))
-        found |= identity.of_problem(problem_at, inputs, weights, batch)
+        found |= identity.of_problem(problem_at, tx_at, inputs, weights, batch)
         try:
             held_out = study.dataset.batch_shapes(study.folds.size) if study.folds else None
             found["evaluate"] = study.evaluate and identity.of_function(evaluate, inputs, weights, held_out)
