@@ -31,6 +31,7 @@ class Points:
         study: A `Study`, or the `FunctionStudy` of `tune`, whose `FunctionPoints` make other trials and runners.
         threads: How many run the jobs. With 0, the caller's own does.
         space: The points as they began. The rows that a search has yet to choose are placeholders.
+        size: How many rows of `space` are in use. The rest are spare, for the further points of a search with halving.
         tried: For each part that is a search, the fractions of the points that it has chosen.
         structure_of: Each point's structure, or -1 if it is invalid or not chosen yet.
         runners: One for each structure.
@@ -42,7 +43,11 @@ class Points:
 
     def __init__(self, study: Any, space: Space, static: set[str], machine: Machine, saved: bool) -> None:
         self.searches = {number: part.search for number, part in enumerate(space.parts) if part.search}
-        self.study, self.space = study, space.take(np.arange(len(space))) if self.searches else space
+        self.study, self.space, self.size = study, space, len(space)
+        if self.searches:
+            spare = sum(search.most_points - search.n for search in self.searches.values())
+            searched = np.argmax(np.isin(space.part_of, list(self.searches)))
+            self.space = space = space.take(np.r_[: len(space), np.full(spare, searched)])
         self.tried = {number: np.zeros((0, len(one.priors))) for number, one in self.searches.items()}
         self.structure_of, self.invalid = np.full(len(space), -1), dict[int, Exception]()
         self.structures: list[Structure[TracedTrial]] = []
@@ -56,7 +61,7 @@ class Points:
         """Adds the fixed points, and those that each search had `tried` or else begins with."""
         for number, search in self.searches.items():
             first = tried[number] if number in tried else search.next_batch(self.tried[number], np.zeros(0))
-            self._fill(number, first[: search.n])
+            self._fill(number, first[: search.most_points])
         self._group_new_points()
         if not self.structures:
             error = self.invalid[min(self.invalid)]
@@ -73,15 +78,24 @@ class Points:
             repeated(study, [(0, first, self.space[first])], seed=0, steps=0)
 
     @property
+    def is_halved_search(self) -> bool:
+        return any(search.has_halving for search in self.searches.values())
+
+    @property
     def is_complete(self) -> bool:
         return all(len(self.tried[number]) == search.n for number, search in self.searches.items())
 
-    def extend(self, scores: np.ndarray) -> None:
-        """Adds the next batch of each search, given each point's mean score."""
-        for number, search in self.searches.items():
-            if len(self.tried[number]) < search.n:
-                known = self._known(number, scores)
-                self._fill(number, from_first(functools.partial(search.next_batch, *known)))
+    def extend(self, scores: np.ndarray, counts: dict[int, int] | None = None) -> None:
+        """Given each point's mean score, adds the next batch of each search, or that many points to some."""
+        if counts is None:
+            counts = {
+                number: min(search.parallel, search.n - len(self.tried[number]))
+                for number, search in self.searches.items()
+            }
+        for number, count in counts.items():
+            if count > 0:
+                choose = functools.partial(self.searches[number].next_batch, *self._known(number, scores), count)
+                self._fill(number, from_first(choose))
         self._group_new_points()
 
     @property
@@ -93,22 +107,31 @@ class Points:
     def cohort(self) -> Cohort:
         return Cohort(np.flatnonzero(self.structure_of >= 0), self.space, self.structure_of.copy())
 
+    def used_space(self) -> Space:
+        return self.space if self.size == len(self.space) else self.space.take(np.arange(self.size))
+
     def chosen(self) -> np.ndarray:
         """The points that are not placeholders."""
         is_chosen = ~np.isin(self.space.part_of, list(self.searches))
         for number in self.searches:
-            is_chosen[self._rows(number)] = True
+            is_chosen[self.rows(number)] = True
         return np.flatnonzero(is_chosen)
 
-    def _rows(self, number: int) -> np.ndarray:
+    def rows(self, number: int) -> np.ndarray:
+        """The points that this part's search has chosen."""
         return np.flatnonzero(self.space.part_of == number)[: len(self.tried[number])]
 
     def _known(self, number: int, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        own = scores[self._rows(number)]
+        own = scores[self.rows(number)]
         return self.tried[number], np.where(np.isnan(own), np.inf, own)
 
     def _fill(self, number: int, fractions: np.ndarray) -> None:
-        rows = np.flatnonzero(self.space.part_of == number)[len(self.tried[number]) :][: len(fractions)]
+        own = np.flatnonzero(self.space.part_of[: self.size] == number)
+        spare = np.arange(self.size, self.size + len(self.tried[number]) + len(fractions) - len(own))
+        for column in (*self.space.columns.values(), self.space.part_of):
+            column[spare] = column[own[:1]]
+        self.size += len(spare)
+        rows = np.r_[own, spare][len(self.tried[number]) :][: len(fractions)]
         for name, values in columns_at(self.searches[number].priors, fractions).items():
             column = self.space[name]
             column[rows] = values if column.ndim == values.ndim else np.fromiter(values, object)
@@ -167,7 +190,7 @@ class Points:
         def load(structure: Structure[TracedTrial]) -> list[tuple[int, int]]:
             whole, work = points, [(one.points, n) for one, n in zip(rounds, lengths, strict=True)]
             if search := self.searches.get(part := self.space.part_of[structure.points[0]]):
-                whole = int((self.structure_of[self._rows(part)] >= 0).sum())
+                whole = int((self.structure_of[self.rows(part)] >= 0).sum())
                 work = [(min(search.parallel, search.n), study.steps)] * -(-search.n // search.parallel)
             share = len(structure.points) / whole / jax.process_count()
             return [(math.ceil(round(size * share, 6)), n * self.work_in_a_step) for size, n in work]

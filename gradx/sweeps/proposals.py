@@ -1,10 +1,11 @@
 """Choosing the next batch of a search. A point is a row of fractions, one for each dimension's prior."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 
-from gradx.sweeps.dimensions import INSIDE
+from gradx.sweeps.dimensions import INSIDE, Choice, Dimension, Interval, codes
 from gradx.sweeps.surrogate import Surrogate
 
 _ANYWHERE, _NEARBY, _PARENTS = 256, 384, 8
@@ -20,7 +21,7 @@ def propose(
     count: int,
     generator: np.random.Generator,
 ) -> np.ndarray:
-    """`count` promising points that differ from each other, and from those `tried` while the space has others."""
+    """`count` promising points that differ from each other, and from those `tried` if any candidates do."""
     width, spare = tried.shape[1], 1 + count // 64
 
     def near(centres: np.ndarray, widest: float) -> np.ndarray:
@@ -52,6 +53,42 @@ def propose(
         explained[:, place] = shared / np.sqrt(max(variance[best], 0) + model.noise)
         variance -= explained[:, place] ** 2
     return candidates[chosen]
+
+
+def without_repeats(
+    priors: dict[str, Dimension], tried: np.ndarray, candidates: np.ndarray, count: int
+) -> np.ndarray:
+    """The first `count` candidates with values of their own, or else any other such points while the space has some."""
+
+    def identities(rows: np.ndarray) -> list[bytes]:
+        blocks = [prior.coordinates(axis) for prior, axis in zip(priors.values(), rows.T, strict=True)]
+        return [row.tobytes() for row in np.hstack(blocks)]
+
+    taken, chosen = set(identities(tried)), list[np.ndarray]()
+
+    def take_from(rows: np.ndarray) -> None:
+        for row, identity in zip(rows, identities(rows), strict=True):
+            if len(chosen) < count and identity not in taken:
+                taken.add(identity)
+                chosen.append(row)
+
+    take_from(candidates)
+    if len(chosen) < count:
+        # Among this many different points, enough must be new.
+        enough = len(tried) + count
+        every_point = itertools.product(*(distinct_fractions(prior, enough) for prior in priors.values()))
+        take_from(np.array(list(itertools.islice(every_point, enough))))
+    return np.array([*chosen, *candidates[: count - len(chosen)]])
+
+
+def distinct_fractions(prior: Dimension, most: int) -> np.ndarray:
+    """A fraction for each different value of the prior, or for `most` of them if it has more."""
+    if isinstance(prior, Choice):
+        firsts = np.unique(codes(prior.values), return_index=True)[1]
+        return (firsts[:most] + 0.5) / len(prior.values)
+    if isinstance(prior, Interval) and prior.whole:
+        return prior.locate(np.arange(prior.low, min(prior.high + 1, prior.low + most)))
+    return (np.arange(most) + 0.5) / most
 
 
 def _bound(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from gradx.sweeps.processes import require_agreement
 from gradx.sweeps.reporting import TrialReport
 from gradx.sweeps.resuming import Checkpoints
 from gradx.sweeps.scheduler import Scheduler
-from gradx.sweeps.strategies import Population, Round, Strategy, continued
+from gradx.sweeps.strategies import Population, Round, Strategy, continued, search_rounds
 from gradx.sweeps.sweep_result import SweepResult
 from gradx.sweeps.trial_table import TrialTable
 
@@ -54,7 +54,10 @@ def _first_table(points: Points, strategy: Strategy, began: list[Round]) -> Tria
             "A population cannot vary values that inject_hyperparams keeps in the optimizer's state. "
             "Pass the plain optimizer."
         )
-    rounds = strategy.rounds(len(points.space) - len(points.invalid), study.steps)
+    if points.is_halved_search:
+        rounds = search_rounds(strategy, len(points.space), study.steps)
+    else:
+        rounds = strategy.rounds(len(points.space) - len(points.invalid), study.steps)
     rounds = continued(began, rounds) if began else rounds
     points.plan(rounds)
     dtype = study.score_dtype

@@ -19,6 +19,7 @@ from gradx.sweeps.pool import run_jobs
 from gradx.sweeps.processes import gather, sharing_errors
 from gradx.sweeps.reporting import Reporter, TrialReport
 from gradx.sweeps.resuming import Checkpoints
+from gradx.sweeps.search_halving import SearchHalving
 from gradx.sweeps.strategies import Cohort, Strategy
 from gradx.sweeps.sweep_result import SweepResult
 from gradx.sweeps.trial_table import Candidate, Job, TrialTable
@@ -36,22 +37,29 @@ class Scheduler:
         self._checkpoints: Checkpoints | None = None
         self._unsaved = self._has_trained = False
         self._from_folder = 0
+        self._halving: SearchHalving | None = None
+        if points.is_halved_search:
+            self._halving = SearchHalving(points, strategy.in_a_search(self._study.steps)[1])
 
     def resume(self, checkpoints: Checkpoints) -> None:
         """Saves from now on, and carries on from what was saved."""
         self._checkpoints, table = checkpoints, self.table
         if (saved := checkpoints.restore(table)) is not None:
             table.columns["costs"][saved["points"]] = saved["costs"]
-            while table.round < saved["round"]:
+            while not self._halving and table.round < saved["round"]:
                 table.cohort = self._select()
                 table.round += 1
             table.absorb(saved)
-            table.settle()
+            if not self._halving:
+                table.settle()
             self._from_folder = int((~np.isnan(table.columns["costs"][..., 0])).sum())
 
     def run(self, progress: bool | None, callback: Callable[[TrialReport], Any] | None) -> None:
+        self._follow_halving()
         reporter = Reporter(callback, self.table, self._study.goal, self._strategy)
         total = self._work_until(len(self.table.rounds))
+        if self._halving:
+            total = self._halving.budget() * len(self._study.seeds) * self._study.steps
         with Bar(self._study.driver, total, self._work_done(), progress, self._study.unit) as bar:
             while self._advance(bar, reporter):
                 with sharing_errors():
@@ -80,6 +88,8 @@ class Scheduler:
 
     def _is_done(self) -> bool:
         table = self.table
+        if self._halving:
+            return not len(table.unfinished()) and not self._halving.next_batch(table)
         is_last_round = table.round + 1 == len(table.rounds) or not len(table.cohort.live)
         return is_last_round and self._points.is_complete and not len(table.unfinished())
 
@@ -91,13 +101,22 @@ class Scheduler:
         if len(table.unfinished()):
             points.build()
             self._wave(bar, reporter)
+        elif self._halving:
+            points.extend(self._halving.scores(table), self._halving.next_batch(table))
+            points.plan(table.rounds)
+            self._unsaved = True
         elif not points.is_complete:
             points.extend(table.mean_costs(table.round))
             points.plan(table.rounds)
             table.cohort, self._unsaved = points.cohort(), True
         else:
             self.table = table.next_round(self._select())
+        self._follow_halving()
         return True
+
+    def _follow_halving(self) -> None:
+        if self._halving:
+            self.table = self._halving.next_stage(self.table)
 
     def _recover_best_weights(self) -> None:
         """Retrains the best trial if its weights were discarded to save memory, before the study grew."""
@@ -178,6 +197,8 @@ class Scheduler:
 
     def _work_done(self) -> Any:
         table = self.table
+        if self._halving:
+            return int(table.reached.sum(dtype=np.int64))
         start = table.rounds[table.round - 1].stop if table.round else 0
         reached = table.reached[table.cohort.live].clip(start, table.rounds[table.round].stop)
         return self._work_until(table.round) + int((reached - start).sum(dtype=np.int64))

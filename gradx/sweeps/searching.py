@@ -1,6 +1,8 @@
 """`search`: a space whose points are chosen, a batch at a time, from the scores so far."""
 
-from dataclasses import dataclass
+import functools
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,14 @@ from gradx.drivers.arguments import optional_whole, whole
 from gradx.drivers.leaves import digest
 from gradx.sweeps.dimensions import INSIDE, Choice, Dimension, identity
 from gradx.sweeps.memory import require_memory
-from gradx.sweeps.proposals import propose
+from gradx.sweeps.proposals import distinct_fractions, propose, without_repeats
 from gradx.sweeps.results import Results
 from gradx.sweeps.spaces import Part, Space, as_priors, columns_at, draw, words_of
 from gradx.sweeps.surrogate import Surrogate, on_one_thread
 
 _FIRST_POINTS, _SMALLEST_BATCH, _MOST_BATCHES = 8, 4, 32
+# With halving, first points are cheap, and a search tries at most this many points for each trial of its budget.
+_FIRST_POINTS_WITH_HALVING, _MOST_POINTS_A_TRIAL = 16, 4
 _PROPOSAL_STREAM = 0x5EA2C4
 
 
@@ -28,21 +32,44 @@ class Search:
     words: list[int]
     sobol: bool
     earlier: tuple[np.ndarray, np.ndarray] | None
+    has_halving: bool = False
 
-    def next_batch(self, tried: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        count = min(self.parallel, self.n - len(tried))
+    def with_halving(self) -> "Search":
+        return replace(self, has_halving=True)
+
+    @property
+    def first_points(self) -> int:
+        """The size of the first batch."""
+        if self.earlier is not None:
+            return 1
+        fewest = _FIRST_POINTS_WITH_HALVING if self.has_halving else _FIRST_POINTS
+        return min(self.n, max(fewest, self.parallel))
+
+    @functools.cached_property
+    def most_points(self) -> int:
+        """How many points it may come to try."""
+        if not self.has_halving:
+            return self.n
+        most = _MOST_POINTS_A_TRIAL * self.n
+        in_space = math.prod(len(distinct_fractions(prior, most)) for prior in self.priors.values())
+        return max(self.n, min(most, in_space))
+
+    def next_batch(self, tried: np.ndarray, scores: np.ndarray, count: int | None = None) -> np.ndarray:
+        """The points to try after those `tried`. By default, a whole batch or what is left of the budget."""
+        if count is None:
+            count = min(self.parallel, self.n - len(tried)) if len(tried) else self.first_points
         if self.earlier is not None and not len(tried):
             return self.earlier[0][:1].clip(*INSIDE)
         if self.earlier is None and not np.isfinite(scores).any():
             # A model of nothing but failures would have nothing to say.
-            stop = min(self.n, max(_FIRST_POINTS, len(tried) + count))
-            return draw(stop, len(self.priors), self.words, self.sobol)[len(tried) :]
+            drawn = draw(len(tried) + 8 * count, len(self.priors), self.words, self.sobol)
+            return without_repeats(self.priors, tried, drawn[len(tried) :], count)
         generator = np.random.default_rng([*self.words, len(tried), _PROPOSAL_STREAM])
         with on_one_thread():
             model, rows, means = self._model(tried, scores)
-            return propose(
-                model, self._encode, tried, rows[np.argsort(means, kind="stable")], count, generator
-            )
+            parents = rows[np.argsort(means, kind="stable")]
+            proposed = propose(model, self._encode, tried, parents, count, generator)
+        return without_repeats(self.priors, tried, proposed, count)
 
     def _encode(self, rows: np.ndarray, elsewhere: Any = 0.0) -> list[np.ndarray]:
         blocks = [prior.coordinates(axis) for prior, axis in zip(self.priors.values(), rows.T, strict=True)]
@@ -85,13 +112,14 @@ def search(
     start_from: Results | None = None,
     **dimensions: Any,
 ) -> Space:
-    """A space for `sweep` in which a model of the scores chooses each batch of points from the results so far.
+    """A space in which a model of the scores chooses each batch of points from the results so far.
 
-    The first 8 points, or the first batch if it is larger, are those of `sample`. So are the other rows of this
-    space: the points that a sweep chose are in its result.
+    The first 8 points, or the first batch if it is larger, are those of `sample`, less any repeats. The rows of this
+    space are only such a sample: the points that a sweep chose are in its result.
 
     Args:
-        n: The budget: how many points to train to the end, under each seed.
+        n: The budget: how many points to train to the end, under each seed. With `halving`, the steps of that many
+            are spread over more points.
         key: A random key or an integer. Without one, the search is still reproducible.
         sobol: Whether the first points come from a scrambled Sobol sequence, or from independent draws.
         parallel: How many points are chosen, and run, at a time. The default is 4, or `n / 32` if that is more.

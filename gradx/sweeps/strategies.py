@@ -18,6 +18,10 @@ _NUDGES = (0.8, 1.2)
 # For default halving: the share of the steps after which each cut comes, and the share of the points that is left.
 _CUTS = ((0.06, 1 / 2), (0.18, 1 / 3), (0.33, 1 / 6), (0.5, 1 / 16))
 _FEWEST_STEPS, _FEWEST_KEPT = 5, 2
+# In a search: the share of the steps after which each cut comes, and the share of the first batch that each keeps.
+_SEARCH_CUTS, _SEARCH_SHARE = (0.12, 0.25, 0.5), 0.65
+# Geometric rounds in a search are those of a sweep of this many points.
+_SEARCH_POINTS = 16
 
 
 class Round(NamedTuple):
@@ -58,6 +62,10 @@ class Strategy:
     def rounds(self, points: int, steps: int) -> list[Round]:
         return [Round(steps, points, 0)]
 
+    def in_a_search(self, steps: int) -> tuple[list[int], float]:
+        """The steps at which a search's rounds end, and the share of its first batch that each cut keeps."""
+        return [steps], 1.0
+
     def select(
         self,
         cohort: Cohort,
@@ -84,6 +92,10 @@ class Halving(Strategy):
         stops = [steps // self.factor**rung for rung in range(cuts, -1, -1)]
         return _rounds(stops, [points // self.factor**rung for rung in range(cuts + 1)])
 
+    def in_a_search(self, steps: int) -> tuple[list[int], float]:
+        points = max(_SEARCH_POINTS, self.factor)
+        return [one.stop for one in self.rounds(points, steps)], 1 / self.factor
+
 
 @dataclass(frozen=True)
 class GentleHalving(Strategy):
@@ -96,9 +108,19 @@ class GentleHalving(Strategy):
                 sizes.append(size)
         return _rounds([*stops, steps], sizes)
 
+    def in_a_search(self, steps: int) -> tuple[list[int], float]:
+        stops = [round(when * steps) for when in _SEARCH_CUTS]
+        return [*(stop for stop in stops if stop >= _FEWEST_STEPS), steps], _SEARCH_SHARE
+
 
 def _rounds(stops: list[int], sizes: list[int]) -> list[Round]:
     return list(map(Round, stops, sizes, [*sizes[1:], 0]))
+
+
+def search_rounds(strategy: Strategy, points: int, steps: int) -> list[Round]:
+    """How many go on is not known beforehand in a search, so each round has room for all."""
+    stops, _ = strategy.in_a_search(steps)
+    return _rounds(stops, [points] * len(stops))
 
 
 def continued(began: list[Round], fresh: list[Round]) -> list[Round]:
@@ -159,6 +181,9 @@ def halving(factor: int | None = None, min_steps: int | None = None) -> Strategy
 
     Without arguments, it cuts at 6%, 18%, 33% and 50% of the steps, and takes under a quarter of the work. With
     either, the rounds are geometric, which is quicker and more often loses the winner.
+
+    In a `search`, it stops the trials that look clearly worse than the best points so far did at the same step, and
+    the steps that it saves go to further points.
 
     Args:
         factor: Each round keeps one point in `factor`, and ends after `factor` times as many steps. Beside

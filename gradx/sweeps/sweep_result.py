@@ -57,10 +57,10 @@ class SweepResult(Results):
 
     @classmethod
     def of(cls, points: Points, table: TrialTable, finished: bool, from_folder: int = 0) -> "SweepResult":
-        study, goal = points.study, points.study.goal
+        study, goal, table = points.study, points.study.goal, table.head(points.size)
         space, ended = (
             Space(one.columns, [Part(part.dimensions) for part in one.parts], one.part_of)
-            for one in (points.space, table.cohort.space)
+            for one in (points.used_space(), table.cohort.space)
         )
         latest = Latest.of(table, *np.indices(table.reached.shape))
         round_steps, evaluation_steps = (
@@ -134,7 +134,7 @@ def _winner(points: Points, table: TrialTable, space: Space, finished: bool) -> 
 
 
 def _sampling_rates(points: Points, table: TrialTable) -> np.ndarray | None:
-    rows, rates = points.study.training_rows, np.full(len(points.space), np.nan)
+    rows, rates = points.study.training_rows, np.full(points.size, np.nan)
     for number, structure in enumerate(points.structures):
         if structure.traced.secret is not None:
             rates[table.cohort.structures == number] = (structure.traced.batch_size or rows) / rows

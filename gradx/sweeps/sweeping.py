@@ -19,9 +19,10 @@ from gradx.sweeps.machines import Machine
 from gradx.sweeps.points import Points
 from gradx.sweeps.reporting import TrialReport
 from gradx.sweeps.running import run_study
+from gradx.sweeps.search_halving import with_halving
 from gradx.sweeps.seeds import Folds, Seeds
 from gradx.sweeps.spaces import Space, as_space
-from gradx.sweeps.strategies import Population, Strategy
+from gradx.sweeps.strategies import GentleHalving, Halving, Population, Strategy
 from gradx.sweeps.structures import known_names, warn_of_batch_sizes
 from gradx.sweeps.study import Study
 from gradx.sweeps.sweep_result import SweepResult
@@ -134,6 +135,8 @@ def sweep(
     arguments.require_functions(evaluate=evaluate, callback=callback, batch_weight=batch_weight)
     space = as_space(space)
     strategy = _checked_strategy(strategy, space, patience)
+    if isinstance(strategy, Halving | GentleHalving):
+        space = with_halving(space)
     machine = Machine.of(devices, workers, chunk_size, memory_limit)
 
     dataset, key = _as_dataset(data, "data"), arguments.as_key(key)
@@ -252,8 +255,10 @@ def _checked_strategy(strategy: Any, space: Space, patience: Any) -> Strategy:
         return Strategy()
     if not isinstance(strategy, Strategy):
         raise TypeError(f"strategy must be None, gradx.halving() or gradx.population(), but is {strategy!r}.")
-    if any(part.search for part in space.parts):
-        raise ValueError("A search trains every point to the end. Leave out strategy, or use gradx.sample.")
+    if isinstance(strategy, Population) and any(part.search for part in space.parts):
+        raise ValueError(
+            "A population varies its own values, so a search cannot choose them. Use gradx.sample, or gradx.halving()."
+        )
     if isinstance(strategy, Population) and patience is not None:
         raise ValueError("A population replaces its poor members, and stops none. Leave out patience.")
     return strategy

@@ -314,17 +314,39 @@ class TrialTable:
 
     def settle(self) -> None:
         """Begins a round in which a study that has grown may have scores already, and may lack states."""
-        live, is_out = self.cohort.live, np.ones(len(self.reached), bool)
-        is_out[live] = False
-        self.columns["costs"][is_out, :, self.round :] = np.nan
+        self.columns["costs"][self._is_out(), :, self.round :] = np.nan
+        self._begin_round()
+
+    def at_round(self, round: int, cohort: Cohort) -> "TrialTable":
+        """A new table for a search, whose batches each go through the rounds. The other points keep their scores."""
+        after, live = copy.copy(self), set(cohort.live.tolist())
+        after.round, after.cohort = round, cohort
+        after.states = {trial: state for trial, state in self.states.items() if trial[0] in live}
+        after._begin_round()
+        return after
+
+    def head(self, count: int) -> "TrialTable":
+        """A view of the first points, which include all that are live."""
+        head, cohort = copy.copy(self), self.cohort
+        if count < len(self.reached):
+            head.columns = {name: column[:count] for name, column in self.columns.items()}
+            head.cohort = Cohort(cohort.live, cohort.space.take(np.arange(count)), cohort.structures[:count])
+        return head
+
+    def _is_out(self) -> np.ndarray:
+        is_out = np.ones(len(self.reached), bool)
+        is_out[self.cohort.live] = False
+        return is_out
+
+    def _begin_round(self) -> None:
         if self.best and np.isnan(self.mean_costs(*self.best[:2])):
             self.best = None
-        is_waiting = np.isnan(self.costs) & (self.reached > 0) & ~is_out[:, None]
+        is_waiting = np.isnan(self.costs) & (self.reached > 0) & ~self._is_out()[:, None]
         for trial in map(tuple, np.argwhere(is_waiting).tolist()):
             if trial not in self.states:
                 self.reached[trial], self.curves[trial] = 0, 0
         self._leaders = []
-        self._admit_scored(live)
+        self._admit_scored(self.cohort.live)
 
     # For a checkpoint, or for another process
 

@@ -6,6 +6,7 @@ from scipy import optimize, spatial, stats
 import gradx
 from gradx.sweeps import surrogate
 from gradx.sweeps.searching import Search
+from gradx.sweeps.spaces import columns_at
 from tests.sweeps.problems import bowl, evolved, repeat, sweep, training
 from tests.training.problems import assert_close, assert_same, compilations, contents
 
@@ -80,25 +81,37 @@ def test_choices_are_searched_without_repeats_and_each_is_traced_once():
         result = bowl(space, steps)
     assert result.best.hyperparams == {"kind": "y", "size": 16}
     points = [tuple(point.values()) for point in result.space]
-    assert len(set(points)) == len(set(points[:8])) + 12
+    assert len(set(points)) == 20
     assert len([name for name in names if "score" in name]) == 3
 
 
-def test_a_lucky_score_among_bad_neighbours_does_not_win():
-    tried = np.linspace(0, 0.99, 60)[:, None]
-    scores = (tried[:, 0] - 0.2) ** 2 + 0.01 * np.random.default_rng(0).normal(size=60)
-    scores[50] = -1
-    estimates = gradx.search(60, a=gradx.uniform(0, 1)).parts[0].search.estimates(tried, scores)
-    assert abs(tried[np.argmin(estimates), 0] - 0.2) < 0.1
+@pytest.mark.parametrize(
+    ("n", "ranges"),
+    [
+        (9, {"a": [1.0, 2.0, 3.0], "b": [1.0, 2.0, 3.0]}),
+        (5, {"a": [1e-4, 1e-3, 1e-2, 0.1, 1.0], "b": 0.5}),
+        (60, {"a": gradx.integer(1, 30, log=True), "b": ["x", "x", "x", "y"]}),
+    ],
+)
+@pytest.mark.parametrize("score", [lambda rows: rows.sum(axis=1), lambda rows: np.full(len(rows), np.inf)])
+def test_a_search_as_large_as_its_space_tries_each_point_once(n, ranges, score):
+    for key in range(3):
+        plan, tried = gradx.search(n + 2, key=key, **ranges).parts[0].search, np.zeros((0, 2))
+        while len(tried) < plan.n:
+            tried = np.vstack([tried, plan.next_batch(tried, score(tried))])
+        assert len(tried) == n + 2
+        assert len(set(zip(*columns_at(plan.priors, tried[:n]).values(), strict=True))) == n
 
 
-def test_a_winner_whose_weights_were_let_go_is_trained_again(monkeypatch):
-    monkeypatch.setattr(
-        Search, "estimates", lambda self, tried, scores: np.where(scores == np.sort(scores)[2], 0, scores)
-    )
-    result = sweep(gradx.search(8, **RATES))
-    assert result.best.index == np.argsort(result.mean_scores)[2]
-    assert_close(result.best.params, repeat(result, result.best.index).params)
+def test_the_winner_is_the_best_score_seen_even_among_bad_neighbours():
+    def rosenbrock(x):
+        return (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
+
+    space = gradx.search(32, learning_rate=gradx.log_uniform(1e-5, 1e-2), momentum=gradx.uniform(0, 0.99))
+    result = gradx.sweep(rosenbrock, jnp.array([-1.2, 1.0]), gradx.sgd, space, 1000, evaluate=rosenbrock)
+    assert result.best.score == result.scores.min() < 1e-3
+    assert result.best.index == result.ranking[0]
+    np.testing.assert_allclose(result.best.params, 1, atol=0.1)
 
 
 def test_a_search_goes_on_when_every_trial_diverges():
@@ -113,10 +126,10 @@ def test_a_search_resumes_and_grows_to_the_points_of_an_unbroken_one(tmp_path, m
 
     unbroken, choose = run(20), Search.next_batch
 
-    def interrupting(self, tried, scores):
+    def interrupting(self, tried, *rest):
         if len(tried) == 12:
             raise KeyboardInterrupt
-        return choose(self, tried, scores)
+        return choose(self, tried, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(gradx.Interrupted) as caught:
         patch.setattr(Search, "next_batch", interrupting)
@@ -173,8 +186,8 @@ def test_a_search_resumes_with_the_structures_that_it_met_and_checks_each(tmp_pa
 
 
 def test_bad_searches():
-    with pytest.raises(ValueError, match="Leave out strategy"):
-        sweep(gradx.search(8, **RATES), strategy=gradx.halving())
+    with pytest.raises(ValueError, match="a search cannot choose them"):
+        sweep(gradx.search(8, **RATES), strategy=gradx.population())
     with pytest.raises(ValueError, match="learning_rate"):
         sweep(gradx.search(8, learning_rate=gradx.uniform(-1e-4, 1)))
     with pytest.raises(ValueError, match="population"):
