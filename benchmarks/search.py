@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
 import gradx
 from benchmarks.search_tasks import STEPS, TASKS, with_optuna
@@ -43,11 +44,23 @@ def hyperband(task, seed):
 
 
 def search(task, seed):
-    return [task.sweep(gradx.search(n, key=seed, **task.ranges), key=seed).best.hyperparams for n in (32, 64)]
+    """These budgets have batches of one size, so the smaller searches are the start of the largest."""
+    result = task.sweep(gradx.search(64, key=seed, **task.ranges), key=seed)
+    return [result.space[int(np.argmin(result.mean_scores[:n]))] for n in (32, 48, 64)]
+
+
+def halved_search(task, seed):
+    found = []
+    for n in (32, 48):
+        result = task.sweep(gradx.search(n, key=seed, **task.ranges), key=seed, strategy=gradx.halving())
+        assert result.steps.sum() <= n * STEPS
+        found.append(result.best.hyperparams)
+    return found
 
 
 CONTENDERS = {
-    search: ["search(32)", "search(64)"],
+    search: ["search(32)", "search(48)", "search(64)"],
+    halved_search: ["search(32), halving", "search(48), halving"],
     tpe: ["TPE, 32", "TPE, 64", "TPE, 128"],
     gp: ["GP, 32", "GP, 64"],
     hyperband: ["Hyperband, 64"],
@@ -102,8 +115,19 @@ def geometric_mean(values, axis=None):
     return np.exp(np.log(values).mean(axis=axis))
 
 
-def quality(tasks, repeats, measured):
+def ratio(ours, theirs):
+    """The geometric mean of ranks over ranks, each by task and repeat, with its 95% interval."""
+    gaps = np.log(ours) - np.log(theirs)
+    tasks, repeats = gaps.shape
+    error = stats.t.ppf(0.975, tasks * (repeats - 1)) * np.sqrt(gaps.var(axis=1, ddof=1).sum() / repeats) / tasks
+    low, middle, high = np.exp(gaps.mean() + np.array([-error, 0, error]))
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
+def quality(tasks, repeats, measured, searches_only):
     contenders = [one for one in CONTENDERS if one is not gp or importlib.util.find_spec("torch")]
+    if searches_only:
+        contenders = [search, halved_search, tpe]
     labels = [label for contender in contenders for label in CONTENDERS[contender]]
     ranks = {}
     for name in tasks:
@@ -120,14 +144,14 @@ def quality(tasks, repeats, measured):
     groups = {name: [name] for name in tasks}
     if len(tasks) == len(TASKS):
         groups |= {"**the first four**": tasks[:4], "**the unseen four**": tasks[4:]}
-    for title, names in (groups | {"**all**": tasks}).items():
+    groups["**all**"] = tasks
+    for title, names in groups.items():
         row(title, *(f"{geometric_mean([ranks[name, label] for name in names]):.2f}" for label in labels))
-    header("Rank of search over rank of TPE with 128 trials", "budget", "ratio", "95% interval")
-    for label in CONTENDERS[search]:
-        gaps = np.log([ranks[name, label] / ranks[name, "TPE, 128"] for name in tasks])
-        error = 1.96 * np.sqrt(gaps.var(axis=1, ddof=1).sum() / repeats) / len(tasks)
-        low, middle, high = np.exp(gaps.mean() + np.array([-error, 0, error]))
-        row(label, f"{middle:.2f}", f"{low:.2f}-{high:.2f}")
+    pairs = [(label, "TPE, 128") for label in (*CONTENDERS[halved_search], "search(64)")]
+    pairs += [(label, label.removesuffix(", halving")) for label in CONTENDERS[halved_search]]
+    header("One rank over another, with a 95% interval", "task", *(" / ".join(pair) for pair in pairs))
+    for title, names in groups.items():
+        row(title, *(ratio(*([ranks[name, label] for name in names] for label in pair)) for pair in pairs))
 
 
 def early_stopping(tasks, repeats, measured):
@@ -147,9 +171,11 @@ def early_stopping(tasks, repeats, measured):
         )
 
 
-def main(tasks=tuple(TASKS), repeats=20, cache=None):
-    for table in (quality, early_stopping):
-        table(tasks, repeats, functools.partial(remembered, cache))
+def main(tasks=tuple(TASKS), repeats=20, cache=None, searches_only=False):
+    measured = functools.partial(remembered, cache)
+    quality(tasks, repeats, measured, searches_only)
+    if not searches_only:
+        early_stopping(tasks, repeats, measured)
 
 
 if __name__ == "__main__":
@@ -157,4 +183,5 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--cache", help="a folder that keeps each contender's results, to run in parts")
+    parser.add_argument("--searches-only", action="store_true", help="only search, with and without halving, and TPE")
     main(**vars(parser.parse_args()))

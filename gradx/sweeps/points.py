@@ -123,7 +123,7 @@ class Points:
 
     def _known(self, number: int, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         own = scores[self.rows(number)]
-        return self.tried[number], np.where(np.isnan(own), np.inf, own)
+        return self.tried[number], np.where(self.structure_of[self.rows(number)] < 0, np.inf, own)
 
     def _fill(self, number: int, fractions: np.ndarray) -> None:
         own = np.flatnonzero(self.space.part_of[: self.size] == number)

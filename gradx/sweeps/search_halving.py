@@ -115,26 +115,34 @@ def passes(costs: np.ndarray, earlier: np.ndarray, round: int, share: float) -> 
     if not len(earlier):
         places = np.argsort(np.argsort(now, kind="stable"))
         return is_finite & (places < max(_LEADERS, math.ceil(share * len(now))))
-    finished = earlier[np.isfinite(earlier[:, -1])]
+    return is_finite & (now <= _bar(earlier, round))
+
+
+def _bar(costs: np.ndarray, round: int) -> float:
+    """The worst cost in that round that these points give reason to train on."""
+    finished = costs[np.isfinite(costs[:, -1])]
     if len(finished) < _LEADERS:
-        return is_finite
+        return math.inf
     leaders = finished[np.argsort(finished[:, -1], kind="stable")[:_LEADERS]]
-    seen = np.sort(earlier[np.isfinite(earlier[:, round]), round])
+    seen = np.sort(costs[np.isfinite(costs[:, round]), round])
     rank = math.ceil(_MARGIN * np.searchsorted(seen, leaders[:, round].max(), side="right"))
-    if rank > len(seen):  # The leaders were among the worst, so this round says nothing of the last.
-        return is_finite
-    return now <= seen[rank - 1]
+    return seen[rank - 1] if rank <= len(seen) else math.inf
 
 
 def comparable(costs: np.ndarray) -> np.ndarray:
-    """One score for each row of costs: its last, or if it was cut, one just below those of all that went further."""
+    """One score for each row of costs. A point that was cut scores just worse than all that went further.
+
+    If the bar has since relaxed enough to pass it, it gets NaN, so that the search may return to its neighbourhood.
+    """
     last = _last_round(costs)
-    scores = costs[np.arange(len(costs)), last].astype(float)
-    is_finite, is_cut = np.isfinite(scores), last < costs.shape[1] - 1
-    finished, cut = scores[is_finite & ~is_cut], np.flatnonzero(is_finite & is_cut)
+    own = costs[np.arange(len(costs)), last]
+    is_finite, is_cut = np.isfinite(own), last < costs.shape[1] - 1
+    finished, cut = own[is_finite & ~is_cut], np.flatnonzero(is_finite & is_cut)
     worst = finished.max() if len(finished) else 0.0
-    best_first = cut[np.lexsort((scores[cut], -last[cut]))]
+    scores, best_first = own.copy(), cut[np.lexsort((own[cut], -last[cut]))]
     scores[best_first] = worst + 1e-9 * max(abs(worst), 1) * np.arange(1, len(cut) + 1)
+    for round in range(costs.shape[1] - 1):
+        scores[is_finite & (last == round) & (own <= _bar(costs, round))] = np.nan
     return scores
 
 

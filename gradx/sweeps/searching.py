@@ -55,7 +55,10 @@ class Search:
         return max(self.n, min(most, in_space))
 
     def next_batch(self, tried: np.ndarray, scores: np.ndarray, count: int | None = None) -> np.ndarray:
-        """The points to try after those `tried`. By default, a whole batch or what is left of the budget."""
+        """The points to try after those `tried`. By default, a whole batch or what is left of the budget.
+
+        A score is infinite if its point failed, and NaN if the model is not to know of it.
+        """
         if count is None:
             count = min(self.parallel, self.n - len(tried)) if len(tried) else self.first_points
         if self.earlier is not None and not len(tried):
@@ -66,7 +69,8 @@ class Search:
             return without_repeats(self.priors, tried, drawn[len(tried) :], count)
         generator = np.random.default_rng([*self.words, len(tried), _PROPOSAL_STREAM])
         with on_one_thread():
-            model, rows, means = self._model(tried, scores)
+            is_known = ~np.isnan(scores)
+            model, rows, means = self._model(tried[is_known], scores[is_known])
             parents = rows[np.argsort(means, kind="stable")]
             proposed = propose(model, self._encode, tried, parents, count, generator)
         return without_repeats(self.priors, tried, proposed, count)

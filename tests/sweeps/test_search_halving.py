@@ -9,7 +9,7 @@ from gradx.sweeps.search_halving import comparable, passes
 from tests.sweeps.problems import numbers, repeat, sweep, training
 from tests.training.problems import assert_close, assert_same
 
-RATES = {"learning_rate": gradx.log_uniform(1e-4, 1e2), "momentum": gradx.uniform(0, 0.9)}
+RATES = {"learning_rate": gradx.log_uniform(1e-5, 1), "momentum": gradx.uniform(0, 0.9)}
 STOPS = [5, 11, 22, 45]
 
 
@@ -67,10 +67,13 @@ def test_the_bar_follows_how_well_early_scores_predicted_late_ones():
     assert passes(new, np.c_[early, early][:2], 0, 0.5).tolist() == [True, True, True, False]
 
 
-def test_a_cut_point_is_modelled_as_worse_than_all_that_went_further():
-    nan, inf = np.nan, np.inf
-    costs = np.array([[1, nan, nan], [9, 9, -7], [inf, nan, nan], [5, 3, nan], [0, nan, nan], [2, 1, -8]])
-    assert np.argsort(comparable(costs)).tolist() == [5, 1, 3, 4, 0, 2]
+def test_a_cut_point_is_modelled_as_poor_only_while_the_bar_would_still_cut_it():
+    early = np.arange(1.0, 31)
+    costs = np.c_[early, np.where(early <= 20, early - 50, np.nan)]
+    assert np.argsort(comparable(costs)).tolist() == list(range(30))
+    costs[:20, 1] = abs(early[:20] - 15)  # The worst leader was 16th, which puts the bar at the 24th.
+    assert early[np.isnan(comparable(costs))].tolist() == [21, 22, 23, 24]
+    assert comparable(costs)[24:].min() > 14
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -80,9 +83,8 @@ def test_cuts_stop_when_early_scores_mislead(sign):
         return jnp.where(step > 49.5, 1, sign) * a
 
     space = gradx.search(32, a=gradx.uniform(0, 1))
-    optimizer = functools.partial(gradx.sgd, 1.0)
     result = gradx.sweep(
-        lambda x: -x, 0.0, lambda: optimizer(), space, 50, evaluate=evaluate, strategy=gradx.halving()
+        lambda x: -x, 0.0, lambda: gradx.sgd(1.0), space, 50, evaluate=evaluate, strategy=gradx.halving()
     )
     assert result.best.score < 0.05
     if sign < 0:
@@ -109,7 +111,7 @@ def test_it_resumes_bit_for_bit_and_repeats_no_step(tmp_path, stop_after):
 
 
 def test_a_folder_grows_in_budget_and_in_seeds(tmp_path):
-    first = halved(10, seeds=1, checkpoint_dir=tmp_path)
+    first = halved(16, seeds=1, checkpoint_dir=tmp_path)
     assert_same(numbers(gradx.load(tmp_path)), numbers(first))
     with training() as steps:
         larger = halved(20, seeds=1, checkpoint_dir=tmp_path)
