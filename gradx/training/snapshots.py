@@ -9,9 +9,8 @@ import numpy as np
 
 from gradx.checkpoint.folder import Snapshot
 from gradx.checkpoint.template import Template
-from gradx.drivers.loop import ENDINGS, Best, History, TrainState
+from gradx.drivers.loop import ENDINGS, Best, History, TrainState, joined
 from gradx.drivers.scoring import Goal, Scores
-from gradx.training.history import joined
 from gradx.training.host_loop import HostLoop
 from gradx.training.run import FitState, Run, metrics_and_readings, stacked
 
@@ -37,6 +36,7 @@ def result_notes(loop: HostLoop, state: TrainState, status: int) -> dict[str, An
         "best_evaluation": float(best.evaluation) if best else None,
         "diagnosis": loop.diagnosis if state is loop.state else None,
         "sampling_rate": problem.sampling_rate,
+        "evaluates_loss": problem.evaluate_fn is None,
         "monitor": problem.goal.monitor,
         "maximize": problem.goal.maximize,
     }
@@ -95,6 +95,7 @@ def as_run(snapshot: Snapshot, template: Template) -> Run:
         ending=ENDINGS.index(notes["status"]),
         goal=Goal(notes["monitor"], notes["maximize"]),
         **{name: notes[name] for name in ("best_step", "best_evaluation", "diagnosis", "sampling_rate")},
+        evaluates_loss=notes.get("evaluates_loss", False),
     )
 
 

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import gradx
-from gradx.training.readings import readings
+from gradx.drivers.readings import readings
 from tests.training.problems import DATA, PARAMS, X, Y, assert_close, descend, fit, loss
 
 
@@ -90,6 +90,22 @@ def test_a_blow_up_is_traced_to_its_onset_and_drawn_there():
     panels = run.plot().figure.axes
     assert [panel.get_ylabel() for panel in panels] == ["loss", "grad_norm", "learning_rate", "update_norm"]
     assert run.losses.max() > 1e30 and max(panel.get_ylim()[1] for panel in panels) < 1e5
+    plt.close("all")
+
+
+@pytest.mark.parametrize(
+    ("options", "curves"),
+    [
+        ({"evaluate": lambda params: 500.0}, {"loss": 1, "evaluation": 1}),
+        ({"evaluate": lambda params: {"loss": 500.0}}, {"loss": 2}),
+        ({"validation": DATA}, {"loss": 2}),
+    ],
+)
+def test_only_a_loss_is_drawn_on_the_axis_of_the_loss(options, curves):
+    run = fit(**options)
+    drawn = {panel.get_ylabel(): len(panel.lines) for panel in run.plot().figure.axes}
+    assert drawn == curves | {"learning_rate": 1}
+    assert len(run.plot(plt.subplots()[1]).lines) == curves["loss"]
     plt.close("all")
 
 
