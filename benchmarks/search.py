@@ -119,7 +119,9 @@ def ratio(ours, theirs):
     """The geometric mean of ranks over ranks, each by task and repeat, with its 95% interval."""
     gaps = np.log(ours) - np.log(theirs)
     tasks, repeats = gaps.shape
-    error = stats.t.ppf(0.975, tasks * (repeats - 1)) * np.sqrt(gaps.var(axis=1, ddof=1).sum() / repeats) / tasks
+    error = (
+        stats.t.ppf(0.975, tasks * (repeats - 1)) * np.sqrt(gaps.var(axis=1, ddof=1).sum() / repeats) / tasks
+    )
     low, middle, high = np.exp(gaps.mean() + np.array([-error, 0, error]))
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
@@ -183,5 +185,7 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--cache", help="a folder that keeps each contender's results, to run in parts")
-    parser.add_argument("--searches-only", action="store_true", help="only search, with and without halving, and TPE")
+    parser.add_argument(
+        "--searches-only", action="store_true", help="only search, with and without halving, and TPE"
+    )
     main(**vars(parser.parse_args()))

@@ -94,7 +94,9 @@ class Points:
             }
         for number, count in counts.items():
             if count > 0:
-                choose = functools.partial(self.searches[number].next_batch, *self._known(number, scores), count)
+                choose = functools.partial(
+                    self.searches[number].next_batch, *self._known(number, scores), count
+                )
                 self._fill(number, from_first(choose))
         self._group_new_points()
 
