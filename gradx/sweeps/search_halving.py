@@ -4,7 +4,7 @@ The leaders are the best of the points that trained to the end. Their scores at 
 there, so a new point goes on unless it looks clearly worse than all of them. Where early scores predict late ones, that
 bar is strict. Where they do not, as when regularisation decides, the leaders looked ordinary and the bar is lax.
 
-Every choice is made by comparing the costs in the trial table, so a study that resumes repeats them, as does each process.
+Every choice comes from comparing costs in the trial table, so a resumed study repeats them, as does each process.
 """
 
 import math

@@ -19,6 +19,7 @@ STUDIES = {
     "fit": functools.partial(fit, steps=120, evaluate=evaluate, evaluate_every=7),
     "halving": functools.partial(sweep, WIDE, seeds=2, strategy=gradx.halving(3), chunk_size=4, workers=2),
     "search": functools.partial(sweep, SEARCH, chunk_size=4),
+    "halved_search": functools.partial(sweep, SEARCH, strategy=gradx.halving(), chunk_size=4),
     "population": functools.partial(sweep, WIDE, strategy=gradx.population(15), chunk_size=4, workers=1),
 }
 

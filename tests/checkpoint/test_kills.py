@@ -49,7 +49,7 @@ def wait_for_saves(process, count):
     [
         "fit",
         "population",
-        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("halving", "search")),
+        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("halving", "search", "halved_search")),
     ],
 )
 def test_a_run_killed_at_a_random_moment_resumes_to_the_same_result(kind, unbroken, tmp_path):
@@ -73,10 +73,10 @@ def test_two_unequal_processes_share_a_sweep_and_resume_it_after_one_is_killed(u
     with pair("halving") as (first, second):
         wait_for_saves(first, 2)
         second.kill()
-    with pair("halving,population,search") as processes:
+    with pair("halving,population,search,halved_search") as processes:
         outputs = [process.communicate(timeout=300)[0] for process in processes]
     assert [process.returncode for process in processes] == [0, 0]
-    for index, kind in itertools.product([0, 1], ["halving", "population", "search"]):
+    for index, kind in itertools.product([0, 1], ["halving", "population", "search", "halved_search"]):
         assert_close(list(np.load(tmp_path / f"{kind}{index}.npz").values()), unbroken[kind])
     # Each process did a part. Unbroken, halving trains 54 trials for 5 steps, 18 for 10 and 6 for 30.
     steps = [int(output.split("halving took ")[1].split()[0]) for output in outputs]
