@@ -16,6 +16,7 @@ from gradx.core import At, Context, Elementwise, Hyper, Stage, chain, decay, hyp
 from gradx.core.context import each, overlay
 from gradx.core.eval_points import Reader
 from gradx.core.ranges import UNIT
+from gradx.core.traits import ENTRYWISE
 from gradx.core.types import Array, Leaves, ScalarOrSchedule
 from gradx.optimizers.common_stages import rate
 from gradx.rules.adam import Moments
@@ -205,12 +206,14 @@ class look_ahead(Elementwise):
 
     momentum: Hyper = hyper(within=UNIT)
 
+    traits = ENTRYWISE.but(
+        keeps_iterate=True,
+        remedy="Use {other} with sgd(rate, momentum, nesterov=True), which keeps no second point.",
+    )
+
     def at(self, count: Any) -> Self:
         # This step places the params for the next one, so it needs the next one's momentum.
         return super().at(safe_increment(count))
-
-    def order_that_works(self, other: str) -> str:
-        return f"Use {other} with sgd(rate, momentum, nesterov=True), which keeps no second point."
 
     def init_slots(self, param: Array) -> LookAheadState:
         return LookAheadState(jnp.zeros_like(param))

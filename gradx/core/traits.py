@@ -29,10 +29,12 @@ class Traits:
         jumps_back: Some of its steps return toward earlier params. They may be projected, but not masked or scaled.
         isotropic: It treats all directions alike: any factor that it applies is the same for every entry.
         constrains: It keeps the params in a set, or at zero.
+        constraint_mask: The leaves that it constrains, if not all that reach it.
         hides_held_gradients: It is a constraint whose optimizer gets no gradient for the entries that it holds, and
             cannot move them. That optimizer may mix entries.
         alters_steps: It is a wrapper that does not pass on the steps of the optimizer inside as they are.
         keeps_constraints: Though it alters steps, a constraint inside it still holds.
+        remedy: What an error advises when it is refused with another stage, whose name fills in `{other}`.
     """
 
     ignores_layout: bool = False
@@ -52,9 +54,11 @@ class Traits:
     jumps_back: bool = False
     isotropic: bool = False
     constrains: bool = False
+    constraint_mask: Any = None
     hides_held_gradients: bool = False
     alters_steps: bool = False
     keeps_constraints: bool = False
+    remedy: str = "Use {other} with an optimizer such as sgd or adam."
 
     def but(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
