@@ -1,8 +1,8 @@
 """Halving in a search: each batch goes through the rounds by itself, and is cut only as far as the study supports.
 
-The leaders are the best of the points that trained to the end. Their scores at a cut show how poor a winner can look
-there, so a new point goes on unless it looks clearly worse than all of them. Where early scores predict late ones, that
-bar is strict. Where they do not, as when regularisation decides, the leaders looked ordinary and the bar is lax.
+The leaders are the best third of the points that trained to the end. Their scores at a cut show how poor a winner can
+look there, so a new point goes on unless it looks clearly worse than all of them. Where early scores predict late ones,
+that bar is strict. Where they do not, as when regularisation decides, the leaders looked ordinary and the bar is lax.
 
 Every choice comes from comparing costs in the trial table, so a resumed study repeats them, as does each process.
 """
@@ -18,7 +18,8 @@ from gradx.sweeps.points import Points
 from gradx.sweeps.spaces import Part, Space
 from gradx.sweeps.trial_table import TrialTable
 
-_LEADERS = 3
+# Fewer leaders, or a smaller margin, lose about as large a share of the best points as they save of the steps.
+_FEWEST_LEADERS, _FINISHERS_A_LEADER = 3, 3
 # The bar is at this many times the early rank of the leader that looked worst. Without a margin it could only tighten.
 _MARGIN = 1.5
 
@@ -114,16 +115,17 @@ def passes(costs: np.ndarray, earlier: np.ndarray, round: int, share: float) -> 
     is_finite = np.isfinite(now)
     if not len(earlier):
         places = np.argsort(np.argsort(now, kind="stable"))
-        return is_finite & (places < max(_LEADERS, math.ceil(share * len(now))))
+        return is_finite & (places < max(_FEWEST_LEADERS, math.ceil(share * len(now))))
     return is_finite & (now <= _bar(earlier, round))
 
 
 def _bar(costs: np.ndarray, round: int) -> float:
     """The worst cost in that round that these points give reason to train on."""
     finished = costs[np.isfinite(costs[:, -1])]
-    if len(finished) < _LEADERS:
+    if len(finished) < _FEWEST_LEADERS:
         return math.inf
-    leaders = finished[np.argsort(finished[:, -1], kind="stable")[:_LEADERS]]
+    count = max(_FEWEST_LEADERS, len(finished) // _FINISHERS_A_LEADER)
+    leaders = finished[np.argsort(finished[:, -1], kind="stable")[:count]]
     seen = np.sort(costs[np.isfinite(costs[:, round]), round])
     rank = math.ceil(_MARGIN * np.searchsorted(seen, leaders[:, round].max(), side="right"))
     return seen[rank - 1] if rank <= len(seen) else math.inf

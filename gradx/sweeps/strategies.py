@@ -19,7 +19,7 @@ _NUDGES = (0.8, 1.2)
 _CUTS = ((0.06, 1 / 2), (0.18, 1 / 3), (0.33, 1 / 6), (0.5, 1 / 16))
 _FEWEST_STEPS, _FEWEST_KEPT = 5, 2
 # In a search: the share of the steps after which each cut comes, and the share of the first batch that each keeps.
-_SEARCH_CUTS, _SEARCH_SHARE = (0.12, 0.25, 0.5), 0.65
+_SEARCH_CUTS, _SEARCH_SHARE = (0.12, 0.25), 0.65
 # Geometric rounds in a search are those of a sweep of this many points.
 _SEARCH_POINTS = 16
 

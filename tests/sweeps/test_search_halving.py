@@ -10,7 +10,7 @@ from tests.sweeps.problems import numbers, repeat, sweep, training
 from tests.training.problems import assert_close, assert_same
 
 RATES = {"learning_rate": gradx.log_uniform(1e-5, 1), "momentum": gradx.uniform(0, 0.9)}
-STOPS = [5, 11, 22, 45]
+STOPS = [5, 11, 45]
 
 
 def halved(n=20, seeds=2, **options):
@@ -60,7 +60,7 @@ def test_the_callback_hears_once_of_each_trial():
 
 
 def test_the_bar_follows_how_well_early_scores_predicted_late_ones():
-    early, new = np.arange(1.0, 31), np.array([[0.5, np.nan], [15, np.nan], [99, np.nan], [np.inf, np.nan]])
+    early, new = np.arange(1.0, 31), np.array([[0.5, np.nan], [20, np.nan], [99, np.nan], [np.inf, np.nan]])
     assert passes(new, np.c_[early, early], 0, 0.5).tolist() == [True, False, False, False]
     assert passes(new, np.c_[early, abs(early - 14)], 0, 0.5).tolist() == [True, True, False, False]
     assert passes(new, np.c_[early, -early], 0, 0.5).tolist() == [True, True, True, False]
@@ -71,9 +71,9 @@ def test_a_cut_point_is_modelled_as_poor_only_while_the_bar_would_still_cut_it()
     early = np.arange(1.0, 31)
     costs = np.c_[early, np.where(early <= 20, early - 50, np.nan)]
     assert np.argsort(comparable(costs)).tolist() == list(range(30))
-    costs[:20, 1] = abs(early[:20] - 15)  # The worst leader was 16th, which puts the bar at the 24th.
+    costs[:20, 1] = abs(early[:20] - 13.5)  # The worst leader was 16th, which puts the bar at the 24th.
     assert early[np.isnan(comparable(costs))].tolist() == [21, 22, 23, 24]
-    assert comparable(costs)[24:].min() > 14
+    assert comparable(costs)[24:].min() > 12.5
 
 
 @pytest.mark.parametrize("sign", [1, -1])
