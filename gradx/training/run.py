@@ -239,10 +239,12 @@ class Run:
         for name, column in run._metric_columns().items():
             columns[f"metrics/{name}" if name else "metrics"] = column
         if not made.all():  # An evaluation before the first step has a row of its own.
-            first = {"step": run.first_step} | {
-                name: one[0] for name, one in run._evaluation_columns().items()
+            first = {name: one[0] for name, one in run._evaluation_columns().items()} | {
+                "step": run.first_step
             }
-            columns = {name: np.append(first.get(name, np.nan), column) for name, column in columns.items()}
+            columns = {
+                name: np.concatenate([[first.get(name, np.nan)], one]) for name, one in columns.items()
+            }
         return require("pandas", "dataframe").DataFrame(columns)
 
     def plot(self, ax: Any = None) -> Any:
