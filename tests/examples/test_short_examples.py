@@ -46,8 +46,8 @@ def test_the_masked_language_model_is_scored_by_its_mean_over_hidden_words():
     example = runpy.run_path(str(EXAMPLES / "masked_language_model.py"))
     run = example["run"]
     loss, metrics = example["loss_fn"](run.eval_params, example["validation"])
-    assert run.evaluations["loss"][-1] == pytest.approx(loss, rel=1e-3)
-    assert run.evaluations["accuracy"][-1] == pytest.approx(metrics["accuracy"], rel=1e-5)
+    assert run.evaluations["loss"][-1] == pytest.approx(float(loss), rel=1e-3)
+    assert run.evaluations["accuracy"][-1] == pytest.approx(float(metrics["accuracy"]), rel=1e-5)
     assert metrics["accuracy"] > 0.95
 
 

@@ -11,7 +11,7 @@ from scipy import stats
 import gradx
 from gradx.drivers.loop import ENDINGS
 from tests.sweeps.problems import bowl, conditional, evolved, exhaustive, halved, sweep
-from tests.training.problems import evaluate, fit
+from tests.training.problems import VALIDATION, fit
 
 PLOTS = [
     "plot_curves",
@@ -239,7 +239,7 @@ def test_ticks_do_not_run_into_each_other(values, labels):
 
 
 def test_runs_and_range_tests():
-    run = fit(evaluate=evaluate, evaluate_every=5)
+    run = fit(validation=VALIDATION, evaluate_every=5)
     ax = dataclasses.replace(run, ending=ENDINGS.index("diverged")).plot()
     np.testing.assert_array_equal(line(ax, "training loss").get_ydata(), run.losses)
     assert line(ax, "evaluation").get_xdata().tolist() == [5, 10, 15, 20]

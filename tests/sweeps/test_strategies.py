@@ -53,7 +53,7 @@ def test_default_halving_waits_for_a_warm_up_that_geometric_rounds_cut_short():
 
 
 def test_halving_compiles_once_and_says_when_the_best_is_on_an_edge():
-    with compilations() as names:
+    with compilations(cold=True) as names:
         result = sweep({"learning_rate": np.geomspace(1e-5, 1e-2, 28)}, strategy=gradx.halving(3))
     assert len([name for name in names if "advance" in name]) == 1
     assert result.edges == {"learning_rate": "high"}
