@@ -260,9 +260,9 @@ def equinox_unet_1d():
 
 
 def nnx_classifier(layers, data, **options):
-    from flax import nnx  # Some versions of Flax's NNX do not import on the newest JAX.
-
     def init(key):
+        from flax import nnx  # Some versions of Flax's NNX do not import on the newest JAX.
+
         return nnx.Sequential(*layers(nnx, nnx.Rngs(key)))
 
     def loss(model, batch):
