@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from gradx.core import xla
 from gradx.core.context import each, overlay
 from gradx.core.opacity import opaque_parts
 from gradx.core.ranges import is_staged, is_traced
@@ -86,7 +87,8 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _transformable(operations: Program, inputs: list[Any]) -> list[Any]:
     """Equal programs may differ in their custom derivatives. So only values come from the cache."""
-    return jitted(program, operations)([], inputs, [])
+    options = xla.light_optimisation(jax.local_devices()[0])
+    return jitted(program, operations, compiler_options=options)([], inputs, [])
 
 
 @functools.partial(_transformable.defjvp, symbolic_zeros=True)
