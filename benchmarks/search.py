@@ -107,6 +107,7 @@ def remembered(cache, name, what, measure):
         return np.array(json.loads(path.read_text()))
     found = measure(TASKS[name]())
     if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(found))
     return np.array(found)
 
