@@ -7,24 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradx.core import precision, xla
+from gradx.core import precision
 from gradx.core.foreign import Foreign
-from gradx.drivers import cache
-from gradx.drivers.leaves import at_least_float32, is_trainable, size_in_bytes
+from gradx.drivers import compiling
+from gradx.drivers.leaves import at_least_float32, is_trainable
 from gradx.drivers.models import Weights
 from gradx.drivers.problem import Problem
-from gradx.drivers.tracing import trace
 
 # Another CPU adds in another order, and an accelerator multiplies matrices with fewer digits.
 _SLACK, _SLACK_ACROSS_BACKENDS = 1e-5, 2e-3
-_QUICK_BYTES = 2**22
-
-
-def compiled(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-    """A check runs only a few times, so on small arrays optimising it would not pay."""
-    is_small = jax.default_backend() == "cpu" and size_in_bytes(examples) < _QUICK_BYTES
-    options = xla.quick_compilation(jax.local_devices()[0]) if is_small else None
-    return cache.compiled(trace(function, *examples), compiler_options=options)
 
 
 def recorded(check: Callable[..., Any], *arguments: Any) -> Any:
@@ -41,7 +32,7 @@ def loss_on(problem: Problem, weights: Weights, batch: Any) -> Callable[[Weights
     def loss(weights: Weights, step: Any, batch: Any) -> Any:
         return at_least_float32(problem.loss(weights, batch, step)[0])
 
-    run = compiled(loss, weights, np.int32(0), batch)
+    run = compiling.briefly(loss, weights, np.int32(0), batch)
     return lambda weights, step: np.asarray(run(weights, np.int32(step), batch))
 
 

@@ -1,22 +1,25 @@
 """How hard the compiler should work on a driver's program."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from gradx.core import xla
 from gradx.core.ranges import is_staged, is_traced
+from gradx.drivers import cache
 from gradx.drivers.leaves import size_in_bytes
-from gradx.drivers.tracing import Traced, equations
+from gradx.drivers.tracing import Traced, equations, trace
 
 _SMALL_BYTES = 2**22
 
 
-def briefly(arguments: Any) -> dict[str, Any] | None:
-    """Options for a program that runs only a few times. On small arrays, optimising it would not pay."""
-    arrays = [leaf for leaf in jax.tree.leaves(arguments) if hasattr(leaf, "shape")]
+def briefly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    """`function`, compiled to run only a few times. On small arrays, optimising it would not pay."""
+    arrays = [leaf for leaf in jax.tree.leaves(examples) if hasattr(leaf, "shape")]
     is_small = jax.default_backend() == "cpu" and size_in_bytes(arrays) < _SMALL_BYTES
-    return xla.quick_compilation(jax.local_devices()[0]) if is_small else None
+    options = xla.quick_compilation(jax.local_devices()[0]) if is_small else None
+    return cache.compiled(trace(function, *examples), compiler_options=options)
 
 
 def for_solver(function: Traced, variables: int, is_default: bool, *inputs: Any) -> dict[str, Any] | None:

@@ -355,8 +355,8 @@ def _advance(
         own, shared, loss = all_trials(state.weights, state.opt_state, state.step, *inputs)
         return TrainState(state.step, own, shared), loss
 
-    def check(*trees: Any) -> list[Array]:
-        return has_diverged([], jax.tree.leaves(trees))
+    def check(*trees: Any) -> tuple[Array, ...]:
+        return tuple(has_diverged([], jax.tree.leaves(trees)))
 
     takes = Per.TRIAL, Per.CHUNK, Per.CHUNK, Per.POINT, Per.SEED, Per.CHUNK, Per.SEED, Per.TRIAL
     all_trials = chunk.vectorize(one_trial, takes, (Per.TRIAL, Per.CHUNK, Per.TRIAL))
@@ -368,7 +368,5 @@ def _advance(
     end, log = take_steps(step, start, stop - first, log, stride=stride, in_blocks=in_blocks)
     shared = {i: jnp.broadcast_to(leaf, curves.shape[:-1]) for i, leaf in end.opt_state.items()}
     after, curves = join(end.weights, shared), jnp.moveaxis(log, 0, -1)  # type: ignore[arg-type]
-    (diverged,) = chunk.vectorize(lambda *trees: tuple(check(*trees)), [Per.TRIAL] * 3, [Per.TRIAL])(
-        leaves, after, curves
-    )
+    (diverged,) = chunk.vectorize(check, [Per.TRIAL] * 3, [Per.TRIAL])(leaves, after, curves)
     return after, curves, diverged

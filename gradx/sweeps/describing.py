@@ -11,7 +11,7 @@ import numpy as np
 from gradx.checkpoint import checks, identity, trees
 from gradx.checkpoint.folder import Folder
 from gradx.core import Stage
-from gradx.drivers import scoring
+from gradx.drivers import compiling, scoring
 from gradx.drivers.models import Skeleton, Weights
 from gradx.drivers.problem import Problem
 from gradx.drivers.scoring import Scores
@@ -162,15 +162,9 @@ class Description:
 
     def _problem(self, point: dict[str, Any], seed: int) -> tuple[Problem, Weights]:
         """A trial's problem, and the shapes of its weights."""
-        study, words, skeletons = self._study, self._study.seeds.words[seed], []
-
-        def start(words: Any) -> Weights:
-            weights, skeleton = study.first_weights(point, words)
-            skeletons.append(skeleton)
-            return weights
-
-        weights = jax.eval_shape(start, words)
-        return study.problem(point, words, skeletons[0], study.held_out(seed)), weights
+        study = self._study
+        weights, skeleton = study.first_shapes(point)
+        return study.problem(point, study.seeds.words[seed], skeleton, study.held_out(seed)), weights
 
     def model_at(self, row: int) -> tuple[Weights, Skeleton]:
         """The shapes of a point's weights, and its skeleton."""
@@ -218,7 +212,7 @@ class Description:
             return validated if structure.traced.evaluates_on_host else problem.evaluate(weights, validated)
 
         def scores(weights: Weights) -> Scores:
-            found = checks.compiled(in_jax, weights, problem.validation)(weights, problem.validation)
+            found = compiling.briefly(in_jax, weights, problem.validation)(weights, problem.validation)
             if structure.traced.evaluates_on_host:
                 found = problem.evaluate(weights, found)
             return jax.tree.map(np.asarray, found)

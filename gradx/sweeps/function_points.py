@@ -54,9 +54,8 @@ class FunctionPoints(Points):
             for name, one in point.items()
             if name not in values
         ]
-        if any(
-            isinstance(point[name], np.ndarray) for name, _, _ in fixed
-        ):  # A row of a column is made anew each time.
+        # A row of a column is made anew each time, so it has no identity to key by.
+        if any(isinstance(point[name], np.ndarray) for name, _, _ in fixed):
             return traced_trial(self.study, point, values)
         if (key := (*fixed, *sorted(values))) not in self._traces:
             self._traces[key] = traced_trial(self.study, point, values)

@@ -79,7 +79,7 @@ class Scheduler:
 
     def save(self) -> None:
         # Until a trial has returned, the errors may have one cause that the user will mend.
-        if self._checkpoints and self._unsaved and not (self.table.errors() and self.table.has_only_errors):
+        if self._checkpoints and self._unsaved and not (self.table.has_only_errors and self.table.errors()):
             self._checkpoints.save(self.table, self.is_finished)
             self._unsaved = False
 

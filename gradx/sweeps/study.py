@@ -166,6 +166,17 @@ class Study:
         params, buffers, skeleton = split_model("The result of init_fn", model)
         return Weights(params, as_arrays(model_state), buffers), skeleton
 
+    def first_shapes(self, point: dict[str, Any]) -> tuple[Weights, Skeleton]:
+        """The shapes of the weights, and the skeleton, that `init_fn` makes from a point's plain values."""
+        skeletons = []
+
+        def start(words: Any) -> Weights:
+            weights, skeleton = self.first_weights(point, words)
+            skeletons.append(skeleton)
+            return weights
+
+        return jax.eval_shape(start, self.seeds.shape), skeletons[0]
+
     def problem(self, point: dict[str, Any], words: Any, skeleton: Skeleton, held_out: Any = None) -> Problem:
         """The problem of one trial, less its training data. It is scored on the arrays `held_out`."""
         batch_size, span = self.batch_size_at(point), self.span_at(point)

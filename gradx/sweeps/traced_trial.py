@@ -134,9 +134,8 @@ class TracedTrial:
 
     def _start(self, values: dict[str, Any], words: Array) -> list[Array]:
         with warnings.catch_warnings():
-            if (
-                self._traces_the_model
-            ):  # Libraries warn of a stored tracer. Other warnings come again on plain numbers.
+            # Libraries warn of a stored tracer. Other warnings come again on plain numbers.
+            if self._traces_the_model:
                 warnings.simplefilter("ignore")
             weights, self.skeleton = self.study.first_weights(self.static | values, words)
         self._first_leaves = Flat(weights).describe()
@@ -266,20 +265,9 @@ class TracedTrial:
         """A number that a model keeps as a setting must be known. The error makes `find_structures` fix its value."""
         if not self._traces_the_model:
             return
-        is_trained = self._plain_start(self._point)[0].describe() != self._first_leaves
+        is_trained = Flat(self.study.first_shapes(self._point)[0]).describe() != self._first_leaves
         if is_trained or is_traced([function.constants for function in self.functions]):
             raise TypeError("The model stores a traced hyperparameter.")
-
-    def _plain_start(self, point: dict[str, Any]) -> tuple[Flat, Skeleton]:
-        """The layout of the weights, and the skeleton, that `init_fn` makes from plain numbers."""
-        found = []
-
-        def start(words: Array) -> None:
-            weights, skeleton = self.study.first_weights(point, words)
-            found.append((Flat(weights), skeleton))
-
-        jax.eval_shape(start, self.study.seeds.shape)
-        return found[0]
 
     def weights_of(self, row: np.ndarray) -> Weights:
         """The weights that `score` gave, out of their row of bytes and unpacked."""
@@ -290,8 +278,8 @@ class TracedTrial:
         """Unpacked weights and their skeleton, with the point's own value of any setting that no program reads."""
         if not self._traces_the_model:
             return weights, replace(self.skeleton, packing=None)
-        layout, skeleton = self._plain_start(point)
-        return layout.structure.unflatten(jax.tree.leaves(weights)), skeleton
+        shapes, skeleton = self.study.first_shapes(point)
+        return jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(weights)), skeleton
 
     def on_host(self, weights: Weights, point: dict[str, Any], seed: int) -> Scores:
         """What `evaluate` gives when it is called as plain Python."""

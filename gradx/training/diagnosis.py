@@ -15,12 +15,11 @@ import numpy as np
 from gradx.core import Context, boundary, precision
 from gradx.core.norms import global_norm
 from gradx.core.ranges import is_traced
-from gradx.drivers import cache, compiling
+from gradx.drivers import compiling
 from gradx.drivers.leaves import is_trainable, leaf_name
 from gradx.drivers.loop import DIVERGED, History, TrainState, new_statistics, relapse_in, rise_in
 from gradx.drivers.problem import Problem
 from gradx.drivers.readings import RATE
-from gradx.drivers.tracing import trace
 
 _MOST_NAMED, _MOST_ROWS, _SUDDEN = 3, 2**16, 1000
 _NEGLIGIBLE = 1e-7
@@ -279,8 +278,7 @@ class _Watched(NamedTuple):
 
 
 def _once(function: Callable[..., Any], *arguments: Any) -> Any:
-    compiled = cache.compiled(trace(function, *arguments), compiler_options=compiling.briefly(arguments))
-    return jax.device_get(compiled(*arguments))
+    return jax.device_get(compiling.briefly(function, *arguments)(*arguments))
 
 
 def not_finite(tree: Any) -> list[str]:
