@@ -60,7 +60,13 @@ def joined(leaves: Sequence[Any]) -> list[Array]:
 def pack(leaves: Sequence[Any], members: Iterable[Sequence[int]]) -> Leaves:
     """One flat buffer for each group. A leaf alone keeps its shape, and a group of `None`s gives `None`."""
     rows = ([leaves[index] for index in group] for group in members)
-    return [row[0] if len(row) == 1 or row[0] is None else jnp.concatenate(row, axis=None) for row in rows]
+    return [row[0] if len(row) == 1 or row[0] is None else _flat(row) for row in rows]
+
+
+def _flat(leaves: Sequence[Any]) -> Any:
+    """NumPy's arrays are joined in NumPy, which compiles nothing."""
+    is_numpy = all(isinstance(leaf, np.ndarray) for leaf in leaves)
+    return (np if is_numpy else jnp).concatenate(leaves, axis=None)
 
 
 def unpack(

@@ -44,7 +44,7 @@ def light_optimisation(device: Any, has_inner_loop: bool = False) -> dict[str, A
     """Options under which a CPU compiles a training loop sooner, and runs it as fast. `XLA_FLAGS` overrules each."""
     if device.platform != "cpu":
         return None
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
     # Scheduled for concurrency, an RNN's step can take half as long again. A later XLA may not know the option.
     if has_inner_loop and jax.__version_info__ < (0, 13):
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from gradx.core import norms
+from gradx.core.ranges import is_traced
 
 
 def leaf_name(path: tuple) -> str:
@@ -33,12 +34,26 @@ def shapes_of(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
-def all_finite(tree: Any) -> Array:
-    leaves = filter(is_trainable, jax.tree.leaves(tree))
+def all_finite(tree: Any) -> Any:
+    """Whether no float is a NaN or an infinity. NumPy's arrays are checked in NumPy, which compiles nothing."""
+    leaves = list(filter(is_trainable, jax.tree.leaves(tree)))
+    if all(isinstance(leaf, np.ndarray) for leaf in leaves):
+        return np.bool_(all(np.isfinite(leaf).all() for leaf in leaves))
     # JAX never promotes a float of 8 bits by itself.
-    return norms.all_finite(
-        [leaf.astype(np.float32) if leaf.dtype.itemsize == 1 else leaf for leaf in leaves]
-    )
+    wide = [leaf.astype(np.float32) if leaf.dtype.itemsize == 1 else leaf for leaf in leaves]
+    return norms.all_finite(jax.lax.stop_gradient(wide))
+
+
+def is_on_the_host(tree: Any) -> bool:
+    """Whether the arrays are on a CPU, and nobody has chosen a device or a sharding for them."""
+    if is_traced(tree) or jax.default_backend() != "cpu":
+        return False
+    return not any(isinstance(leaf, Array) and leaf.committed for leaf in jax.tree.leaves(tree))
+
+
+def floats_in_numpy(tree: Any) -> Any:
+    """On a CPU, this copies nothing."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if is_trainable(leaf) else leaf, tree)
 
 
 def host_array(leaf: Any) -> np.ndarray:

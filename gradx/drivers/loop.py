@@ -175,14 +175,17 @@ def has_diverged(before: TrainState, after: TrainState, losses: Any) -> Array:
         losses if after.saw_finite_loss is None else None,
         new_statistics(before.weights, after.weights),
     ]
-    return ~all_finite(jax.lax.stop_gradient(watched))
+    return ~all_finite(watched)
 
 
 def new_statistics(before: Weights, after: Weights) -> dict[str, Any]:
     """The later statistics, with zeros for those that were not finite before, as a running minimum may begin."""
 
     def if_was_finite(old: Array, new: Array) -> Array | None:
-        return jnp.where(jnp.isfinite(old), new, 0) if is_trainable(new) else None
+        if not is_trainable(new):
+            return None
+        numbers: Any = np if isinstance(old, np.ndarray) and isinstance(new, np.ndarray) else jnp
+        return numbers.where(numbers.isfinite(old), new, numbers.zeros((), new.dtype))
 
     old, new = ({"model_state": one.model_state, "model": one.buffers} for one in (before, after))
     return jax.tree.map(if_was_finite, old, new)

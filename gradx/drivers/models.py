@@ -86,8 +86,8 @@ class Skeleton:
     def pack(self, params: Any) -> Any:
         return params if self.packing is None else self.packing.pack(params)
 
-    def unpack(self, params: Any) -> Any:
-        return params if self.packing is None else self.packing.unpack(params)
+    def unpack(self, params: Any, count: Any = None) -> Any:
+        return params if self.packing is None else self.packing.unpack(params, count)
 
     def model(self, weights: Weights, inference: bool = False) -> Any:
         return self.fill(self.unpack(weights.params), weights.buffers, inference)

@@ -11,9 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from gradx.core import Stage, grouping
+from gradx.drivers.leaves import floats_in_numpy
 
 # Above this, copying a leaf in and out at each step costs more than its own kernels do.
 _SMALL_ENTRIES = 4096
+# In one compiled loop, a leaf above this is quicker apart: a second core updates it while the gradient goes on.
+_TINY_ENTRIES = 1024
 
 
 class Packed(NamedTuple):
@@ -32,12 +35,10 @@ class Packing:
     groups: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, params: Any, tx: Stage, fewest: int) -> "Packing | None":
-        """Packs each dtype that has at least `fewest` small leaves, if `tx` cannot tell the difference."""
+    def of(cls, params: Any, tx: Stage, fewest: int, largest: int = _SMALL_ENTRIES) -> "Packing | None":
+        """Packs each dtype that has at least `fewest` leaves of up to `largest` entries, if `tx` cannot tell."""
         leaves, structure = jax.tree.flatten(params)
-        small = [
-            x if x.size <= _SMALL_ENTRIES and jnp.issubdtype(x.dtype, jnp.floating) else None for x in leaves
-        ]
+        small = [x if x.size <= largest and jnp.issubdtype(x.dtype, jnp.floating) else None for x in leaves]
         found = (
             grouping.groups(small, lambda _: ())
             if tx.pipeline.sees_only_entries() and not tx.traits.outermost
@@ -58,16 +59,47 @@ class Packing:
         leaves = grouping.unpack(packed.flat, self.groups, self.shapes, count)
         return self.structure.unflatten(packed.apart.get(index, leaf) for index, leaf in enumerate(leaves))
 
-    def pack_state(self, state: Any, tx: Stage) -> Any:
-        """Packs the params of a `TrainState`, and each slot that `tx` would have made like packed ones."""
+    def outline(self, params: Any, tx: Stage) -> Any:
+        """The shapes of the state that `tx` makes for packed params, which show the slots to pack."""
+        return jax.eval_shape(lambda params: tx.init(self.pack(params)), params)
+
+    def pack_state(self, state: Any, outline: Any) -> Any:
+        """Packs the params and the slots of a `TrainState`."""
         params = self.pack(state.weights.params)
-        outline = jax.eval_shape(lambda params: tx.init(params), params)
         opt_state = _map_packed(lambda _, slot: self.pack(slot), outline, state.opt_state)
         return state._replace(weights=state.weights._replace(params=params), opt_state=opt_state)
 
     def unpack_state(self, state: Any, count: Any = None) -> Any:
         """Undoes `pack_state`."""
         return _map_packed(lambda packed, _: self.unpack(packed, count), state, state)
+
+
+class HostPacking(NamedTuple):
+    """Packs a `TrainState` that is on a CPU, and unpacks it, in NumPy. So neither has to be compiled."""
+
+    packing: Packing
+    outline: Any
+
+    @classmethod
+    def of(cls, state: Any, tx: Stage) -> "HostPacking | None":
+        params = state.weights.params
+        packing = Packing.of(params, tx, fewest=2, largest=_TINY_ENTRIES)
+        # An optimizer without slots has one kernel for each leaf, and unpacking would only take its place.
+        if packing is None or len(jax.tree.leaves(state.opt_state)) <= len(packing.groups[0]):
+            return None
+        return cls(packing, packing.outline(params, tx))
+
+    def pack(self, state: Any) -> Any:
+        def in_numpy(leaf: Any) -> Any:
+            return floats_in_numpy(leaf) if leaf.size <= _TINY_ENTRIES else leaf
+
+        return self.packing.pack_state(jax.tree.map(in_numpy, state), self.outline)
+
+    def unpack(self, state: Any) -> Any:
+        def unpacked(packed: Packed, _: Any) -> Any:
+            return self.packing.unpack(packed._replace(flat=floats_in_numpy(packed.flat)))
+
+        return _map_packed(lambda *pair: jax.device_put(unpacked(*pair)), state, state)
 
 
 def _map_packed(function: Any, outline: Any, tree: Any) -> Any:

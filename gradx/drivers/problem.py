@@ -134,8 +134,13 @@ class Problem:
 
         `draw` numbers the loss's key, if `step` does not.
         """
+        return self._loss_at(self.skeleton.unpack(weights.params), weights, batch, step, draw, inference)
+
+    def _loss_at(
+        self, params: Any, weights: Weights, batch: Any, step: Any, draw: Any = None, inference: bool = False
+    ) -> tuple[Array, tuple[Any, Weights]]:
+        """`loss`, at unpacked `params` in place of those of `weights`."""
         has_state = weights.model_state is not None
-        params = self.skeleton.unpack(weights.params)
         model = self.skeleton.fill(params, weights.buffers, inference)
         arguments = [model, batch] if self.takes_batch else [model]
         if self.has_key:
@@ -160,11 +165,13 @@ class Problem:
         scale = loss_scale(state.opt_state)
 
         def scaled(params: Any) -> tuple[Array, Any]:
-            loss, rest = self.loss(state.weights._replace(params=params), batch, state.step)
+            loss, rest = self._loss_at(params, state.weights, batch, state.step)
             return loss if scale is None else at_least_float32(loss) * scale, (loss, rest)
 
-        grads, results = jax.grad(scaled, has_aux=True, allow_int=True)(state.weights.params)
-        return results, jax.tree.map(lambda grad: jnp.conj(grad) if jnp.iscomplexobj(grad) else grad, grads)
+        params = self.skeleton.unpack(state.weights.params, state.step)
+        grads, results = jax.grad(scaled, has_aux=True, allow_int=True)(params)
+        grads = jax.tree.map(lambda grad: jnp.conj(grad) if jnp.iscomplexobj(grad) else grad, grads)
+        return results, self.skeleton.pack(grads)
 
     def weight_of(self, batch: Any) -> Any:
         """What a batch counts for in a mean."""
@@ -233,7 +240,7 @@ class Problem:
 
     def _unless_bad(self, is_bad: Any, new: Weights, old: Weights) -> Weights:
         """The new statistics, unless they or their batch were bad. Random streams go on, or it might come again."""
-        is_bad = is_bad | ~all_finite(jax.lax.stop_gradient(new_statistics(old, new)))
+        is_bad = is_bad | ~all_finite(new_statistics(old, new))
 
         def select(after: Array, before: Array) -> Array:
             return after if is_key(after) or after is before else jnp.where(is_bad, before, after)

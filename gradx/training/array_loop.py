@@ -1,10 +1,10 @@
 """The steps of `fit` for data that is arrays."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,9 +12,10 @@ from gradx.core import xla
 from gradx.drivers import cache
 from gradx.drivers.arguments import key_words
 from gradx.drivers.data import Dataset, rows_at, shuffled, window_length
-from gradx.drivers.leaves import size_in_bytes
-from gradx.drivers.loop import History, TrainState, has_diverged, take_steps
+from gradx.drivers.leaves import is_on_the_host, size_in_bytes
+from gradx.drivers.loop import History, TrainState, take_steps
 from gradx.drivers.models import Weights
+from gradx.drivers.packing import HostPacking
 from gradx.drivers.problem import REFRESH_BATCHES, Problem
 from gradx.drivers.readings import with_readings
 from gradx.drivers.tracing import Program, Traced, trace
@@ -35,10 +36,25 @@ def traced_step(problem: Problem, state: TrainState) -> Traced:
 
 
 class ArrayLoop:
-    """Many steps a call, on minibatches gathered from arrays that stay on the device."""
+    """Many steps a call, on minibatches gathered from arrays that stay on the device.
 
-    def __init__(self, problem: Problem, dataset: Dataset, step: Traced, put: Callable[[Any], Any]) -> None:
-        self._problem, self._dataset, self._step, self._put = problem, dataset, step, put
+    Attributes:
+        step: The traced step, which on a CPU may keep the small leaves of its state packed.
+    """
+
+    def __init__(
+        self, problem: Problem, dataset: Dataset, state: TrainState, put: Callable[[Any], Any]
+    ) -> None:
+        self._problem, self._dataset, self._put = problem, dataset, put
+        self._packing = None
+        if is_on_the_host((state, problem.inputs)):
+            self._packing = HostPacking.of(state, problem.tx)
+        if self._packing:
+            problem = problem.but(
+                skeleton=dataclasses.replace(problem.skeleton, packing=self._packing.packing)
+            )
+            state = self._packing.pack(state._replace(step=None, best=None))
+        self.step = traced_step(problem, state)
         self._rows = None
         if problem.shuffles and problem.batch_size:
             self._rows = shuffled(tuple(key_words(problem.key).tolist()), problem.rows, problem.batch_size)
@@ -52,29 +68,35 @@ class ArrayLoop:
         return Batch(step, self._dataset.take(rows), lambda place: self._dataset.describe_row(rows[place]))
 
     def prepare(self, state: TrainState) -> History:
-        self._inputs = self._put(self._step.constants), jax.tree.leaves(self._problem.inputs)
-        record = self._step.shapes[1]
+        record = self.step.shapes[1]
         fitting = _HISTORY_BYTES // size_in_bytes(record)
         self._window = max(1, min(window_length(self._problem.batch_size), fitting))
+        log = [np.zeros((self._window, *leaf.shape), leaf.dtype) for leaf in jax.tree.leaves(record)]
+        self._inputs = self._put((self.step.constants, jax.tree.leaves(self._problem.inputs), log))
         device = next(iter(jax.tree.leaves(state.weights)[0].devices()))
         on_cpu = xla.platform_of(device) == "cpu"
-        options = xla.light_optimisation(device, self._step.program.has_loop)
-        self._train = cache.jitted(
-            train, self._step.program, self._window, not on_cpu, compiler_options=options
-        )
+        options = xla.light_optimisation(device, self.step.program.has_loop)
+        self._train = cache.jitted(train, self.step.program, not on_cpu, compiler_options=options)
         return record
 
-    def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History, bool]:
-        first = state.step - state.step % self._window
-        stop = min(stop, first + self._window)
-        if self._rows and self._table[0] != first:
-            self._table = (first, jax.device_put(self._rows(first, self._window)))
-        steps = stop - state.step
-        start = state._replace(step=np.int32(state.step), best=None).without_classes()
-        leaves, log, diverged = self._train(start, *self._inputs, self._table[1], np.int32(steps))
-        columns = [np.asarray(column)[:steps].copy() for column in log]
-        moved, history = self._step.results.unflatten([stop, *leaves, *columns])
-        return moved._replace(best=state.best), history, bool(diverged)
+    def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History]:
+        start = state._replace(step=None, best=None)
+        leaves = jax.tree.leaves(self._packing.pack(start) if self._packing else start)
+        step, logs = state.step, []
+        while step < stop:
+            first = step - step % self._window
+            end = min(stop, first + self._window)
+            if self._rows and self._table[0] != first:
+                self._table = (first, jax.device_put(self._rows(first, self._window)))
+            leaves, log = self._train(leaves, *self._inputs, self._table[1], np.int32(step), np.int32(end))
+            logs.append((log, end - step))
+            step = end
+        pieces = [[np.asarray(column)[:steps] for column in log] for log, steps in logs]
+        columns = map(np.concatenate, zip(*pieces, strict=True))
+        moved, history = self.step.results.unflatten([stop, *leaves, *columns])
+        if self._packing:
+            moved = self._packing.unpack(moved)
+        return moved._replace(best=state.best), history
 
     def refresh(self, weights: Weights, step: int) -> Weights:
         def refresh(weights: Weights, inputs: dict[str, Any], table: Any, step: Array) -> Weights:
@@ -94,25 +116,26 @@ class ArrayLoop:
 
 def train(
     step: Program,
-    window: int,
     in_blocks: bool,
-    state: TrainState,
+    leaves: list[Array],
     constants: list[Any],
     inputs: list[Any],
+    log: list[Array],
     table: Any,
-    steps: Array,
-) -> tuple[list[Array], list[Array], Array]:
-    """The leaves of the next state but its step, the columns of the history, and whether the steps diverged."""
-    structure: Any = jax.tree.structure(state)
-    size = structure.num_leaves
+    start: Array,
+    stop: Array,
+) -> tuple[list[Array], list[Array]]:
+    """The leaves of the state at `stop`, without its step, and the log with the history in its first rows."""
 
     def one_step(state: TrainState) -> tuple[TrainState, list[Array]]:
-        results = step(constants, jax.tree.leaves((state, inputs, rows_at(table, state.step))))
-        return structure.unflatten(results[:size]), list(map(_whole, results[size:]))
+        arguments = jax.tree.leaves((state, inputs, rows_at(table, state.step)))
+        count, *results = step(constants, arguments)
+        return TrainState(count, results[: len(leaves)], None), list(map(_whole, results[len(leaves) :]))
 
-    log = [jnp.zeros((window, *var.aval.shape), var.aval.dtype) for var in step.jaxpr.outvars[size:]]
-    moved, log = take_steps(one_step, state, steps, log, origin=state.step, in_blocks=in_blocks)
-    return jax.tree.leaves(moved._replace(step=None)), log, has_diverged(state, moved, losses=log[0])
+    moved, log = take_steps(
+        one_step, TrainState(start, leaves, None), stop - start, log, origin=start, in_blocks=in_blocks
+    )
+    return moved.weights, log
 
 
 def _whole(metric: Array) -> Array:

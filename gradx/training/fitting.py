@@ -18,7 +18,7 @@ from gradx.core.ranges import is_staged, is_traced
 from gradx.drivers import accumulating, arguments, cache, privacy
 from gradx.drivers.arguments import optional_whole, refuse_host_options, whole
 from gradx.drivers.data import Dataset, as_tree, is_stream
-from gradx.drivers.leaves import as_arrays, is_trainable
+from gradx.drivers.leaves import as_arrays, is_on_the_host, is_trainable
 from gradx.drivers.loop import TrainState
 from gradx.drivers.models import Weights, split_model
 from gradx.drivers.problem import Problem
@@ -291,10 +291,12 @@ def train(
                 "batch_size" if problem.batch_size else "The length of data", problem.batch_size or data.rows
             )
             problem = problem.but(read_batch=placement.read_batch)
+        if not (is_transformed or is_traced(state)):
+            stepper = ArrayLoop(problem, data, state, put)
+            if not is_traced(stepper.step):
+                with contextlib.suppress(TracedScores):
+                    return on_host(stepper)
         step = traced_step(problem, state)
-        if not (is_transformed or is_traced(step, state)):
-            with contextlib.suppress(TracedScores):
-                return on_host(ArrayLoop(problem, data, step, put))
         refuse_the_host()
         if problem.is_private and privacy.has_secret_key(problem.tx):
             problem = problem.but(noise_entropy=privacy.secret_entropy((step, state, problem.inputs)))
@@ -343,17 +345,10 @@ def _first_state(
     if earlier is not None:
         return continued(problem, weights, earlier, init.shapes, put)
     # Most states begin as zeros, which are not worth compiling a program for.
-    opt_state = constant_results(init) if _is_on_the_host(weights.params) else None
+    opt_state = constant_results(init) if is_on_the_host(weights.params) and not is_staged() else None
     if opt_state is None:
         opt_state = cache.call(_init, problem.tx, weights.params)
     return problem.init(weights, put(opt_state))
-
-
-def _is_on_the_host(params: Any) -> bool:
-    """Whether the params are on a CPU, and nobody has chosen a device or a sharding that their state should share."""
-    if is_staged() or is_traced(params) or jax.default_backend() != "cpu":
-        return False
-    return not any(leaf.committed for leaf in jax.tree.leaves(params))
 
 
 def _init(tx: Stage, params: Any) -> Any:

@@ -12,7 +12,9 @@ import jax
 import numpy as np
 
 from gradx.core.ranges import is_traced
-from gradx.drivers import scoring
+from gradx.drivers import cache, scoring
+from gradx.drivers.compiling import SMALL_BYTES
+from gradx.drivers.leaves import floats_in_numpy, is_on_the_host, size_in_bytes
 from gradx.drivers.loop import (
     ALL_SKIPPED,
     DIVERGED,
@@ -23,6 +25,7 @@ from gradx.drivers.loop import (
     Best,
     History,
     TrainState,
+    has_diverged,
     joined,
     recent_means,
     relapse_in,
@@ -50,8 +53,8 @@ class Stepper(Protocol):
     def prepare(self, state: TrainState) -> History:
         """The shapes of what a step records. A bad loss has failed by now, before anything is compiled."""
 
-    def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History, bool] | None:
-        """The state at `stop` or short of it, the steps' history and whether they diverged; or None without data."""
+    def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History] | None:
+        """The state at `stop` or short of it, and the steps' history; or None without data."""
 
     def batch_at(self, step: int) -> Batch | None:
         """The batch of a step that was taken or tried, or of the first, if it can still be had."""
@@ -153,9 +156,9 @@ class HostLoop:
             stretch = self.stepper.advance(before, min(before.step + length, self._next_stop(before.step)))
             if stretch is None:
                 return FINISHED if self.end == ENDLESS else OUT_OF_DATA
-            state, history, diverged = stretch
+            state, history = stretch
             length = next_length(length, len(history.losses), time.perf_counter() - began)
-            if diverged:
+            if diverged := _has_diverged(before, state, history):
                 state, history = self._last_finite(before, history)
             self.stretches.append(history)
             self.state = state
@@ -190,11 +193,10 @@ class HostLoop:
             length = guesses.pop() if guesses else (low + high + 1) // 2
             stretch = self.stepper.advance(start, start.step + length)
             assert stretch is not None
-            state, history, diverged = stretch
-            if diverged:
+            if _has_diverged(start, *stretch):
                 high = length - 1
             else:
-                low, good = length, (state, history)
+                low, good = length, stretch
         return good
 
     def weights_to_score(self, state: TrainState) -> Weights:
@@ -226,10 +228,10 @@ class HostLoop:
         self.state, self.evaluations[step] = self._evaluate()
         return True
 
-    def _evaluate_the_end(self, has_diverged: bool) -> None:
+    def _evaluate_the_end(self, diverged: bool) -> None:
         step, can_evaluate = self.state.step, self.validate or self.problem.evaluate_fn
         is_new = step != self.first.step and step not in self.evaluations
-        if can_evaluate and is_new and self.problem.evaluates_the_end(has_diverged):
+        if can_evaluate and is_new and self.problem.evaluates_the_end(diverged):
             state, scores = self._evaluate()
             self._end_best, self.end_evaluation = state.best, {step: scores}
 
@@ -298,6 +300,16 @@ class HostLoop:
     def _save(self, status: int) -> None:
         if self.checkpointer:
             self.checkpointer.save(status)
+
+
+def _has_diverged(before: TrainState, after: TrainState, history: History) -> bool:
+    """`has_diverged`, which on a small model is not worth compiling."""
+    old = TrainState(None, before.weights._replace(params=None), None).without_classes()
+    new = TrainState(None, after.weights, None, None, after.saw_finite_loss).without_classes()
+    arguments = old, new, np.abs(history.losses).max()
+    if is_on_the_host(arguments) and size_in_bytes(arguments) < SMALL_BYTES:
+        return bool(has_diverged(*floats_in_numpy(arguments)))
+    return bool(cache.jitted(has_diverged, like=arguments)(*arguments))
 
 
 def asks_to_stop(answer: Any) -> bool:

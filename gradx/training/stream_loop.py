@@ -15,7 +15,7 @@ from gradx.core.ranges import is_traced
 from gradx.drivers import cache
 from gradx.drivers.arguments import refuse_host_options
 from gradx.drivers.leaves import shapes_of, size_in_bytes
-from gradx.drivers.loop import History, TrainState, has_diverged
+from gradx.drivers.loop import History, TrainState
 from gradx.drivers.models import Weights
 from gradx.drivers.packing import Packing
 from gradx.drivers.problem import REFRESH_BATCHES, Problem, refresh_passes
@@ -110,16 +110,15 @@ class StreamLoop:
         if self._problem.needs_refresh(state):
             self._recent = collections.deque(maxlen=REFRESH_BATCHES)
         state, tx = self._on_device(state), self._problem.tx.as_argument()
-        # This loop makes one call a step, and so pays for each leaf at each step. Inside one compiled loop, the same
-        # packing saves less than it costs to compile.
+        # This loop makes one call a step, and so pays for each leaf at each step.
         if self._may_pack and all(len(leaf.devices()) == 1 for leaf in jax.tree.leaves(state)):
             self._packing = Packing.of(state.weights.params, tx, _FEWEST_PACKED_LEAVES)
         self._pack = self._unpack = lambda state: state
         if self._packing:
-            pack = trace(self._packing.pack_state, state, tx)
-            state, compiled = pack.shapes, cache.compiled(pack)
-            self._pack = lambda state: compiled(state, tx)
-            packing = self._packing
+            packing, outline = self._packing, self._packing.outline(state.weights.params, tx)
+            pack = trace(lambda state: packing.pack_state(state, outline), state)
+            self._pack = cache.compiled(pack)
+            state = pack.shapes
             self._unpack = cache.compiled(trace(lambda state: packing.unpack_state(state, state.step), state))
         leaves, self._state_tree = jax.tree.flatten(state)
         traced = self._step.at(leaves, self._inputs, self.first_batch())[0]
@@ -144,7 +143,7 @@ class StreamLoop:
             self._held.append(batch)
             yield batch
 
-    def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History, bool] | None:
+    def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History] | None:
         records: list[Any] = []
         leaves = jax.device_put(jax.tree.leaves(self._pack(self._on_device(state))), may_alias=False)
         batches = itertools.islice(self._from(state.step), stop - state.step)
@@ -167,14 +166,7 @@ class StreamLoop:
         columns = [column.astype(shape.dtype) for column, shape in zip(numbers.T, shapes, strict=True)]
         history = jax.tree.unflatten(structure, columns)._replace(metrics=metrics)
         moved = self._state_tree.unflatten(leaves)
-        before = TrainState(None, state.weights._replace(params=None), None).without_classes()
-        checked = before, moved._replace(opt_state=None).without_classes(), np.abs(history.losses).max()
-        diverged = cache.jitted(has_diverged, like=checked)(*checked)
-        return (
-            self._unpack(moved)._replace(step=state.step + len(records), best=state.best),
-            history,
-            bool(diverged),
-        )
+        return self._unpack(moved)._replace(step=state.step + len(records), best=state.best), history
 
     def refresh(self, weights: Weights, step: int) -> Weights:
         for number, batch in zip(range(refresh_passes(step)), itertools.cycle(self._recent)):
