@@ -12,7 +12,7 @@ from jax import lax
 
 import gradx
 from gradx.drivers import cache
-from gradx.drivers.rewriting import convolutions, for_cpu, rewritten
+from gradx.drivers.rewriting import convolutions, for_cpu, pooling, rewritten
 from gradx.drivers.tracing import trace
 
 pytestmark = pytest.mark.cpu_only
@@ -118,7 +118,9 @@ def test_convolutions_match_jax(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", seeds(6, 18))
-def test_pooling_matches_jax_at_ties_nans_and_infinities(seed):
+def test_pooling_matches_jax_at_ties_nans_and_infinities(seed, monkeypatch):
+    if seed % 5 == 4:  # As for large images.
+        monkeypatch.setattr(pooling, "_MOST_TRANSPOSED_BYTES", 0)
     rng = np.random.default_rng(seed)
     identity, combine = [(-np.inf, lax.max), (np.inf, lax.min), (0.0, lax.add)][seed % 3]
     window, strides = [1, *rng.integers(1, 4, 2).tolist(), 1], [1, *rng.integers(1, 4, 2).tolist(), 1]
@@ -136,8 +138,9 @@ def test_pooling_matches_jax_at_ties_nans_and_infinities(seed):
     )
     dtype = [np.float32, jnp.bfloat16, np.float64, np.float32, np.float16][seed % 5]
     special = (np.nan, np.inf, -np.inf) if seed % 2 else ()
+    shape = np.take([rng.choice([1, 2]), 6, 7, rng.choice([1, 3])], order)
     with jax.enable_x64(dtype is np.float64):
-        compare(rng, pool, [np.take([2, 6, 7, 3], order)], dtype, mapped=seed % 4 > 1, special=special)
+        compare(rng, pool, [shape], dtype, mapped=seed % 4 > 1, special=special)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +156,20 @@ def test_a_nan_in_an_image_reaches_only_what_reads_it(channels, features, groups
     ours = jax.jit(with_gradients(for_cpu(convolution)))(*operands)
     assert_same(ours, jax.jit(with_gradients(convolution))(*operands))
     assert np.isnan(ours[2][0, 0, 0, 0]) and np.isfinite(ours[2][1, 1]).all()
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_nan_that_is_read_shows_in_the_gradient_of_its_own_channel_alone(stride):
+    def convolution(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (stride,) * 2, "SAME", dimension_numbers=CHANNELS_LAST)
+
+    x, kernel = np.ones((2, 9, 9, 8), "f"), np.ones((3, 3, 8, 1), "f")
+    x[0, 0, 0, 3] = np.nan
+    operands = np.ones(jax.eval_shape(convolution, x, kernel).shape, "f"), x, kernel
+    ours, theirs = (jax.jit(with_gradients(one))(*operands) for one in (for_cpu(convolution), convolution))
+    assert_same(ours[:2], theirs[:2])
+    assert_same(np.delete(ours[2], 3, axis=2), np.delete(theirs[2], 3, axis=2))
+    assert np.isnan(ours[2][1, 1, 3, 0]) and np.isnan(theirs[2][1, 1, 3, 0])
 
 
 def convolve(x, kernel, **options):

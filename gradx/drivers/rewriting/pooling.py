@@ -7,13 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradx.core.xla import opaque
-from gradx.drivers.rewriting.windows import Axis, padded, sliced, tap_slices, widened
+from gradx.drivers.rewriting.windows import Axis, padded, sliced, spread, tap_slices, widened
 
 # A larger window takes long to compile as slices, and gains little.
 _MOST_TAPS = 25
+# The convolutions around a larger image are XLA's own, which leave its layout as it is.
+_MOST_TRANSPOSED_BYTES = 2**22
+_UNIT = Axis(size=1, input_dilation=1, low_padding=0, positions=1, stride=1, taps=1, dilation=1)
 
 
 def pool(
@@ -44,8 +48,12 @@ def pool(
             window_dilation,
         )
     )
-    x = padded(widened(x, result), axes, value=identity)
-    return functools.reduce(combine, (sliced(x, tap) for tap in tap_slices(axes))).astype(result.dtype)
+
+    def reduced(axes: Sequence[Axis], x: Array) -> Array:
+        x = padded(x, axes, value=identity)
+        return functools.reduce(combine, (sliced(x, tap) for tap in tap_slices(axes)))
+
+    return _with_batch_last(reduced, result, axes, x)
 
 
 def scatter_to_selected(
@@ -63,19 +71,38 @@ def scatter_to_selected(
         return None
     lows, ones = [low for low, _ in padding], [1] * x.ndim
     axes = list(map(Axis, x.shape, ones, lows, source.shape, window_strides, window_dimensions, ones))
-    x = widened(x, result)
-    x = padded(x if select_prim is jax.lax.ge_p else -x, axes, value=-math.inf)
-    selected = opaque(_first_largest([sliced(x, tap) for tap in tap_slices(axes)]))
-    source = opaque(widened(source, result))
 
-    parts = []
-    for number, tap in enumerate(tap_slices(axes)):
-        widths = [
-            (part.start - axis.low_padding, axis.size + axis.low_padding - part.stop, axis.stride - 1)
-            for part, axis in zip(tap, axes, strict=True)
-        ]
-        parts.append(jax.lax.pad(jnp.where(selected == number, source, 0), source.dtype.type(0), widths))
-    return functools.reduce(jnp.add, parts).astype(result.dtype)
+    def scattered(axes: Sequence[Axis], x: Array, source: Array) -> Array:
+        x = padded(x if select_prim is jax.lax.ge_p else -x, axes, value=-math.inf)
+        selected = opaque(_first_largest([sliced(x, tap) for tap in tap_slices(axes)]))
+        source = opaque(source.ravel()).reshape(source.shape)
+        parts = (
+            spread(jnp.where(selected == number, source, 0), axes, tap)
+            for number, tap in enumerate(tap_slices(axes))
+        )
+        return functools.reduce(jnp.add, parts)
+
+    return _with_batch_last(scattered, result, axes, x, source)
+
+
+def _with_batch_last(
+    form: Callable[..., Array], result: Any, axes: Sequence[Axis], *operands: Array
+) -> Array:
+    """`form(axes, *operands)`, in the layout of the convolutions around it, so that XLA drops the transposes between.
+
+    The channels are taken to be the last axis that no window slides along, and the batch the one before it.
+    """
+    operands = tuple(widened(operand, result) for operand in operands)
+    if operands[0].nbytes > _MOST_TRANSPOSED_BYTES:
+        return form(axes, *operands).astype(result.dtype)
+    kept = [number for number, axis in enumerate(axes) if axis != _UNIT]
+    axes = [axes[number] for number in kept]
+    still = [number for number, axis in enumerate(axes) if axis.taps == 1]
+    sliding = [number for number, axis in enumerate(axes) if axis.taps > 1]
+    order = [*still[:-2], *still[-1:], *sliding, *still[-2:-1]]
+    moved = (x.reshape([x.shape[number] for number in kept]).transpose(order) for x in operands)
+    out = opaque(form([axes[number] for number in order], *moved))
+    return out.transpose(np.argsort(order).tolist()).reshape(result.shape).astype(result.dtype)
 
 
 def _first_largest(candidates: list[Array]) -> Array:

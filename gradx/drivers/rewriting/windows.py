@@ -22,16 +22,30 @@ class Axis(NamedTuple):
     dilation: int
 
     @property
+    def dilated_size(self) -> int:
+        return (self.size - 1) * self.input_dilation + 1
+
+    @property
+    def reach(self) -> int:
+        """Where the last window ends, in the padded input."""
+        return self.at(self.taps - 1).stop
+
+    @property
     def padding(self) -> tuple[int, int, int]:
         """As `lax.pad` takes it. The padded input ends with the last window."""
-        reach = self.at(self.taps - 1).stop
-        high = reach - self.low_padding - (self.size - 1) * self.input_dilation - 1
+        high = self.reach - self.low_padding - self.dilated_size
         return self.low_padding, high, self.input_dilation - 1
 
     @property
     def crops(self) -> bool:
         """Whether it needs negative padding, since there would be other windows without it."""
         return self.low_padding < 0 or self.padding[1] <= -self.stride
+
+    @property
+    def reads_every_entry(self) -> bool:
+        """Whether each entry of the input is in some window."""
+        read = np.add.outer(np.arange(self.positions) * self.stride, np.arange(self.taps) * self.dilation)
+        return bool(np.isin(self.low_padding + np.arange(self.size) * self.input_dilation, read).all())
 
     def at(self, tap: int) -> slice:
         """That tap of every window, in the padded input."""
@@ -78,3 +92,15 @@ def sliced(x: Array, slices: Sequence[slice], first_axis: int = 0) -> Array:
     for axis, part in enumerate(slices, first_axis):
         starts[axis], stops[axis], steps[axis] = part.start, part.stop, part.step
     return jax.lax.slice(x, starts, stops, steps)
+
+
+def spread(x: Array, axes: Sequence[Axis], tap: Sequence[slice], first_axis: int = 0) -> Array:
+    """A value for each window, put where that window reads this tap of the dilated input. All else is 0."""
+    widths = [(0, 0, 0)] * x.ndim
+    for number, (axis, part) in enumerate(zip(axes, tap, strict=True), first_axis):
+        widths[number] = (
+            part.start - axis.low_padding,
+            axis.dilated_size + axis.low_padding - part.stop,
+            part.step - 1,
+        )
+    return jax.lax.pad(x, np.zeros((), x.dtype), widths)
