@@ -12,7 +12,7 @@ from gradx.core import precision
 from gradx.core.context import Context, each, lift, overlay
 from gradx.core.grouping import groups
 from gradx.core.numerics import headroom, saturate
-from gradx.core.opacity import cached_if_safe
+from gradx.core.opacity import opaque_parts
 from gradx.core.pipeline import Part
 from gradx.core.rule import At, Rule
 from gradx.core.sharding import divided, known_sharding, replicated, resharded
@@ -94,7 +94,7 @@ class MatrixRule(Rule):
 
             def in_batches(size: int, grads: Leaves) -> list[Any]:
                 batches = (slice(first, first + size) for first in range(0, len(grads), size))
-                apply = cached_if_safe(_apply, rule)
+                apply = _apply.__wrapped__ if opaque_parts(rule) else _apply
                 return [
                     result
                     for at in batches

@@ -72,7 +72,8 @@ def debiased(average: Array, decay: Decay) -> Array:
         average: The average, with this step's sample in it.
         decay: The `decay()` field that it was made with.
     """
-    return average * (1 / decay.mass)
+    # The mass is positive. Without `abs`, XLA compiles two kernels for each shape, with operands in two orders.
+    return average * abs(1 / decay.mass)
 
 
 def abs_square(x: Array) -> Array:
@@ -114,7 +115,7 @@ def limited(x: Array, room: Any = 1.0) -> Array:
     limit = largest_squarable(x.dtype) / room
     if jnp.iscomplexobj(x):
         return x * (limit / jnp.maximum(jnp.abs(x), limit))
-    return jnp.clip(x, -limit, limit)
+    return jax.lax.clamp(jnp.asarray(-limit, x.dtype), x, jnp.asarray(limit, x.dtype))
 
 
 def nan_unless_finite(x: Array) -> Array:

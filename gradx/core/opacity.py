@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -45,8 +45,3 @@ def opaque_parts(value: Any) -> list[Any]:
     else:
         return [value]
     return [part for item in inside for part in opaque_parts(item)]
-
-
-def cached_if_safe(jitted: Any, module: Module) -> Callable[..., Any]:
-    """A jitted function that takes `module`, or the plain function if the cache could go stale."""
-    return jitted.__wrapped__ if opaque_parts(module) else jitted

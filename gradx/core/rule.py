@@ -4,6 +4,7 @@ A rule has two halves. `advance` makes the new slots, and `emit` makes the updat
 That order lets XLA overwrite the state in place, and lets a wrapper skip a step without copying anything.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -15,7 +16,7 @@ from gradx.core import precision
 from gradx.core.context import SAME_PARAMS, Context, columns, each, lift
 from gradx.core.grouping import map_stacked, small_groups
 from gradx.core.numerics import Decay, limited, nan_unless_finite
-from gradx.core.opacity import cached_if_safe
+from gradx.core.opacity import opaque_parts
 from gradx.core.stage import Stage
 from gradx.core.traits import ANY_LAYOUT, ENTRYWISE, Traits
 from gradx.core.types import Array, Leaves
@@ -122,7 +123,7 @@ class Rule(Stage):
         def resolved(dtype: Any) -> Callable[..., Any]:
             rule, step = self.resolved(ctx.count, dtype), jnp.asarray(ctx.count, dtype) + 1
             settled = rule, step, rule.common(step), ctx.replay, self.emits_from_old_slots
-            return functools.partial(cached_if_safe(_apply, rule), *settled)
+            return functools.partial(_apply if opaque_parts(rule) else _apply_own_rule, *settled)
 
         grads, olds = list(updates), self.rows(slots, ctx)
         if slots is not None:
@@ -192,8 +193,15 @@ def _widest(rows: list[Any], leaves: Leaves) -> Any:
     return max(present, key=lambda pair: pair[0])[1] if present else None
 
 
-# Jitted, so that all leaves of one shape are traced once.
 @functools.partial(jax.jit, static_argnums=(3, 4))
+def _apply_own_rule(rule: Rule, *arguments: Any) -> tuple[Array, Any]:
+    """`_apply`, traced once for all leaves of one shape. A user's rule may read anything, and so is never cached."""
+    # Each function of `jax.numpy` would be a `jit` of its own for each shape. But a loop would unroll without them,
+    # and only gradx's elementwise rules are known to have none.
+    with jax.disable_jit() if isinstance(rule, Elementwise) else contextlib.nullcontext():
+        return _apply(rule, *arguments)
+
+
 def _apply(
     rule: Rule, step: Array, common: Any, replay: bool, from_old: bool, grad: Array, old: Any, param: Any
 ) -> tuple[Array, Any]:
