@@ -18,7 +18,8 @@ from gradx.drivers import tables
 from gradx.drivers.arguments import optional_whole
 from gradx.drivers.leaves import is_key, leaf_name, numeric_array
 
-_LONGEST_WINDOW = 2048
+# With a longer log, XLA's CPU backend takes up to twice as long over a tiny model's step.
+_LONGEST_WINDOW = 1024
 _WINDOW_ENTRIES = 2**17
 _BLOCK_ENTRIES = 2**13
 # A column is suspect if float32 has fewer values than this within its range.

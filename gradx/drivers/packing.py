@@ -82,12 +82,13 @@ class HostPacking(NamedTuple):
 
     @classmethod
     def of(cls, state: Any, tx: Stage) -> "HostPacking | None":
-        params = state.weights.params
-        packing = Packing.of(params, tx, fewest=2, largest=_TINY_ENTRIES)
-        # An optimizer without slots has one kernel for each leaf, and unpacking would only take its place.
-        if packing is None or len(jax.tree.leaves(state.opt_state)) <= len(packing.groups[0]):
+        packing = Packing.of(state.weights.params, tx, fewest=2, largest=_TINY_ENTRIES)
+        if packing is None:
             return None
-        return cls(packing, packing.outline(params, tx))
+        outline = packing.outline(state.weights.params, tx)
+        # An optimizer without slots has one kernel for each leaf, and unpacking would only take its place.
+        has_slots = any(map(_is_packed, jax.tree.leaves(outline, is_leaf=_is_packed)))
+        return cls(packing, outline) if has_slots else None
 
     def pack(self, state: Any) -> Any:
         def in_numpy(leaf: Any) -> Any:
@@ -97,15 +98,16 @@ class HostPacking(NamedTuple):
 
     def unpack(self, state: Any) -> Any:
         def unpacked(packed: Packed, _: Any) -> Any:
-            return self.packing.unpack(packed._replace(flat=floats_in_numpy(packed.flat)))
+            flat = floats_in_numpy(packed.flat)
+            return jax.device_put(self.packing.unpack(packed._replace(flat=flat)))
 
-        return _map_packed(lambda *pair: jax.device_put(unpacked(*pair)), state, state)
+        return _map_packed(unpacked, state, state)
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, Packed)
 
 
 def _map_packed(function: Any, outline: Any, tree: Any) -> Any:
     """`tree`, with `function(packed, subtree)` wherever `outline` has a `Packed`."""
-
-    def is_packed(node: Any) -> bool:
-        return isinstance(node, Packed)
-
-    return jax.tree.map(lambda a, b: function(a, b) if is_packed(a) else b, outline, tree, is_leaf=is_packed)
+    return jax.tree.map(lambda a, b: function(a, b) if _is_packed(a) else b, outline, tree, is_leaf=_is_packed)

@@ -11,6 +11,7 @@ from jax import Array
 from gradx.core import xla
 from gradx.drivers import cache
 from gradx.drivers.arguments import key_words
+from gradx.drivers.compiling import SMALL_BYTES
 from gradx.drivers.data import Dataset, rows_at, shuffled, window_length
 from gradx.drivers.leaves import is_on_the_host, size_in_bytes
 from gradx.drivers.loop import History, TrainState, take_steps
@@ -83,6 +84,8 @@ class ArrayLoop:
         start = state._replace(step=None, best=None)
         leaves = jax.tree.leaves(self._packing.pack(start) if self._packing else start)
         step, logs = state.step, []
+        if size_in_bytes(leaves) >= SMALL_BYTES:  # Going on into a second window would hold one more copy of it.
+            stop = min(stop, step - step % self._window + self._window)
         while step < stop:
             first = step - step % self._window
             end = min(stop, first + self._window)
