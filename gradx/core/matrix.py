@@ -94,7 +94,7 @@ class MatrixRule(Rule):
 
             def in_batches(size: int, grads: Leaves) -> list[Any]:
                 batches = (slice(first, first + size) for first in range(0, len(grads), size))
-                apply = _apply.__wrapped__ if opaque_parts(rule) else _apply
+                apply = _apply if opaque_parts(rule) else _apply_own_rule
                 return [
                     result
                     for at in batches
@@ -123,7 +123,6 @@ class MatrixRule(Rule):
             )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _apply(views: tuple[View, ...], split: Any, rule: MatrixRule, grads: Any, rows: Any, count: Array) -> Any:
     like = list(zip(grads, rows, strict=True))
     return resharded(functools.partial(_transform_together, views, split), like, rule, grads, rows, count)
@@ -166,3 +165,6 @@ def _transform_together(
         (update, new and new._replace(**{field: column[index] for field, column in columns.items()}))
         for index, update in enumerate(updates)
     ]
+
+
+_apply_own_rule = jax.jit(_apply, static_argnums=(0, 1))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from gradx.core.context import Context, each, overlay
 from gradx.core.module import Module, modules, value_at
 from gradx.core.numerics import safe_increment
+from gradx.core.opacity import opaque_parts
 from gradx.core.ranges import is_traced
 from gradx.core.roles import Role, Roles, placed
 from gradx.core.selectors import Mask
@@ -288,9 +289,13 @@ class Pipeline:
                 yield from inner.stage.pipeline.descendants()
 
     def sees_only_entries(self) -> bool:
-        """Whether any tree that holds the same entries, such as one flat vector, gives the same result."""
+        """Whether any tree that holds the same entries, such as one flat vector, gives the same result.
+
+        A user's rule may read the shape of its leaf, whatever its traits.
+        """
         return all(
             stage.traits.ignores_layout
+            and not opaque_parts(type(stage))
             and not masks
             and all(
                 not inner.confine and inner.stage.pipeline.sees_only_entries() for inner in stage.nested(None)

@@ -19,7 +19,9 @@ def leaf_name(path: tuple) -> str:
 
 
 def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    if not hasattr(leaf, "dtype") or isinstance(leaf.dtype, np.dtype):
+        return False
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def is_trainable(leaf: Any) -> bool:
@@ -49,11 +51,6 @@ def is_on_the_host(tree: Any) -> bool:
     if is_traced(tree) or jax.default_backend() != "cpu":
         return False
     return not any(isinstance(leaf, Array) and leaf.committed for leaf in jax.tree.leaves(tree))
-
-
-def floats_in_numpy(tree: Any) -> Any:
-    """On a CPU, this copies nothing."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf) if is_trainable(leaf) else leaf, tree)
 
 
 def host_array(leaf: Any) -> np.ndarray:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradx.core import Stage, grouping
-from gradx.drivers.leaves import floats_in_numpy
 
 # Above this, copying a leaf in and out at each step costs more than its own kernels do.
 _SMALL_ENTRIES = 4096
-# In one compiled loop, a leaf above this is quicker apart: a second core updates it while the gradient goes on.
-_TINY_ENTRIES = 1024
+
+Members = tuple[tuple[int, ...], ...]
+"""For each of some arrays, the positions of the leaves that it holds."""
 
 
 class Packed(NamedTuple):
@@ -32,7 +33,7 @@ class Packing:
 
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
-    groups: tuple[tuple[int, ...], ...]
+    groups: Members
 
     @classmethod
     def of(cls, params: Any, tx: Stage, fewest: int, largest: int = _SMALL_ENTRIES) -> "Packing | None":
@@ -69,39 +70,26 @@ class Packing:
         opt_state = _map_packed(lambda _, slot: self.pack(slot), outline, state.opt_state)
         return state._replace(weights=state.weights._replace(params=params), opt_state=opt_state)
 
+    def layout(self, state: Any, outline: Any) -> tuple[Any, Members]:
+        """The shapes of what `pack_state` gives, and for each of its arrays the leaves of `state` that it holds."""
+        leaves, structure = jax.tree.flatten(state)
+        numbered = jax.tree.unflatten(structure, np.arange(len(leaves))[:, None])
+        packed = self.pack_state(numbered, outline)
+
+        def shape(numbers: np.ndarray) -> Any:
+            first, size = leaves[numbers[0]], sum(leaves[number].size for number in numbers)
+            return first if len(numbers) == 1 else jax.ShapeDtypeStruct((size,), first.dtype)
+
+        members = tuple(tuple(numbers.tolist()) for numbers in jax.tree.leaves(packed))
+        return jax.tree.map(shape, packed), members
+
     def unpack_state(self, state: Any, count: Any = None) -> Any:
         """Undoes `pack_state`."""
         return _map_packed(lambda packed, _: self.unpack(packed, count), state, state)
 
 
-class HostPacking(NamedTuple):
-    """Packs a `TrainState` that is on a CPU, and unpacks it, in NumPy. So neither has to be compiled."""
-
-    packing: Packing
-    outline: Any
-
-    @classmethod
-    def of(cls, state: Any, tx: Stage) -> "HostPacking | None":
-        packing = Packing.of(state.weights.params, tx, fewest=2, largest=_TINY_ENTRIES)
-        if packing is None:
-            return None
-        outline = packing.outline(state.weights.params, tx)
-        # An optimizer without slots has one kernel for each leaf, and unpacking would only take its place.
-        has_slots = any(map(_is_packed, jax.tree.leaves(outline, is_leaf=_is_packed)))
-        return cls(packing, outline) if has_slots else None
-
-    def pack(self, state: Any) -> Any:
-        def in_numpy(leaf: Any) -> Any:
-            return floats_in_numpy(leaf) if leaf.size <= _TINY_ENTRIES else leaf
-
-        return self.packing.pack_state(jax.tree.map(in_numpy, state), self.outline)
-
-    def unpack(self, state: Any) -> Any:
-        def unpacked(packed: Packed, _: Any) -> Any:
-            flat = floats_in_numpy(packed.flat)
-            return jax.device_put(self.packing.unpack(packed._replace(flat=flat)))
-
-        return _map_packed(unpacked, state, state)
+def has_packed(tree: Any) -> bool:
+    return any(map(_is_packed, jax.tree.leaves(tree, is_leaf=_is_packed)))
 
 
 def _is_packed(node: Any) -> bool:
@@ -110,4 +98,6 @@ def _is_packed(node: Any) -> bool:
 
 def _map_packed(function: Any, outline: Any, tree: Any) -> Any:
     """`tree`, with `function(packed, subtree)` wherever `outline` has a `Packed`."""
-    return jax.tree.map(lambda a, b: function(a, b) if _is_packed(a) else b, outline, tree, is_leaf=_is_packed)
+    return jax.tree.map(
+        lambda a, b: function(a, b) if _is_packed(a) else b, outline, tree, is_leaf=_is_packed
+    )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from gradx.core import xla
+from gradx.core import grouping, xla
 from gradx.drivers import cache
 from gradx.drivers.arguments import key_words
 from gradx.drivers.compiling import SMALL_BYTES
@@ -16,13 +16,15 @@ from gradx.drivers.data import Dataset, rows_at, shuffled, window_length
 from gradx.drivers.leaves import is_on_the_host, size_in_bytes
 from gradx.drivers.loop import History, TrainState, take_steps
 from gradx.drivers.models import Weights
-from gradx.drivers.packing import HostPacking
+from gradx.drivers.packing import Members, Packing, has_packed
 from gradx.drivers.problem import REFRESH_BATCHES, Problem
 from gradx.drivers.readings import with_readings
 from gradx.drivers.tracing import Program, Traced, trace
 from gradx.training.diagnosis import Batch
 
 _HISTORY_BYTES = 2**22
+# A leaf of more entries is quicker apart, since a second core updates it while the gradient goes on.
+_LARGEST_PACKED = 1024
 
 
 def traced_step(problem: Problem, state: TrainState) -> Traced:
@@ -47,15 +49,11 @@ class ArrayLoop:
         self, problem: Problem, dataset: Dataset, state: TrainState, put: Callable[[Any], Any]
     ) -> None:
         self._problem, self._dataset, self._put = problem, dataset, put
-        self._packing = None
-        if is_on_the_host((state, problem.inputs)):
-            self._packing = HostPacking.of(state, problem.tx)
-        if self._packing:
-            problem = problem.but(
-                skeleton=dataclasses.replace(problem.skeleton, packing=self._packing.packing)
-            )
-            state = self._packing.pack(state._replace(step=None, best=None))
-        self.step = traced_step(problem, state)
+        state = state._replace(step=None, best=None)
+        self._is_large = size_in_bytes(state) >= SMALL_BYTES
+        self._structure: Any = jax.tree.structure(state)
+        problem, shapes, self._members = _packed_if_quicker(problem, state)
+        self.step = traced_step(problem, shapes)
         self._rows = None
         if problem.shuffles and problem.batch_size:
             self._rows = shuffled(tuple(key_words(problem.key).tolist()), problem.rows, problem.batch_size)
@@ -77,14 +75,15 @@ class ArrayLoop:
         device = next(iter(jax.tree.leaves(state.weights)[0].devices()))
         on_cpu = xla.platform_of(device) == "cpu"
         options = xla.light_optimisation(device, self.step.program.has_loop)
-        self._train = cache.jitted(train, self.step.program, not on_cpu, compiler_options=options)
+        self._train = cache.jitted(
+            train, self.step.program, self._members, not on_cpu, compiler_options=options
+        )
         return record
 
     def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History]:
-        start = state._replace(step=None, best=None)
-        leaves = jax.tree.leaves(self._packing.pack(start) if self._packing else start)
+        leaves = jax.tree.leaves(state._replace(step=None, best=None))
         step, logs = state.step, []
-        if size_in_bytes(leaves) >= SMALL_BYTES:  # Going on into a second window would hold one more copy of it.
+        if self._is_large:  # Going on into a second window would hold one more copy of the state.
             stop = min(stop, step - step % self._window + self._window)
         while step < stop:
             first = step - step % self._window
@@ -96,10 +95,8 @@ class ArrayLoop:
             step = end
         pieces = [[np.asarray(column)[:steps] for column in log] for log, steps in logs]
         columns = map(np.concatenate, zip(*pieces, strict=True))
-        moved, history = self.step.results.unflatten([stop, *leaves, *columns])
-        if self._packing:
-            moved = self._packing.unpack(moved)
-        return moved._replace(best=state.best), history
+        history = self.step.results.children()[1].unflatten(columns)
+        return self._structure.unflatten(leaves)._replace(step=stop, best=state.best), history
 
     def refresh(self, weights: Weights, step: int) -> Weights:
         def refresh(weights: Weights, inputs: dict[str, Any], table: Any, step: Array) -> Weights:
@@ -117,8 +114,25 @@ class ArrayLoop:
         pass
 
 
+def _packed_if_quicker(problem: Problem, state: TrainState) -> tuple[Problem, TrainState, Members]:
+    """The problem and the state as the loop holds them, and which leaves of `state` make each of those arrays.
+
+    On a CPU, a toy model's first result is mostly compiling, and half of its kernels are the optimizer's.
+    """
+    params, tx = state.weights.params, problem.tx
+    packing = Packing.of(params, tx, fewest=2, largest=_LARGEST_PACKED)
+    if packing and is_on_the_host((state, problem.inputs)):
+        outline = packing.outline(params, tx)
+        # An optimizer without slots has one kernel for each leaf, and unpacking would only take its place.
+        if has_packed(outline):
+            skeleton = dataclasses.replace(problem.skeleton, packing=packing)
+            return problem.but(skeleton=skeleton), *packing.layout(state, outline)
+    return problem, state, tuple((position,) for position in range(len(jax.tree.leaves(state))))
+
+
 def train(
     step: Program,
+    members: Members,
     in_blocks: bool,
     leaves: list[Array],
     constants: list[Any],
@@ -127,18 +141,20 @@ def train(
     table: Any,
     start: Array,
     stop: Array,
-) -> tuple[list[Array], list[Array]]:
+) -> tuple[list[Any], list[Array]]:
     """The leaves of the state at `stop`, without its step, and the log with the history in its first rows."""
+    shapes = [leaf.shape for leaf in leaves]
+    arrays: Any = grouping.pack(leaves, members)
 
     def one_step(state: TrainState) -> tuple[TrainState, list[Array]]:
         arguments = jax.tree.leaves((state, inputs, rows_at(table, state.step)))
         count, *results = step(constants, arguments)
-        return TrainState(count, results[: len(leaves)], None), list(map(_whole, results[len(leaves) :]))
+        moved: Any = results[: len(arrays)]
+        return TrainState(count, moved, None), list(map(_whole, results[len(arrays) :]))
 
-    moved, log = take_steps(
-        one_step, TrainState(start, leaves, None), stop - start, log, origin=start, in_blocks=in_blocks
-    )
-    return moved.weights, log
+    first = TrainState(start, arrays, None)
+    last, log = take_steps(one_step, first, stop - start, log, origin=start, in_blocks=in_blocks)
+    return grouping.unpack(list(last.weights), members, shapes, stop), log
 
 
 def _whole(metric: Array) -> Array:

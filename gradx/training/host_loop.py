@@ -14,7 +14,7 @@ import numpy as np
 from gradx.core.ranges import is_traced
 from gradx.drivers import cache, scoring
 from gradx.drivers.compiling import SMALL_BYTES
-from gradx.drivers.leaves import floats_in_numpy, is_on_the_host, size_in_bytes
+from gradx.drivers.leaves import host_array, is_on_the_host, size_in_bytes
 from gradx.drivers.loop import (
     ALL_SKIPPED,
     DIVERGED,
@@ -108,6 +108,7 @@ class HostLoop:
             record = stepper.prepare(state)
             self.stretches = [jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), record)]
         self._callback, self._callback_every = callback, callback_every
+        self._is_small = is_on_the_host(state.weights) and size_in_bytes(state.weights) < SMALL_BYTES
         self._reported = state.step
         self._scored: tuple[int, Weights] | None = None
         # An evaluation of the end that is not on the schedule is the result's alone, so that a run which is
@@ -158,7 +159,7 @@ class HostLoop:
                 return FINISHED if self.end == ENDLESS else OUT_OF_DATA
             state, history = stretch
             length = next_length(length, len(history.losses), time.perf_counter() - began)
-            if diverged := _has_diverged(before, state, history):
+            if diverged := self._has_diverged(before, state, history):
                 state, history = self._last_finite(before, history)
             self.stretches.append(history)
             self.state = state
@@ -181,6 +182,14 @@ class HostLoop:
         stops = [step - step % period + period for period in periods if period]
         return int(min(self.end, self.problem.next_evaluation(step + 1), *stops))
 
+    def _has_diverged(self, before: TrainState, after: TrainState, history: History) -> bool:
+        old = TrainState(None, before.weights._replace(params=None), None).without_classes()
+        new = TrainState(None, after.weights, None, None, after.saw_finite_loss).without_classes()
+        arguments = old, new, np.abs(history.losses).max()
+        if self._is_small:  # Then the check is not worth compiling.
+            return bool(has_diverged(*jax.tree.map(host_array, arguments)))
+        return bool(cache.jitted(has_diverged, like=arguments)(*arguments))
+
     def _last_finite(self, start: TrainState, failed: History) -> tuple[TrainState, History]:
         """The longest beginning of a failed stretch that does not diverge."""
         good = start, failed.head(0)
@@ -193,7 +202,7 @@ class HostLoop:
             length = guesses.pop() if guesses else (low + high + 1) // 2
             stretch = self.stepper.advance(start, start.step + length)
             assert stretch is not None
-            if _has_diverged(start, *stretch):
+            if self._has_diverged(start, *stretch):
                 high = length - 1
             else:
                 low, good = length, stretch
@@ -300,16 +309,6 @@ class HostLoop:
     def _save(self, status: int) -> None:
         if self.checkpointer:
             self.checkpointer.save(status)
-
-
-def _has_diverged(before: TrainState, after: TrainState, history: History) -> bool:
-    """`has_diverged`, which on a small model is not worth compiling."""
-    old = TrainState(None, before.weights._replace(params=None), None).without_classes()
-    new = TrainState(None, after.weights, None, None, after.saw_finite_loss).without_classes()
-    arguments = old, new, np.abs(history.losses).max()
-    if is_on_the_host(arguments) and size_in_bytes(arguments) < SMALL_BYTES:
-        return bool(has_diverged(*floats_in_numpy(arguments)))
-    return bool(cache.jitted(has_diverged, like=arguments)(*arguments))
 
 
 def asks_to_stop(answer: Any) -> bool:
