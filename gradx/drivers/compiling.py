@@ -11,13 +11,13 @@ from gradx.drivers import cache
 from gradx.drivers.leaves import size_in_bytes
 from gradx.drivers.tracing import Traced, equations, trace
 
-SMALL_BYTES = 2**22
+_SMALL_BYTES = 2**22
 
 
 def briefly(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """`function`, compiled to run only a few times. On small arrays, optimising it would not pay."""
     arrays = [leaf for leaf in jax.tree.leaves(examples) if hasattr(leaf, "shape")]
-    is_small = jax.default_backend() == "cpu" and size_in_bytes(arrays) < SMALL_BYTES
+    is_small = jax.default_backend() == "cpu" and size_in_bytes(arrays) < _SMALL_BYTES
     options = xla.quick_compilation(jax.local_devices()[0]) if is_small else None
     return cache.compiled(trace(function, *examples), compiler_options=options)
 

@@ -11,7 +11,6 @@ from jax import Array
 from gradx.core import grouping, xla
 from gradx.drivers import cache
 from gradx.drivers.arguments import key_words
-from gradx.drivers.compiling import SMALL_BYTES
 from gradx.drivers.data import Dataset, rows_at, shuffled, window_length
 from gradx.drivers.leaves import is_on_the_host, size_in_bytes
 from gradx.drivers.loop import History, TrainState, take_steps
@@ -23,6 +22,7 @@ from gradx.drivers.tracing import Program, Traced, trace
 from gradx.training.diagnosis import Batch
 
 _HISTORY_BYTES = 2**22
+_LARGE_STATE_BYTES = 2**22
 # A leaf of more entries is quicker apart, since a second core updates it while the gradient goes on.
 _LARGEST_PACKED = 1024
 
@@ -50,7 +50,7 @@ class ArrayLoop:
     ) -> None:
         self._problem, self._dataset, self._put = problem, dataset, put
         state = state._replace(step=None, best=None)
-        self._is_large = size_in_bytes(state) >= SMALL_BYTES
+        self._is_large = size_in_bytes(state) >= _LARGE_STATE_BYTES
         self._structure: Any = jax.tree.structure(state)
         problem, shapes, self._members = _packed_if_quicker(problem, state)
         self.step = traced_step(problem, shapes)

@@ -13,7 +13,6 @@ import numpy as np
 
 from gradx.core.ranges import is_traced
 from gradx.drivers import cache, scoring
-from gradx.drivers.compiling import SMALL_BYTES
 from gradx.drivers.leaves import host_array, is_on_the_host, size_in_bytes
 from gradx.drivers.loop import (
     ALL_SKIPPED,
@@ -41,6 +40,8 @@ from gradx.training.run import FitState, Report, Run, metrics_and_readings, stac
 
 # The last step of a run that goes on until its iterable ends.
 ENDLESS = 2**31 - 1
+# NumPy checks weights of this size for divergence in a few milliseconds, which is not worth compiling a program for.
+_CHECKED_IN_NUMPY_BYTES = 2**26
 
 
 class TracedScores(Exception):
@@ -108,7 +109,9 @@ class HostLoop:
             record = stepper.prepare(state)
             self.stretches = [jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), record)]
         self._callback, self._callback_every = callback, callback_every
-        self._is_small = is_on_the_host(state.weights) and size_in_bytes(state.weights) < SMALL_BYTES
+        self._checks_in_numpy = (
+            is_on_the_host(state.weights) and size_in_bytes(state.weights) < _CHECKED_IN_NUMPY_BYTES
+        )
         self._reported = state.step
         self._scored: tuple[int, Weights] | None = None
         # An evaluation of the end that is not on the schedule is the result's alone, so that a run which is
@@ -186,7 +189,7 @@ class HostLoop:
         old = TrainState(None, before.weights._replace(params=None), None).without_classes()
         new = TrainState(None, after.weights, None, None, after.saw_finite_loss).without_classes()
         arguments = old, new, np.abs(history.losses).max()
-        if self._is_small:  # Then the check is not worth compiling.
+        if self._checks_in_numpy:
             return bool(has_diverged(*jax.tree.map(host_array, arguments)))
         return bool(cache.jitted(has_diverged, like=arguments)(*arguments))
 
