@@ -1,4 +1,4 @@
-"""Eighteen toy models, each with made-up data. Those in `HELD_OUT` were not used to tune gradx."""
+"""Twenty-one toy models, each with made-up data. Those in `HELD_OUT` were not used to tune gradx."""
 
 import itertools
 from collections.abc import Callable
@@ -259,6 +259,52 @@ def equinox_unet_1d():
     return Task(init, loss, normal(1, 64), 300, is_convolutional=True)
 
 
+def linen_resnet():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.relu(nn.Conv(12, (3, 3))(x))
+            inner = nn.relu(nn.GroupNorm(4)(nn.Conv(24, (3, 3), strides=2)(x)))
+            x = nn.relu(nn.Conv(24, (3, 3))(inner) + nn.Conv(24, (1, 1), strides=2)(x))
+            return nn.Dense(10)(x.mean((1, 2)))
+
+    return linen_classifier(Net(), labelled(14, 14, 3), 300, batch_size=20, is_convolutional=True)
+
+
+def equinox_audio_cnn():
+    def init(key):
+        keys = jax.random.split(key, 3)
+        return [
+            eqx.nn.Conv1d(2, 10, 9, stride=4, key=keys[0]),
+            eqx.nn.Conv1d(10, 20, 5, dilation=2, key=keys[1]),
+            eqx.nn.Linear(20, 10, key=keys[2]),
+        ]
+
+    def loss(layers, batch):
+        def predict(x):
+            x = eqx.nn.AvgPool1d(2, 2)(jax.nn.gelu(layers[0](x)))
+            return layers[2](jax.nn.gelu(layers[1](x)).max(1))
+
+        return cross_entropy(jax.vmap(predict)(batch[0]), batch[1])
+
+    return Task(init, loss, labelled(2, 256), 500, batch_size=24, is_convolutional=True)
+
+
+def equinox_gru():
+    def init(key):
+        cell, head = jax.random.split(key)
+        return eqx.nn.GRUCell(3, 24, key=cell), eqx.nn.Linear(24, 10, key=head)
+
+    def loss(layers, batch):
+        def predict(sequence):
+            hidden, _ = jax.lax.scan(lambda hidden, x: (layers[0](x, hidden), None), jnp.zeros(24), sequence)
+            return layers[1](hidden)
+
+        return cross_entropy(jax.vmap(predict)(batch[0]), batch[1])
+
+    return Task(init, loss, labelled(10, 3), 2000, batch_size=16)
+
+
 def nnx_classifier(layers, data, **options):
     def init(key):
         from flax import nnx  # Some versions of Flax's NNX do not import on the newest JAX.
@@ -316,6 +362,9 @@ HELD_OUT = {
     "neural ODE": neural_ode,
     "Linen LeNet": linen_lenet,
     "Equinox U-Net 1-D": equinox_unet_1d,
+    "Linen ResNet": linen_resnet,
+    "Equinox audio CNN": equinox_audio_cnn,
+    "Equinox GRU": equinox_gru,
     "NNX BatchNorm": nnx_batch_norm,
     "NNX separable": nnx_separable,
 }

@@ -41,7 +41,7 @@ def quick_compilation(device: Any) -> dict[str, Any] | None:
 
 
 def light_optimisation(device: Any, has_inner_loop: bool = False) -> dict[str, Any] | None:
-    """Options under which a CPU compiles a training loop sooner, and runs it as fast. `XLA_FLAGS` overrules each."""
+    """Options under which a CPU compiles a training loop sooner, and runs it no slower. `XLA_FLAGS` overrules each."""
     if device.platform != "cpu":
         return None
     options: dict[str, Any] = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
@@ -67,6 +67,13 @@ def cond(go: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> An
 def opaque(x: Array) -> Array:
     """`x`, hidden from algebra. For a constant x, XLA would turn (x * s)**2 into x**2 * s**2, and undo a scaling."""
     return jax.lax.optimization_barrier(x)
+
+
+def unfused(function: Callable[[Array], Array], x: Array) -> Array:
+    """`function(x)`, as a kernel of its own. Before jax 0.11.1, a CPU fuses through a barrier, but not a `cond`."""
+    if jax.__version_info__ >= (0, 11, 1):
+        return opaque(function(opaque(x)))
+    return jax.lax.cond(opaque(jnp.ones((), bool)), function, lambda x: jnp.zeros_like(function(x)), x)
 
 
 def recomputed(result: Any, function: Callable[[Any], Any], inputs: Any) -> Any:

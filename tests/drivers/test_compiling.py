@@ -62,9 +62,9 @@ def test_a_state_of_constants_needs_no_program():
 
 def test_the_users_own_level_of_optimisation_is_kept():
     with mock.patch.dict(os.environ, XLA_FLAGS=""):
-        assert xla.light_optimisation(jax.devices()[0]) == {"xla_backend_optimization_level": 1}
+        assert xla.light_optimisation(jax.devices()[0])["xla_backend_optimization_level"] == 1
     with mock.patch.dict(os.environ, XLA_FLAGS="--xla_backend_optimization_level=3"):
-        assert xla.light_optimisation(jax.devices()[0]) == {}
+        assert xla.light_optimisation(jax.devices()[0]) == {"xla_cpu_prefer_vector_width": 512}
 
 
 def test_xla_takes_the_options_for_a_step_with_a_loop():

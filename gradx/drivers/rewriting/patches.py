@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from gradx.core.xla import opaque
+from gradx.core.xla import opaque, unfused
 from gradx.drivers.rewriting.windows import Axis, sliced, spread, tap_slices
 
 
@@ -26,8 +26,12 @@ def patches(axes: Sequence[Axis], x: Array) -> Array:
         collapsed_slice_dims=(0,),
         start_index_map=(0, *range(2, phases.ndim)),
     )
-    shifted = jax.lax.gather(phases, table.astype(np.int32), numbers, sizes, mode="promise_in_bounds")
-    return opaque(shifted).reshape(len(table) * channels, -1)
+
+    def shifted(phases: Array) -> Array:
+        return jax.lax.gather(phases, table.astype(np.int32), numbers, sizes, mode="promise_in_bounds")
+
+    # Fused, it would compute the image again for each tap.
+    return unfused(shifted, phases).reshape(len(table) * channels, -1)
 
 
 def _by_phase(axes: Sequence[Axis], x: Array) -> Array:
@@ -45,7 +49,7 @@ def _by_phase(axes: Sequence[Axis], x: Array) -> Array:
     x = jax.lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
     x = x.reshape(len(x), *folded, x.shape[-1])
     x = x.transpose(*range(2, x.ndim - 1, 2), 0, *range(1, x.ndim, 2))
-    return opaque(x.reshape(-1, *x.shape[len(axes) : -2], x.shape[-2] * x.shape[-1]))
+    return x.reshape(-1, *x.shape[len(axes) : -2], x.shape[-2] * x.shape[-1])
 
 
 def overlapped(axes: Sequence[Axis], columns: Array, batch: int) -> Array:
