@@ -17,13 +17,18 @@ class Run:
             updates, state = tx.update(grads, state, params, **extra)
             return apply_updates(params, updates), state
 
-        self.step = step
+        self.step = self._plain_step = step
         if compiled:
-            jax.clear_caches()
-            start = time.perf_counter()
-            self.step = jax.jit(step, donate_argnums=(0, 1)).lower(params, self.state, grads).compile()
-            self.first_call = time.perf_counter() - start
+            self.first_call = self.compile()
             self.temporary_bytes = self.step.memory_analysis().temp_size_in_bytes
+
+    def compile(self):
+        """Traces and compiles the step from nothing, and returns the seconds that this took."""
+        jax.clear_caches()
+        start = time.perf_counter()
+        lowered = jax.jit(self._plain_step, donate_argnums=(0, 1)).lower(self.params, self.state, self.grads)
+        self.step = lowered.compile()
+        return time.perf_counter() - start
 
     def __call__(self):
         for _ in range(self.calls):

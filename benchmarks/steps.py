@@ -54,13 +54,20 @@ def compare(case, tree, form):
     times = timing.interleaved({"gradx": ours, "optax": theirs}, rounds=5 if slow else 15)
     per_step = [timing.milliseconds([t / ours.calls for t in times[name]]) for name in ("optax", "gradx")]
     cells = [case, *per_step, timing.ratio(times["optax"], times["gradx"])]
+    first_call_ratio = 1
     if form != "eager":
-        cells.append(f"{theirs.first_call:.1f} / {ours.first_call:.1f}")
+        rounds = [
+            (theirs.first_call, ours.first_call),
+            *((theirs.compile(), ours.compile()) for _ in range(2)),
+        ]
+        their_first, our_first = map(statistics.median, zip(*rounds, strict=True))
+        first_call_ratio = their_first / our_first
+        cells.append(f"{their_first:.2f} / {our_first:.2f}")
         cells.append(f"{theirs.temporary_bytes / 1e6:.1f} / {ours.temporary_bytes / 1e6:.1f}")
         cells.append(f"{theirs.state_bytes / 1e6:.1f} / {ours.state_bytes / 1e6:.1f}")
     timing.row(*cells)
     step = statistics.median(a / b for a, b in zip(times["optax"], times["gradx"], strict=True))
-    return step, 1 if form == "eager" else theirs.first_call / ours.first_call
+    return step, first_call_ratio
 
 
 def table(tree, cases, form="jit", title=""):
