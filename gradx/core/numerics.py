@@ -115,7 +115,11 @@ def limited(x: Array, room: Any = 1.0) -> Array:
     limit = largest_squarable(x.dtype) / room
     if jnp.iscomplexobj(x):
         return x * (limit / jnp.maximum(jnp.abs(x), limit))
-    return jax.lax.clamp(jnp.asarray(-limit, x.dtype), x, jnp.asarray(limit, x.dtype))
+    if isinstance(
+        limit, float
+    ):  # `clamp` compiles sooner, but JAX cannot differentiate it by a scalar bound.
+        return jax.lax.clamp(jnp.asarray(-limit, x.dtype), x, jnp.asarray(limit, x.dtype))
+    return jnp.clip(x, -limit, limit)
 
 
 def nan_unless_finite(x: Array) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -70,13 +71,12 @@ class ArrayLoop:
         record = self.step.shapes[1]
         fitting = _HISTORY_BYTES // size_in_bytes(record)
         self._window = max(1, min(window_length(self._problem.batch_size), fitting))
-        log = [np.zeros((self._window, *leaf.shape), leaf.dtype) for leaf in jax.tree.leaves(record)]
-        self._inputs = self._put((self.step.constants, jax.tree.leaves(self._problem.inputs), log))
+        self._inputs = self._put((self.step.constants, jax.tree.leaves(self._problem.inputs)))
         device = next(iter(jax.tree.leaves(state.weights)[0].devices()))
         on_cpu = xla.platform_of(device) == "cpu"
         options = xla.light_optimisation(device, self.step.program.has_loop)
         self._train = cache.jitted(
-            train, self.step.program, self._members, not on_cpu, compiler_options=options
+            train, self.step.program, self._members, self._window, not on_cpu, compiler_options=options
         )
         return record
 
@@ -133,11 +133,11 @@ def _packed_if_quicker(problem: Problem, state: TrainState) -> tuple[Problem, Tr
 def train(
     step: Program,
     members: Members,
+    window: int,
     in_blocks: bool,
     leaves: list[Array],
     constants: list[Any],
     inputs: list[Any],
-    log: list[Array],
     table: Any,
     start: Array,
     stop: Array,
@@ -152,6 +152,8 @@ def train(
         moved: Any = results[: len(arrays)]
         return TrainState(count, moved, None), list(map(_whole, results[len(arrays) :]))
 
+    columns = [var.aval for var in step.jaxpr.outvars[1 + len(arrays) :]]
+    log = [jnp.zeros((window, *column.shape), column.dtype) for column in columns]
     first = TrainState(start, arrays, None)
     last, log = take_steps(one_step, first, stop - start, log, origin=start, in_blocks=in_blocks)
     return grouping.unpack(list(last.weights), members, shapes, stop), log
