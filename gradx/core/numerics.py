@@ -115,9 +115,8 @@ def limited(x: Array, room: Any = 1.0) -> Array:
     limit = largest_squarable(x.dtype) / room
     if jnp.iscomplexobj(x):
         return x * (limit / jnp.maximum(jnp.abs(x), limit))
-    if isinstance(
-        limit, float
-    ):  # `clamp` compiles sooner, but JAX cannot differentiate it by a scalar bound.
+    # `clamp` compiles sooner, but JAX cannot differentiate it by a scalar bound.
+    if isinstance(limit, float):
         return jax.lax.clamp(jnp.asarray(-limit, x.dtype), x, jnp.asarray(limit, x.dtype))
     return jnp.clip(x, -limit, limit)
 

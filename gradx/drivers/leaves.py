@@ -19,7 +19,7 @@ def leaf_name(path: tuple) -> str:
 
 
 def is_key(leaf: Any) -> bool:
-    if not hasattr(leaf, "dtype") or isinstance(leaf.dtype, np.dtype):
+    if not hasattr(leaf, "dtype") or isinstance(leaf.dtype, np.dtype):  # `issubdtype` is slow.
         return False
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 

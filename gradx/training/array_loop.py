@@ -83,8 +83,6 @@ class ArrayLoop:
     def advance(self, state: TrainState, stop: int) -> tuple[TrainState, History]:
         leaves = jax.tree.leaves(state._replace(step=None, best=None))
         step, logs = state.step, []
-        if self._is_large:  # Going on into a second window would hold one more copy of the state.
-            stop = min(stop, step - step % self._window + self._window)
         while step < stop:
             first = step - step % self._window
             end = min(stop, first + self._window)
@@ -93,10 +91,12 @@ class ArrayLoop:
             leaves, log = self._train(leaves, *self._inputs, self._table[1], np.int32(step), np.int32(end))
             logs.append((log, end - step))
             step = end
+            if self._is_large:  # Going on into a second window would hold one more copy of the state.
+                break
         pieces = [[np.asarray(column)[:steps] for column in log] for log, steps in logs]
         columns = map(np.concatenate, zip(*pieces, strict=True))
         history = self.step.results.children()[1].unflatten(columns)
-        return self._structure.unflatten(leaves)._replace(step=stop, best=state.best), history
+        return self._structure.unflatten(leaves)._replace(step=step, best=state.best), history
 
     def refresh(self, weights: Weights, step: int) -> Weights:
         def refresh(weights: Weights, inputs: dict[str, Any], table: Any, step: Array) -> Weights:

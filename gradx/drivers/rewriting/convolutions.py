@@ -60,6 +60,7 @@ def convolve(
 
     groups = feature_group_count * batch_group_count
     grouped_axis = lhs_spec[0] if batch_group_count > 1 else lhs_spec[1]
+    # One group is split in the same way for a layer and for its gradient, so that XLA shares their patches.
     xs = _split(x, 0 if groups == 1 or grouped_axis == channel_axis else x.ndim - 1, groups)
     out = _each_group(layer, is_gradient, xs, _split(kernel, 0, groups))
     out = out.reshape(-1, *out.shape[2:])

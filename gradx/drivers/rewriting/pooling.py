@@ -17,6 +17,7 @@ from gradx.drivers.rewriting.windows import Axis, padded, sliced, spread, tap_sl
 _MOST_TAPS = 25
 # The convolutions around a larger image are XLA's own, which leave its layout as it is.
 _MOST_TRANSPOSED_BYTES = 2**22
+# An axis of one entry, as `vmap` leaves. It would keep a transpose from cancelling its neighbour.
 _UNIT = Axis(size=1, input_dilation=1, low_padding=0, positions=1, stride=1, taps=1, dilation=1)
 
 
@@ -75,6 +76,7 @@ def scatter_to_selected(
     def scattered(axes: Sequence[Axis], x: Array, source: Array) -> Array:
         x = padded(x if select_prim is jax.lax.ge_p else -x, axes, value=-math.inf)
         selected = opaque(_first_largest([sliced(x, tap) for tap in tap_slices(axes)]))
+        # A barrier alone would let a transposed layout through, which is slow to read once for each tap.
         source = opaque(source.ravel()).reshape(source.shape)
         parts = (
             spread(jnp.where(selected == number, source, 0), axes, tap)
